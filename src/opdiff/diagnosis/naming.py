@@ -8,6 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from opdiff.core import boxes
+from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.run import Run
@@ -20,8 +22,6 @@ from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.judge import judge
 from opdiff.diagnosis.levels import UNBOUNDED, own_allowance
 from opdiff.diagnosis.phrases import percent
-from opdiff.diagnosis.replay import boxes
-from opdiff.diagnosis.replay.boxes import Box
 from opdiff.diagnosis.replay.call import Declined
 from opdiff.diagnosis.replay.own_error import SLAB, Replay, focus, own_step
 

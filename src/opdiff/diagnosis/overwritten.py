@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from opdiff.core import boxes
 from opdiff.core.stats import Stats
 from opdiff.core.view import View
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.judge import judge
-from opdiff.diagnosis.replay import boxes
 from opdiff.diagnosis.replay.own_error import SAMPLE
 from opdiff.metrics.copies import same_bytes
 from opdiff.metrics.measure import measure

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from opdiff.core import boxes
+from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import DamagedFile
 from opdiff.core.plots import Bins, ErrorMap, Histogram, Plots, Scatter, WrongElement
 from opdiff.core.result import Comparison, TensorResult
-from opdiff.diagnosis.replay import boxes
-from opdiff.diagnosis.replay.boxes import Box
 from opdiff.metrics.measure import MASK_LEVEL
 from opdiff.pairing.plan import Plan, Row
 

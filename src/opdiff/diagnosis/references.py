@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from itertools import islice
 
+from opdiff.core import boxes
 from opdiff.core.graph import Op, Port
 from opdiff.diagnosis import kinds
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.judge import judge
-from opdiff.diagnosis.replay import boxes
 from opdiff.diagnosis.replay.own_error import SLAB, focus
 from opdiff.metrics.copies import same_bytes
 from opdiff.metrics.measure import measure, measure_arrays

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opdiff.core import boxes
+from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Recipe, Shape
 from opdiff.core.view import View, covering_dims
 from opdiff.diagnosis.levels import Levels
-from opdiff.diagnosis.replay import boxes
-from opdiff.diagnosis.replay.boxes import Box
 from opdiff.diagnosis.replay.own_error import Replay
 
 _SAMPLE = 1 << 15

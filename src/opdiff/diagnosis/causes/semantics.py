@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import numpy as np
 
+from opdiff.core import boxes
 from opdiff.core.dtypes import Array
 from opdiff.diagnosis.causes.probe import Guess, Probe
 from opdiff.diagnosis.causes.values import fit_line
-from opdiff.diagnosis.replay import boxes
 from opdiff.diagnosis.replay.call import Declined, Knob
 
 _EXPONENTS = range(-12, 1)

@@ -6,8 +6,8 @@ from functools import reduce
 
 import numpy as np
 
+from opdiff.core.boxes import Box, extents
 from opdiff.core.dtypes import FLOAT16, Array
-from opdiff.diagnosis.replay.boxes import Box, extents
 from opdiff.diagnosis.replay.call import Call, Declined
 
 Replay = Callable[[Call, Box], Array]

@@ -6,12 +6,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from opdiff.core import boxes
+from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Op
 from opdiff.core.layouts import Shape
 from opdiff.core.view import View
-from opdiff.diagnosis.replay import boxes
-from opdiff.diagnosis.replay.boxes import Box
 
 LARGEST_READ = 1 << 27  # elements
 

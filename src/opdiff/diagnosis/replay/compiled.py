@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opdiff.core import boxes
+from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Op, Port
 from opdiff.core.view import View
 from opdiff.diagnosis.flow import Flow
-from opdiff.diagnosis.replay import arithmetic, boxes, windows
-from opdiff.diagnosis.replay.boxes import Box
+from opdiff.diagnosis.replay import arithmetic, windows
 from opdiff.diagnosis.replay.call import Call, Declined, Knob
 
 REPLAYS = arithmetic.REPLAYS | windows.REPLAYS

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, helper
 
+from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Op, Port
@@ -22,7 +23,6 @@ from opdiff.core.view import View
 from opdiff.diagnosis import kinds
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.replay.arithmetic import narrowed
-from opdiff.diagnosis.replay.boxes import Box
 from opdiff.diagnosis.replay.call import LARGEST_READ, Declined, Knob
 from opdiff.diagnosis.replay.compiled import OVERFLOW, RESIZE_MODES
 from opdiff.frameworks.onnx_model import OnnxModel, attributes, outside_values, reads

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
+from opdiff.core import boxes
+from opdiff.core.boxes import Box
 from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Port
@@ -19,8 +21,6 @@ from opdiff.diagnosis import kinds
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.judge import judge
 from opdiff.diagnosis.levels import NO_ERROR, Levels, own_allowance
-from opdiff.diagnosis.replay import boxes
-from opdiff.diagnosis.replay.boxes import Box
 from opdiff.diagnosis.replay.call import Declined, Knob
 from opdiff.diagnosis.replay.compiled import CompiledReplay
 from opdiff.metrics.measure import measure_arrays

@@ -6,9 +6,9 @@ from functools import reduce
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from opdiff.core.boxes import Box, extents
 from opdiff.core.dtypes import Array
 from opdiff.diagnosis.replay.arithmetic import ELEMENTWISE, Replay
-from opdiff.diagnosis.replay.boxes import Box, extents
 from opdiff.diagnosis.replay.call import Call, Declined, broadcast_box
 
 ACTIVATIONS = ("Relu", "Relu6", "Sigmoid")
