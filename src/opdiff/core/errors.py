@@ -4,9 +4,16 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+from opdiff.core.messages import Message
+
 
 class OpdiffError(Exception):
     """A job cannot be done with the files or options given."""
+
+    @property
+    def message(self) -> str:
+        """What it says. `str(error)` gives the same English words, but loses the code."""
+        return self.args[0] if self.args and isinstance(self.args[0], str) else str(self)
 
 
 class DamagedFile(OpdiffError):
@@ -23,8 +30,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise OpdiffError(
-            f"This needs {module}, which cannot be imported ({error}). "
-            f'In your opdiff checkout, run: pip install ".[{extra}]"'
+            Message("core.needs_extra", module=module, error=error, extra=extra)
         ) from error
 
 
@@ -34,4 +40,5 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
     by_lower = {candidate.lower(): candidate for candidate in known}
     close = difflib.get_close_matches(name.lower(), by_lower, n=3, cutoff=0.6)
-    return f" Nearest names: {', '.join(by_lower[match] for match in close)}." if close else ""
+    names = [by_lower[match] for match in close]
+    return Message("core.nearest", names=names) if names else ""

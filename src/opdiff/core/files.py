@@ -10,6 +10,7 @@ from pathlib import Path
 
 from opdiff.core import limits
 from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message
 
 PathLike = str | os.PathLike[str]
 
@@ -22,8 +23,7 @@ def stamp(seconds: float | None = None) -> str:
 def check_size(path: PathLike, limit: int) -> None:
     if (size := os.path.getsize(path)) > limit:
         raise OpdiffError(
-            f"{path}: {size:,} bytes is over the limit of {limit // limits.MIB:,} MiB "
-            "for this kind of file. Check that it is the right file."
+            Message("core.too_large", path=path, size=size, limit=limit // limits.MIB)
         )
 
 
@@ -33,11 +33,9 @@ def read_text(path: PathLike, limit: int = limits.TEXT_BYTES) -> str:
         check_size(path, limit)
         return Path(path).read_text("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise OpdiffError(
-            f"{path}: byte {error.start} is not UTF-8 text. Save the file as UTF-8."
-        ) from error
+        raise OpdiffError(Message("core.not_utf8", path=path, at=error.start)) from error
     except OSError as error:
-        raise OpdiffError(f"{path}: cannot be read: {error.strerror}.") from error
+        raise OpdiffError(Message("core.unreadable", path=path, cause=error.strerror)) from error
 
 
 def output_folder(path: PathLike) -> Path:
@@ -46,7 +44,7 @@ def output_folder(path: PathLike) -> Path:
         Path(path).mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise OpdiffError(
-            f"{path}: cannot be used as the output folder: {error.strerror}. Choose another."
+            Message("core.bad_output_folder", path=path, cause=error.strerror)
         ) from error
     return Path(path)
 
@@ -59,8 +57,7 @@ def _draft(folder: Path) -> Iterator[Path]:
         yield draft
     except OSError as error:
         raise OpdiffError(
-            f"{folder}: cannot write here: {error.strerror or error}. "
-            "Free some space, or choose another output folder."
+            Message("core.unwritable", folder=folder, cause=error.strerror or error)
         ) from error
     finally:
         with suppress(OSError):

@@ -9,6 +9,7 @@ import numpy as np
 
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import LayoutError
+from opdiff.core.messages import Message
 
 _CANONICAL = "NCDHW"
 
@@ -43,7 +44,7 @@ class GroupDiagonal(NamedTuple):
             return None
         n, c, *_ = _extents(letters, shape)
         if n % groups:
-            raise LayoutError(f"{n} output channels do not divide into {groups} groups")
+            raise LayoutError(Message("core.uneven_groups", channels=n, groups=groups))
         shared = math.lcm(c0 // math.gcd(c, c0), 16 // math.gcd(n // groups, 16))
         return GroupDiagonal(letters, shape, groups, min(groups, shared))
 
@@ -79,7 +80,7 @@ class PixelQuads(NamedTuple):
     @staticmethod
     def of(letters: str, shape: tuple[int, ...], groups: int, c0: int) -> PixelQuads:
         if groups > 1 or _extents(letters, shape)[1] > 4:
-            raise LayoutError("C04 holds at most 4 input channels, ungrouped")
+            raise LayoutError(Message("core.c04_channels"))
         return PixelQuads(letters, shape)
 
     @property

@@ -18,6 +18,7 @@ import numpy as np
 from opdiff.core.dtypes import Array, DType
 from opdiff.core.errors import LayoutError
 from opdiff.core.folds import Fold, GroupDiagonal, PixelQuads
+from opdiff.core.messages import Message
 
 Shape = tuple[int, ...]
 
@@ -147,9 +148,17 @@ def fit(
             named = layout in PLAIN and len(layout) == len(shape) and stored_shape == shape
             return plain(shape, layout if named else "")._replace(stored_shape=stored_shape)
     else:
-        raise LayoutError(f"layout {layout} is not known; a plug-in given with -c can convert it")
+        raise LayoutError(Message("core.unknown_layout", layout=layout))
     origin = f"{origin_layout} " if origin_layout else ""
-    raise LayoutError(f"{layout} {show(stored_shape)} cannot hold {origin}{show(shape)}")
+    raise LayoutError(
+        Message(
+            "core.layout_misfit",
+            layout=layout,
+            stored=show(stored_shape),
+            origin=origin,
+            shape=show(shape),
+        )
+    )
 
 
 def design(
@@ -160,7 +169,11 @@ def design(
         c0 = TILED[layout].c0 or max(16, 256 // dtype.bits)
         for recipe in _tilings(layout, origin_layout, shape, groups, (ROW_BLOCK, c0)):
             return recipe
-        raise LayoutError(f"{origin_layout or 'ND'} {show(shape)} has no {layout} form")
+        raise LayoutError(
+            Message(
+                "core.no_such_form", origin=origin_layout or "ND", shape=show(shape), layout=layout
+            )
+        )
     if _transposes(layout, origin_layout, shape):
         return _tile(" ".join(layout), str(origin_layout), shape, (1, 1))
     return fit(layout, shape, None, shape)

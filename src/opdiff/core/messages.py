@@ -1,18 +1,18 @@
 """Messages are data: a code and its values, put into words at the edge, in either language.
 
 The code `topic.name` is the entry `name` of `catalogue/topic.json`. Its templates are Python's,
-with three more formats: `{error:percent}`, `{index:at}` and `{names:list}`.
+with more formats: `{error:percent}`, `{index:at}`, `{names:list}` (shortened), `{names:and}`,
+`{names:or}` and `{paths:lines}`. A list without a format is joined with commas.
 """
 
 from __future__ import annotations
 
+import json
 import os
 import string
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, Literal
-
-import orjson
 
 Language = Literal["en", "zh"]
 CATALOGUE = os.path.join(os.path.dirname(__file__), "catalogue")
@@ -20,6 +20,11 @@ CATALOGUE = os.path.join(os.path.dirname(__file__), "catalogue")
 _SENTENCES = "sentences"  # the one code that has no template
 _SPACE = {"en": " ", "zh": ""}
 _COMMA = {"en": ", ", "zh": "、"}
+_JOINTS = {
+    "and": {"en": " and ", "zh": " 和 "},
+    "or": {"en": " or ", "zh": " 或 "},
+    "lines": {"en": "\n  ", "zh": "\n  "},
+}
 _MOST_LISTED = 4
 
 
@@ -30,12 +35,31 @@ class Message(str):
     values: Mapping[str, Any]  # numbers, text, other messages, and lists of those
 
     def __new__(cls, code: str, /, **values: Any) -> Message:
-        message = super().__new__(cls, _words(code, values, "en"))
-        message.code, message.values = code, values
-        return message
+        values = {name: _plain(value) for name, value in values.items()}
+        return _made(_words(code, values, "en"), code, values)
 
-    def __getnewargs_ex__(self) -> tuple[tuple[str], dict[str, Any]]:
-        return (self.code,), dict(self.values)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _made, (str(self), self.code, self.values)
+
+
+def _made(english: str, code: str, values: Mapping[str, Any]) -> Message:
+    message = str.__new__(Message, english)
+    message.code, message.values = code, values
+    return message
+
+
+def _plain(value: Any) -> Any:
+    """A value as a report can store it, so that it is worded alike when it is read back."""
+    if isinstance(value, str) or value is None or type(value) in (int, float, bool):
+        return value
+    if isinstance(value, BaseException):
+        said = value.args[0] if len(value.args) == 1 else None
+        return said if isinstance(said, Message) else str(value)
+    if hasattr(value, "tolist"):  # NumPy's scalars and arrays
+        return value.tolist()
+    if isinstance(value, Iterable) and type(value).__str__ is object.__str__:
+        return [_plain(item) for item in value]
+    return str(value)  # a path, a port, a dtype
 
 
 def sentences(*parts: str | None) -> str:
@@ -67,27 +91,38 @@ def _shortened(items: Sequence[Any]) -> Sequence[Any]:
 _FORMATS: dict[str, Callable[[Any], str]] = {"percent": percent, "at": _at}
 
 
-class _Formatter(string.Formatter):
-    def __init__(self, language: Language) -> None:
-        self.language = language
-
-    def format_field(self, value: Any, format_spec: str) -> str:
-        if format_spec in _FORMATS:
-            return _FORMATS[format_spec](value)
-        if isinstance(value, list | tuple):
-            items = _shortened(value) if format_spec == "list" else value
-            return _COMMA[self.language].join(self.format_field(item, "") for item in items)
-        return format(worded(value, self.language), format_spec)
+def _formatted(value: Any, spec: str, language: Language) -> str:
+    if spec in _FORMATS:
+        return _FORMATS[spec](value)
+    if isinstance(value, list):
+        items = _shortened(value) if spec == "list" else value
+        joint = _JOINTS.get(spec, _COMMA)[language]
+        return joint.join(_formatted(item, "", language) for item in items)
+    return format(worded(value, language), spec)
 
 
 def _words(code: str, values: Mapping[str, Any], language: Language) -> str:
     if code == _SENTENCES:
         return _SPACE[language].join(worded(part, language) for part in values["parts"])
+    words = []
+    for text, name, spec, conversion in _template(code, language):
+        words.append(text)
+        if name:
+            value = repr(values[name]) if conversion == "r" else values[name]
+            words.append(_formatted(value, spec or "", language))
+    return "".join(words)
+
+
+@cache
+def _template(
+    code: str, language: Language
+) -> list[tuple[str, str | None, str | None, str | None]]:
     topic, _, name = code.partition(".")
-    return _Formatter(language).vformat(_topic(topic)[name][language], (), values)
+    return list(string.Formatter().parse(_topic(topic)[name][language]))
 
 
 @cache
 def _topic(name: str) -> dict[str, dict[str, str]]:
     with open(os.path.join(CATALOGUE, f"{name}.json"), "rb") as file:
-        return orjson.loads(file.read())
+        topic: dict[str, dict[str, str]] = json.load(file)
+    return topic

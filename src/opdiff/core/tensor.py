@@ -16,6 +16,7 @@ from opdiff.core.dtypes import BY_NAME, Array, DType
 from opdiff.core.errors import DamagedFile
 from opdiff.core.graph import Port
 from opdiff.core.layouts import Recipe, Shape
+from opdiff.core.messages import Message
 
 Stream = io.FileIO | io.BytesIO
 
@@ -61,7 +62,9 @@ class Tensor(NamedTuple):
         try:
             return io.BytesIO(self.fetch()) if self.fetch else io.FileIO(self.path)
         except OSError as error:
-            raise DamagedFile(f"{self.path}: cannot be read: {error.strerror}.") from error
+            raise DamagedFile(
+                Message("core.unreadable", path=self.path, cause=error.strerror)
+            ) from error
 
     def read_into(self, stream: Stream, start: int, buffer: memoryview) -> None:
         """Fill `buffer` from byte `start` of the tensor."""
@@ -71,12 +74,11 @@ class Tensor(NamedTuple):
             while filled < len(buffer) and (more := stream.readinto(buffer[filled:])):
                 filled += more
         except OSError as error:
-            raise DamagedFile(f"{self.path}: cannot be read: {error.strerror}.") from error
-        if filled < len(buffer):
             raise DamagedFile(
-                f"{os.path.basename(self.path)}: the file shrank while it was read. "
-                "Wait until it is completely written or copied, then run again."
-            )
+                Message("core.unreadable", path=self.path, cause=error.strerror)
+            ) from error
+        if filled < len(buffer):
+            raise DamagedFile(Message("core.file_shrank", file=os.path.basename(self.path)))
 
     def stored(self) -> Array:
         """Every value, in the stored shape, padding included."""

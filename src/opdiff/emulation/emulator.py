@@ -14,6 +14,7 @@ from opdiff.core.dtypes import FLOAT16, Array, DType
 from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.files import PathLike, output_folder, publish, vacated
 from opdiff.core.graph import Graph
+from opdiff.core.messages import Message, sentences
 from opdiff.emulation import planting, recording
 from opdiff.emulation.compiler import Step, compile_steps
 from opdiff.emulation.device import Device, Executed
@@ -166,7 +167,7 @@ class Emulator:
         for name in layers:
             if name not in graph.ops:
                 raise OpdiffError(
-                    f"No compiled operator is named {name}.{nearest(name, graph.ops)}"
+                    sentences(Message("emulation.no_operator", name=name), nearest(name, graph.ops))
                 )
         # A device dumps a model input only along with one of its readers.
         listed = set(layers)
@@ -188,6 +189,5 @@ def _write_model(model: OnnxModel, path: Path) -> None:
         publish(path, model.proto.SerializeToString())
     except (EncodeError, ValueError) as error:
         raise OpdiffError(
-            f"{path}: a model over 2 GiB cannot be copied. The dumps, reference and graph are "
-            f"complete; use them with {model.path}."
+            Message("emulation.model_too_large", path=path, model=model.path)
         ) from error

@@ -8,6 +8,7 @@ import numpy as np
 
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError, nearest
+from opdiff.core.messages import Message, sentences
 from opdiff.emulation.compiler import Step
 from opdiff.emulation.corruptions import Site
 from opdiff.emulation.device import Device
@@ -49,7 +50,7 @@ class Planted(NamedTuple):
 def places(device: Device, kind: str, quantised: bool = False) -> dict[str, list[Step]]:
     """For each variant of `kind` that fits this model, the operators that it fits."""
     if kind not in KINDS:
-        raise OpdiffError(f"There is no fault {kind}. The kinds are: {', '.join(KINDS)}.")
+        raise OpdiffError(Message("emulation.unknown_fault", kind=kind, kinds=list(KINDS)))
     found = {
         name: [step for step in device.steps if variant.fits(step, device.trace)]
         for name, variant in KINDS[kind].items()
@@ -63,16 +64,20 @@ def settle(fault: Fault, options: dict[str, list[Step]]) -> tuple[Fault, Step]:
     steps = {name: found for name, found in options.items() if fault.variant in (None, name)}
     if not steps:
         raise OpdiffError(
-            f"No operator of this model, in this precision, can take the fault {fault.kind}"
-            f"{f' ({fault.variant})' if fault.variant else ''}. Choose another kind."
+            Message(
+                "emulation.fault_fits_nowhere",
+                kind=fault.kind,
+                variant=f" ({fault.variant})" if fault.variant else "",
+            )
         )
     pairs = [(name, step) for name in steps for step in steps[name]]
     if fault.op is not None:
         known = list(dict.fromkeys(step.op.name for _, step in pairs))
         pairs = [(n, s) for n, s in pairs if fault.op in (s.op.name, *s.op.original_names)]
         if not pairs:
-            advice = nearest(fault.op, known) or f" It fits {', '.join(known[:3])}, for example."
-            raise OpdiffError(f"The fault {fault.kind} cannot be planted in {fault.op}.{advice}")
+            advice = nearest(fault.op, known) or Message("emulation.fault_fits", ops=known[:3])
+            misfit = Message("emulation.fault_misfit", kind=fault.kind, op=fault.op)
+            raise OpdiffError(sentences(misfit, advice))
     name, step = pairs[np.random.default_rng(fault.seed).integers(len(pairs))]
     strength = fault.strength
     if strength is None:
@@ -87,7 +92,7 @@ def draw(options: dict[str, dict[str, list[Step]]], seed: int) -> Fault:
     def pick(names: Iterable[str]) -> str:
         choices = list(names)
         if not choices:
-            raise OpdiffError("No operator of this model can take any of these faults.")
+            raise OpdiffError(Message("emulation.no_fault_fits"))
         return choices[rng.integers(len(choices))]
 
     kind = pick(kind for kind in options if options[kind])

@@ -7,6 +7,7 @@ import numpy as np
 
 from opdiff.core.dtypes import Array, DType
 from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message
 from opdiff.emulation.emulator import Emulator
 from opdiff.emulation.fusion import VIEW
 from opdiff.emulation.operators import Kernel
@@ -15,6 +16,9 @@ from opdiff.emulation.trace import Trace
 Judge = Callable[[Array, Array, DType], str | None]  # why actual and reference diverge, if they do
 
 _MOST_RUNS = 200  # after which the set is still confirmed, but may be larger than it need be
+_RESULT = Message("emulation.result")
+_CONSTANT = Message("emulation.constant")
+_INPUT = Message("emulation.input")
 
 
 class Prediction(NamedTuple):
@@ -28,8 +32,7 @@ def predict(emulator: Emulator, judge: Judge) -> Prediction:
     for name, expected in emulator.expected.items():
         if np.isnan(expected).any():
             raise OpdiffError(
-                f"{emulator.model.path}: on these inputs {name} holds NaN even in float32, so "
-                "nothing can be predicted. Give real inputs with --input."
+                Message("emulation.nan_in_float32", path=emulator.model.path, name=name)
             )
     trace = emulator.device.trace
     kernels = [kernel for kernel in emulator.kernels if kernel.type != VIEW]
@@ -58,7 +61,7 @@ class _Search:
         reasons = {
             name: self.judge(actual, expected[name], precision)
             if actual.shape == expected[name].shape
-            else "its shape changes"
+            else Message("emulation.shape_changes")
             for name, actual in outputs.items()
         }
         return {name: reason for name, reason in reasons.items() if reason}
@@ -84,9 +87,23 @@ def _nodes(kernels: Sequence[Kernel]) -> tuple[str, ...]:
 def _hazards(kernel: Kernel, trace: Trace, precision: DType) -> Iterator[str]:
     least_normal = precision.smallest / (2 * precision.roundoff)
     for name in (*kernel.outputs, *kernel.inputs):
-        role = "constant" if trace.is_constant(name) else "input"
-        role, value = "result" if name in kernel.outputs else role, trace[name]
+        role = (
+            _RESULT if name in kernel.outputs else _CONSTANT if trace.is_constant(name) else _INPUT
+        )
+        value = trace[name]
         if precision.largest < value.peak < np.inf:
-            yield f"its {role} reaches {value.peak:g}; {precision} ends at {precision.largest:g}"
+            yield Message(
+                "emulation.too_large",
+                role=role,
+                peak=value.peak,
+                precision=precision,
+                largest=precision.largest,
+            )
         elif 0 < value.rms < least_normal:
-            yield f"its {role} is about {value.rms:.3g}; {precision} fades below {least_normal:.2g}"
+            yield Message(
+                "emulation.too_small",
+                role=role,
+                rms=value.rms,
+                precision=precision,
+                least=least_normal,
+            )

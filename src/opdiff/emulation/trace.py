@@ -10,6 +10,7 @@ from onnx import NodeProto
 from opdiff.core.dtypes import BY_NAME, Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
 from opdiff.frameworks.onnx_model import OnnxModel, reads
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
@@ -111,10 +112,7 @@ class Trace:
 
     def _measure(self, name: str, array: Array) -> None:
         if not isinstance(array, np.ndarray) or array.dtype.name not in BY_NAME:
-            raise OpdiffError(
-                f"{self.model.path}: {name} is not a tensor of numbers, so a device cannot hold "
-                "it. Export the model without it."
-            )
+            raise OpdiffError(Message("emulation.not_numbers", path=self.model.path, name=name))
         self._values[name] = Value.of(array)
 
     def _note(self, node: NodeProto, outputs: dict[str, Array]) -> bool:

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from opdiff.core import cancel
 from opdiff.core.errors import OpdiffError, import_extra
+from opdiff.core.messages import Message
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]  # done, of total
@@ -51,7 +52,7 @@ class Workers(NamedTuple):
 def workers(jobs: int | None = None, scheduler: str | None = None) -> Iterator[Workers]:
     """`jobs` threads, by default one per usable core; or the cluster at `scheduler`."""
     if jobs is not None and jobs < 1:
-        raise OpdiffError(f"The number of threads must be at least 1, not {jobs}.")
+        raise OpdiffError(Message("engine.too_few_threads", count=jobs))
     if scheduler:
         with _cluster(scheduler) as remote:
             yield remote
@@ -73,13 +74,11 @@ def _cluster(address: str) -> Iterator[Workers]:
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise OpdiffError(
-            f"No Dask scheduler answers at {address}: {error}. Start one with `dask scheduler`."
-        ) from error
+        raise OpdiffError(Message("engine.no_scheduler", address=address, error=error)) from error
     with client:
         threads = sum(client.nthreads().values())
         if not threads:
-            raise OpdiffError(f"{address} has no workers. Start them with `dask worker {address}`.")
+            raise OpdiffError(Message("engine.no_workers", address=address))
         yield Workers(client.get_executor(pure=False), threads, is_remote=True)
 
 

@@ -19,13 +19,11 @@ import numpy as np
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError, import_extra
 from opdiff.core.graph import Port
+from opdiff.core.messages import Message
 from opdiff.formats.prototxt import Field, Span, quoted, read_network
 from opdiff.formats.recording import Entry, Recording, unusable
 from opdiff.frameworks.inputs import Extents, Input
 
-_OWN_CAFFE = (
-    'save the tensors from your own Caffe instead: see "Your own Caffe" in docs/caffe-hi3403.md.'
-)
 # OpenCV names these after their top, and every other layer after itself.
 _NAMED_BY_TOP = frozenset({"Convolution", "CONVOLUTION"})
 
@@ -40,10 +38,7 @@ class CaffeCapture:
         self._network = read_network(path)
         self._weights = weights or path.with_suffix(".caffemodel")
         if not self._weights.is_file():
-            raise OpdiffError(
-                f"{self._weights}: no such file. Put the .caffemodel there, or give it to "
-                "`opdiff capture` with --weights."
-            )
+            raise OpdiffError(Message("frameworks.no_caffemodel", path=self._weights))
         self._wiring = list(self._network.wiring())
         fed = [layer for layer, _ in self._wiring if layer.type == "Input"]
         self._layers = [(layer, ports) for layer, ports in self._wiring if layer.type != "Input"]
@@ -58,10 +53,15 @@ class CaffeCapture:
         names = Counter([*root.texts("input"), *(layer.name for layer, _ in self._wiring)])
         if twice := [name for name, count in names.items() if count > 1]:
             raise OpdiffError(
-                f"{path}: two layers are named {twice[0]!r}. Rename one, or {_OWN_CAFFE}"
+                Message(
+                    "frameworks.layer_named_twice",
+                    path=path,
+                    name=twice[0],
+                    advice=Message("frameworks.own_caffe"),
+                )
             )
         if not self.inputs:
-            raise OpdiffError(f"{path}: declares no input. Give the deploy prototxt.")
+            raise OpdiffError(Message("frameworks.no_caffe_input", path=path))
         tops = (Port(layer.name, k) for layer, _ in self._layers for k in range(len(layer.tops)))
         ports = itertools.chain(self._fed.values(), tops)
         self._blobs = {port: f"opdiff_blob_{number}" for number, port in enumerate(ports)}
@@ -87,7 +87,9 @@ class CaffeCapture:
                         outputs[slot] = recording.save(layer.name, slot, np.load(file))
                         file.unlink()
                     else:
-                        outputs[slot] = unusable(f"OpenCV gives no top {slot} of {layer.name}.")
+                        outputs[slot] = unusable(
+                            Message("frameworks.no_top", slot=slot, layer=layer.name)
+                        )
                 recording.add(layer.name, layer.type, outputs, producers)
 
     def _run(self, scratch: Path, feeds: Mapping[str, Array]) -> None:
@@ -101,13 +103,24 @@ class CaffeCapture:
         count = bisect_left(range(total), True, key=lambda count: failure(count) is not None)
         if not count:
             raise OpdiffError(
-                f"{self._weights}: OpenCV cannot load it ({failure(0)}). "
-                f"Give the complete .caffemodel of {self._network.path}."
+                Message(
+                    "frameworks.bad_caffemodel",
+                    path=self._weights,
+                    cause=failure(0),
+                    network=self._network.path,
+                )
             )
         layer, _ = self._layers[count - 1]
         raise OpdiffError(
-            f"{self._network.path}: OpenCV cannot run the layer {layer.name} of type {layer.type} "
-            f"({failure(count)}).\nIf {self._weights} holds its weights: {_OWN_CAFFE}"
+            Message(
+                "frameworks.layer_fails",
+                path=self._network.path,
+                layer=layer.name,
+                type=layer.type,
+                cause=failure(count),
+                weights=self._weights,
+                advice=Message("frameworks.own_caffe"),
+            )
         )
 
     def _failure(self, scratch: Path, count: int) -> str | None:
@@ -128,7 +141,7 @@ class CaffeCapture:
             return None
         said = done.stderr.decode(errors="replace").rpartition("rror: ")[2]
         said = re.sub(r"^\(-?\d+:.*?\) |in function '.*?'|\n>", " ", said)
-        return " ".join(said.split())[:200] or "it crashed"
+        return " ".join(said.split())[:200] or Message("frameworks.crashed")
 
     def _with_own_blobs(self, count: int) -> bytes:
         """The first `count` layers, with a blob for each top so that none is in place."""

@@ -16,6 +16,7 @@ from opdiff.core.errors import LayoutError, OpdiffError, nearest
 from opdiff.core.files import PathLike
 from opdiff.core.graph import INPUT_TYPES, Graph, Op, TensorInfo
 from opdiff.core.layouts import Shape, show, squeezed
+from opdiff.core.messages import Message, sentences
 from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats.loose import read_npy
@@ -64,15 +65,14 @@ def gather(
         wanted = Input(each.name, each.dtype, settled.get(each.name, each.shape))
         source = sources.get(each.name)
         if isinstance(source, np.ndarray):
-            arrays[each.name] = _fitted(source, wanted, "The array")
+            arrays[each.name] = _fitted(source, wanted, Message("frameworks.the_array"))
         elif source is not None:
             arrays[each.name] = _fitted(_read_file(Path(source), wanted), wanted, str(source))
         elif run is not None:
             arrays[each.name] = _from_device(wanted, run, graph, is_only=len(declared) == 1)
         else:
             raise OpdiffError(
-                f"The model needs {_described(wanted)}. Give --input {each.name}=FILE (.npy or "
-                "raw .bin), or take it from the device's dumps with --inputs-from."
+                Message("frameworks.input_needed", wanted=_described(wanted), name=each.name)
             )
     return Inputs(arrays, len(sources) < len(arrays))
 
@@ -84,9 +84,12 @@ def _true_name(name: str, declared: Sequence[Declared]) -> str:
     for spelling in (name, name.removesuffix(":0")):
         if spelling in known:
             return spelling
-    problem = f"has no input {name}.{nearest(name, known)}" if name else "needs inputs by name."
-    listed = "; ".join(map(_described, declared)) or "none"
-    raise OpdiffError(f"The model {problem} Its inputs: {listed}.")
+    listed = "; ".join(map(_described, declared)) or Message("frameworks.none")
+    inputs = Message("frameworks.inputs", inputs=listed)
+    if not name:
+        raise OpdiffError(sentences(Message("frameworks.name_inputs"), inputs))
+    unknown = Message("frameworks.no_such_input", name=name)
+    raise OpdiffError(sentences(unknown, nearest(name, known), inputs))
 
 
 def _described(wanted: Declared) -> str:
@@ -101,29 +104,33 @@ def _read_file(path: Path, wanted: Input) -> Array:
         if is_npy or path.suffix.lower() == ".npy":
             return _readable(read_npy(path.parent, path.name)).read()
         if path.suffix.lower() not in (".bin", ".raw", ".dat", ""):
-            raise OpdiffError(
-                f"{path}: is not a tensor. Give the preprocessed input as .npy or raw .bin."
-            )
+            raise OpdiffError(Message("frameworks.input_not_tensor", path=path))
         shape = _raw_shape(path, wanted)
         return np.fromfile(path, wanted.dtype, math.prod(shape)).reshape(shape)
     except OSError as error:
-        raise OpdiffError(f"{path}: cannot be read: {error.strerror}.") from error
+        raise OpdiffError(Message("core.unreadable", path=path, cause=error.strerror)) from error
 
 
 def _raw_shape(path: Path, wanted: Input) -> Shape:
     fixed = [extent for extent in wanted.shape or () if isinstance(extent, int)]
     if wanted.shape is None or len(wanted.shape) - len(fixed) > 1:
         raise OpdiffError(
-            f"{path}: a raw file does not state its shape, and the model leaves it open: "
-            f"{_described(wanted)}. Add --shape {wanted.name}=N,N,... or give a .npy file."
+            Message(
+                "frameworks.raw_shape_open", path=path, wanted=_described(wanted), name=wanted.name
+            )
         )
     size, unit = path.stat().st_size, math.prod(fixed) * wanted.dtype.itemsize
     is_static = len(fixed) == len(wanted.shape)
     if not size or not unit or size % unit or (is_static and size != unit):
+        needed = f"{unit:,}" if is_static else Message("frameworks.multiple", unit=unit)
         raise OpdiffError(
-            f"{path}: holds {size:,} bytes, but {_described(wanted)} needs "
-            f"{'' if is_static else 'a multiple of '}{unit:,}. If the file has another dtype or "
-            "shape, save it as .npy."
+            Message(
+                "frameworks.raw_size",
+                path=path,
+                size=size,
+                wanted=_described(wanted),
+                needed=needed,
+            )
         )
     return tuple(extent if isinstance(extent, int) else size // unit for extent in wanted.shape)
 
@@ -132,13 +139,21 @@ def _fitted(array: Array, wanted: Input, origin: str) -> Array:
     shape = array.shape if wanted.shape is None else _fitting_shape(array.shape, wanted.shape)
     if shape is None:
         raise OpdiffError(
-            f"{origin}: has shape {show(array.shape)}, but the model needs {_described(wanted)}. "
-            "Give that input in the model's own shape and axis order, with --input."
+            Message(
+                "frameworks.input_shape",
+                origin=origin,
+                shape=show(array.shape),
+                wanted=_described(wanted),
+            )
         )
     if (cast := _cast(array, wanted.dtype)) is None:
         raise OpdiffError(
-            f"{origin}: holds {array.dtype.name} values that do not fit {_described(wanted)}. "
-            "Check that it is the right input."
+            Message(
+                "frameworks.input_dtype",
+                origin=origin,
+                dtype=array.dtype.name,
+                wanted=_described(wanted),
+            )
         )
     return cast.reshape(shape)
 
@@ -172,18 +187,21 @@ def _fitting_shape(shape: Shape, declared: Extents) -> Shape | None:
 def _from_device(wanted: Input, run: Run, graph: Graph | None, is_only: bool) -> Array:
     copies = [copy for copy in _copies(wanted.name, run, graph, is_only) if copy[0] is not None]
     if not copies:
-        advice = "" if graph else "give the compiled graph with -f, or "
+        advice = "" if graph else Message("frameworks.give_graph")
         raise OpdiffError(
-            f"{run.path}: holds no dump of the input {wanted.name}. To find it, {advice}dump its "
-            'first consumer with "dump_mode": "all". Or give the input with --input.'
+            Message("frameworks.input_not_dumped", path=run.path, name=wanted.name, advice=advice)
         )
     found, info = next((copy for copy in copies if isinstance(copy[0], Tensor)), copies[0])
     tensor = _readable(found)
     origin = os.path.basename(tensor.path)
     if tensor.dtype.kind == "int" and wanted.dtype.kind == "f":
         raise OpdiffError(
-            f"{origin}: holds {tensor.dtype}, but the model needs {_described(wanted)}. It may be "
-            "the image before AIPP. Give the graph with -f and dump Aipp's output, or use --input."
+            Message(
+                "frameworks.input_before_aipp",
+                origin=origin,
+                dtype=tensor.dtype,
+                wanted=_described(wanted),
+            )
         )
     stated = wanted.shape and all(isinstance(extent, int) for extent in wanted.shape)
     for shape in (info.origin_shape, wanted.shape if stated else None):
@@ -193,7 +211,9 @@ def _from_device(wanted: Input, run: Run, graph: Graph | None, is_only: bool) ->
     try:
         values = tensor._replace(origin_layout=tensor.origin_layout or info.origin_layout).read()
     except LayoutError as error:
-        raise OpdiffError(f"{origin}: {error}. Give {wanted.name} with --input.") from error
+        raise OpdiffError(
+            Message("frameworks.input_layout", origin=origin, error=error, name=wanted.name)
+        ) from error
     return _fitted(values, wanted, origin)
 
 
@@ -239,5 +259,5 @@ def _entry(name: str, graph: Graph, is_only: bool) -> Op | None:
 
 def _readable(tensor: Tensor | Unreadable | None) -> Tensor:
     if not isinstance(tensor, Tensor):
-        raise OpdiffError(tensor.reason if tensor else "The input is missing.")
+        raise OpdiffError(tensor.reason if tensor else Message("frameworks.input_missing"))
     return tensor

@@ -24,6 +24,7 @@ from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.files import PathLike, check_size
 from opdiff.core.graph import Port
+from opdiff.core.messages import Message, sentences
 from opdiff.frameworks.onnx_weights import array_of, load_external
 
 _THREADED = frozenset({"Conv", "ConvInteger", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger"})
@@ -66,14 +67,13 @@ class OnnxModel:
             check_size(path, limits.GRAPH_BYTES)
             proto = ModelProto.FromString(path.read_bytes())
         except OSError as error:
-            raise OpdiffError(f"{path}: cannot be read: {error.strerror}.") from error
+            raise OpdiffError(
+                Message("core.unreadable", path=path, cause=error.strerror)
+            ) from error
         except DecodeError:
             proto = ModelProto()
         if not proto.graph.node or not proto.opset_import:
-            raise OpdiffError(
-                f"{path}: is not an ONNX model, or is truncated. "
-                "Give the .onnx file that the device's model was compiled from."
-            )
+            raise OpdiffError(Message("frameworks.not_onnx", path=path))
         load_external(proto.graph, path)
         return OnnxModel(proto, str(path))
 
@@ -94,7 +94,8 @@ class OnnxModel:
 
     def node(self, name: str) -> NodeProto:
         if name not in self.by_name:
-            raise OpdiffError(f"{self.path} has no node {name}.{nearest(name, self.by_name)}")
+            unknown = Message("frameworks.no_node", path=self.path, name=name)
+            raise OpdiffError(sentences(unknown, nearest(name, self.by_name)))
         return self.by_name[name]
 
     def is_constant(self, value: str) -> bool:
@@ -107,7 +108,7 @@ class OnnxModel:
                 self._constants[value] = array_of(self._stored[value])
             except (ValueError, TypeError, LookupError) as error:
                 raise OpdiffError(
-                    f"{self.path}: the constant {value} is damaged ({error}). Export it again."
+                    Message("frameworks.damaged_constant", path=self.path, name=value, error=error)
                 ) from error
         return self._constants.get(value)
 
@@ -159,8 +160,12 @@ class OnnxModel:
         except Exception as error:  # onnxruntime's errors share no narrower base
             named = ", ".join(f"{node.name} ({node.op_type})" for node in nodes[:3])
             raise OpdiffError(
-                f"{self.path}: onnxruntime cannot run {named}: {str(error).strip()}\n"
-                "Check the inputs' shapes and types, and that the model runs in onnxruntime."
+                Message(
+                    "frameworks.onnxruntime_fails",
+                    path=self.path,
+                    nodes=named,
+                    error=str(error).strip(),
+                )
             ) from error
         return dict(zip(outputs, results, strict=True))
 
@@ -198,7 +203,7 @@ class OnnxModel:
         values = {}
         for name in outside_values(nodes):
             if (value := feeds[name] if name in feeds else self.constant(name)) is None:
-                raise OpdiffError(f"{self.path}: no value was given for {name}.")
+                raise OpdiffError(Message("frameworks.no_value_given", path=self.path, name=name))
             values[name] = np.asarray(value) if isinstance(value, np.generic) else value
         return values
 
@@ -206,7 +211,7 @@ class OnnxModel:
         tensor = info.type.tensor_type
         if tensor.elem_type not in helper.get_all_tensor_dtypes():
             raise OpdiffError(
-                f"{self.path}: input {info.name} is not a tensor. Export it with tensor inputs."
+                Message("frameworks.onnx_input_not_tensor", path=self.path, name=info.name)
             )
         dims = tuple(
             d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in tensor.shape.dim
@@ -225,12 +230,12 @@ class OnnxModel:
             needed += values
             sorter.add(index, *(place[self.producers[v].op] for v in values if v in self.producers))
         if missing := [value for value in needed if value not in known]:
-            raise OpdiffError(f"{self.path}: nothing produces {missing[0]}. Export it again.")
+            raise OpdiffError(Message("frameworks.no_producer", path=self.path, name=missing[0]))
         try:
             sorter.prepare()
         except graphlib.CycleError as error:
             name = nodes[error.args[1][0]].name
-            raise OpdiffError(f"{self.path}: {name} depends on itself. Export it again.") from error
+            raise OpdiffError(Message("frameworks.cycle", path=self.path, name=name)) from error
         ordered = []
         ready = sorted(sorter.get_ready())
         while ready:

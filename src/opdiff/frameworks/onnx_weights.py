@@ -9,6 +9,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message
 
 _LISTED = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
@@ -49,20 +50,25 @@ def _load(tensor: TensorProto, model: Path) -> None:
     try:
         folders = (model.parent.resolve(), model.resolve().parent)
         if not any(map(source.resolve().is_relative_to, folders)):
-            raise ValueError("it lies outside the model's folder")
+            raise ValueError(Message("frameworks.weights_outside"))
         if not source.is_file():
-            raise ValueError("there is no such file")
+            raise ValueError(Message("frameworks.weights_absent"))
         offset, size = int(entry.get("offset", 0)), source.stat().st_size
         length = int(entry.get("length", size - offset))
         if not 0 <= offset <= offset + length <= size:
-            raise ValueError("the file is too short")
+            raise ValueError(Message("frameworks.weights_short"))
         with source.open("rb") as stream:
             stream.seek(offset)
             tensor.raw_data = stream.read(length)
     except (OSError, ValueError) as error:
         raise OpdiffError(
-            f"{model}: the weights of {tensor.name} cannot be read from {source}: {error}. "
-            "Put the model's complete weight files beside it."
+            Message(
+                "frameworks.weights_unreadable",
+                model=model,
+                name=tensor.name,
+                source=source,
+                error=error,
+            )
         ) from error
     tensor.data_location = TensorProto.DEFAULT
     del tensor.external_data[:]

@@ -13,6 +13,7 @@ from opdiff.core import limits
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Graph, Op, Port
+from opdiff.core.messages import Message
 from opdiff.formats import notes, tf_nodes
 from opdiff.formats.recording import Recording, unusable
 from opdiff.frameworks import tensorflow_models
@@ -20,7 +21,7 @@ from opdiff.frameworks.inputs import Input
 
 _BATCH_BYTES = 256 * limits.MIB
 _BATCH_OPS = (8, 256)  # each fetch has a fixed cost, and holds all its results at once
-_NO_VALUE = "is a handle, or lies within a loop or on a branch that was not taken"
+_NO_VALUE = Message("frameworks.not_fetchable")
 _NOT_FETCHABLE = ("does not have value", "frame", "Retval")
 
 
@@ -54,7 +55,8 @@ class TensorFlowCapture:
                 if cause is None and tensor.name in values:
                     outputs[slot] = recording.save(op.name, slot, values[tensor.name])
                 else:
-                    outputs[slot] = unusable(f"{tensor.name} {cause or _NO_VALUE}.")
+                    why = Message("core.unusable", name=tensor.name, cause=cause or _NO_VALUE)
+                    outputs[slot] = unusable(why)
             recording.add(op.name, op.type, outputs, _ports(op))
         if self._results:
             recording.add_results(self._results)
@@ -104,8 +106,11 @@ class TensorFlowCapture:
 
     def _failure(self, error: Exception) -> OpdiffError:
         return OpdiffError(
-            f"{self._path}: TensorFlow cannot run it: {tensorflow_models.summary(error)}\n"
-            "Check the inputs' shapes, and that the model has no device-only operators."
+            Message(
+                "frameworks.tensorflow_fails",
+                path=self._path,
+                error=tensorflow_models.summary(error),
+            )
         )
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from opdiff.core import limits
 from opdiff.core.errors import OpdiffError, import_extra
 from opdiff.core.files import check_size
+from opdiff.core.messages import Message
 from opdiff.formats import tf_nodes
 
 # A graph is a program. These write files or print, and no result depends on them.
@@ -47,13 +48,14 @@ def load(path: Path) -> Frozen:
         raise
     except Exception as error:  # TensorFlow's and Keras's errors share no narrower base
         raise OpdiffError(
-            f"{path}: TensorFlow cannot load it: {summary(error)}\n"
-            "Give a complete frozen .pb file, SavedModel folder or Keras file."
+            Message("frameworks.tensorflow_cannot_load", path=path, error=summary(error))
         ) from error
 
 
 def summary(error: Exception) -> str:
     """TensorFlow's message, without the Python stack that it quotes."""
+    if error.args and isinstance(error.args[0], Message):
+        return error.args[0]
     lines = str(getattr(error, "message", error)).partition("Original stack trace")[0].split("\n")
     said = (line.strip() for line in lines if line.strip() and not line.startswith("    File "))
     return " ".join(said)[:600]
@@ -63,13 +65,10 @@ def _frozen(path: Path) -> Frozen:
     check_size(path, limits.MESSAGE_BYTES)
     graph_def = tensorflow().compat.v1.GraphDef.FromString(path.read_bytes())
     if not graph_def.node:
-        raise ValueError("it holds no graph")
+        raise ValueError(Message("frameworks.no_graph"))
     _disarm(graph_def, path)
     if variables := [n.name for n in graph_def.node if n.op.startswith(("Variable", "VarHandle"))]:
-        raise OpdiffError(
-            f"{path}: is not frozen: {variables[0]} is a variable. Give the SavedModel folder, "
-            "or freeze the graph with convert_variables_to_constants."
-        )
+        raise OpdiffError(Message("frameworks.not_frozen", path=path, name=variables[0]))
     return Frozen(graph_def, [])
 
 
@@ -91,8 +90,7 @@ def _saved_model(path: Path) -> Frozen:
         signatures = dict(loaded.signatures)
         if "serving_default" not in signatures and len(signatures) != 1:
             raise OpdiffError(
-                f"{path}: has {len(signatures)} signatures, and none is serving_default. "
-                "Export it with one, or give the frozen graph that was compiled."
+                Message("frameworks.no_default_signature", path=path, count=len(signatures))
             )
         return _freeze(signatures.get("serving_default") or signatures.popitem()[1])
 
@@ -132,6 +130,5 @@ def _disarm(graph_def: Any, path: Path) -> None:
         contained = node.op.startswith(_CONTAINED) or tf_nodes.is_random(node.op)
         if node.op in _READERS or (definition and definition.is_stateful and not contained):
             raise OpdiffError(
-                f"{path}: {node.name} is a {node.op}, which could reach files or run code, so it "
-                "is not run. Export the model from the preprocessed input on, without that node."
+                Message("frameworks.unsafe_node", path=path, name=node.name, type=node.op)
             )

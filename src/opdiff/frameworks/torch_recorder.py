@@ -19,6 +19,7 @@ import torch
 from opdiff.core.dtypes import BY_NAME
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Port
+from opdiff.core.messages import Message
 from opdiff.formats import notes
 from opdiff.formats.recording import Entry, Recording, unusable
 from opdiff.frameworks.torch_calls import BETWEEN_MODULES, Backward, Call, Gradient, Use, is_copy
@@ -41,9 +42,9 @@ class _Open(NamedTuple):
 @contextmanager
 def watching(model: Any, recording: Recording) -> Iterator[None]:
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
-        raise OpdiffError(f"Expected a torch.nn.Module that is not scripted, not {type(model)}.")
+        raise OpdiffError(Message("frameworks.not_a_module", type=type(model)))
     if any(isinstance(module, torch.nn.DataParallel) for module in model.modules()):
-        raise OpdiffError("DataParallel runs copies in no fixed order. Record its .module instead.")
+        raise OpdiffError(Message("frameworks.data_parallel"))
     recorder = _Recorder(recording)
     with ExitStack() as undo:
         undo.callback(recorder.gradients.close)
@@ -133,7 +134,7 @@ class _Recorder:
 
     def finish(self) -> None:
         if not self._outermost:
-            raise OpdiffError("The model did not run. Call it as model(...) inside the with block.")
+            raise OpdiffError(Message("frameworks.did_not_run"))
         backward = Backward(self._uses)
         ops = list(backward.of_calls(self._outermost))
         for name, gradient in self._weight_gradients.items():
@@ -178,7 +179,7 @@ class _Recorder:
         dtype = BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
         plain = type(tensor.detach()) is torch.Tensor and not (tensor.is_meta or tensor.is_nested)
         if dtype is None or not plain or tensor.is_quantized:
-            return unusable(f"{name}: is not a plain tensor of a dtype that opdiff knows.")
+            return unusable(Message("frameworks.not_plain_tensor", name=name))
         values = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg()
         raw = values.reshape(-1).contiguous().clone().view(torch.uint8).numpy()
         digest = hashlib.sha256(f"{dtype} {tuple(values.shape)}".encode())

@@ -61,7 +61,7 @@ def _measured(pair: Pair, run_all: RunAll | None) -> Outcome:
     try:
         return Outcome(measure(pair.actual, pair.reference, run_all))
     except OpdiffError as error:
-        return Outcome(damage=str(error))
+        return Outcome(damage=error.message)
 
 
 def _is_relaid(first: Pair, later: Pair) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping
 
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Graph, Op
+from opdiff.core.messages import Message
 
 
 def number_groups(graph: Graph) -> dict[str, int]:
@@ -19,9 +20,9 @@ def _key(op: Op) -> Hashable:
 def select_groups(graph: Graph, groups: Mapping[str, int], ids: set[int]) -> set[int]:
     """The groups of the operators with these ids."""
     if not ids:
-        raise OpdiffError("No operator was selected. Give the ids that the graph file holds.")
+        raise OpdiffError(Message("pairing.none_selected"))
     if unknown := ids - {op.id for op in graph.ops.values()}:
-        raise OpdiffError(f"No operator has the id {min(unknown)}. Give ids from the graph file.")
+        raise OpdiffError(Message("pairing.unknown_id", id=min(unknown)))
     return {groups[op.name] for op in graph.ops.values() if op.id in ids}
 
 
@@ -30,9 +31,6 @@ def ids_in_range(graph: Graph, start: int | None, end: int | None, step: int | N
     last = max((op.id for op in graph.ops.values()), default=0)
     start, end = (1 if start is None else start), (last if end in (None, -1) else end)
     if end is None or not 0 <= start <= end <= last or (step is not None and step < 1):
-        raise OpdiffError(
-            f"The range must have 0 <= start <= end <= {last}, the graph's last operator id, "
-            "and a step of at least 1."
-        )
+        raise OpdiffError(Message("pairing.bad_range", last=last))
     chosen = range(start, end, step or 1)
     return {op.id for op in graph.ops.values() if op.id in chosen or op.id == end}

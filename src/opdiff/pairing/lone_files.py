@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message
 from opdiff.core.run import OpRecord, Run, Slots, mangle
 from opdiff.core.tensor import Tensor
 
@@ -17,7 +18,7 @@ Which = tuple["Direction", int]
 
 def which_tensor(input: int | None, output: int | None) -> Which | None:
     if input is not None and output is not None:
-        raise OpdiffError("Choose an input (-i) or an output (-o), not both.")
+        raise OpdiffError(Message("pairing.input_or_output"))
     if input is not None:
         return "input", input
     return None if output is None else ("output", output)
@@ -38,12 +39,20 @@ def choose(
     """The tensor of `record` that is meant. `like` is the one chosen from `other`, if any."""
     choices = held(record)
     if record.damage or not choices:
-        raise OpdiffError(record.damage or f"{record.path}: holds no tensor.")
+        raise OpdiffError(record.damage or Message("pairing.no_tensor", path=record.path))
     is_array = len(choices) == 1 and record.path.lower().endswith(".npy")
     if wanted and not is_array:
         if wanted not in choices:
             listed = ", ".join(f"{direction} {slot}" for direction, slot in choices)
-            raise OpdiffError(f"{record.path}: has no {wanted[0]} {wanted[1]}, only {listed}.")
+            raise OpdiffError(
+                Message(
+                    "pairing.no_such_slot",
+                    path=record.path,
+                    direction=wanted[0],
+                    slot=wanted[1],
+                    held=listed,
+                )
+            )
         return wanted
     theirs = [like] if like else held(other)
     for slot, tensor in record.outputs.items():
@@ -61,7 +70,7 @@ def as_twins(actual: Run, reference: Run) -> tuple[Run, Run]:
     if min(counts) == 1:
         which = choose(ours, theirs)
         if counts[0] > 1:
-            notes += (f"Only {which[0]} {which[1]} was compared: the reference is one tensor.",)
+            notes += (Message("pairing.only_one_compared", direction=which[0], slot=which[1]),)
         ours, theirs = _only(ours, which, which), _only(theirs, choose(theirs, ours), which)
     theirs = theirs._replace(name=ours.name, exact_name=ours.exact_name)
     return (

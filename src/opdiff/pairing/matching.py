@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from opdiff.core.dtypes import UINT8
 from opdiff.core.graph import INPUT_TYPES, Op, Port
+from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor
 from opdiff.pairing import quantisation
 from opdiff.pairing.operators import Operators
@@ -15,8 +16,8 @@ from opdiff.pairing.origins import AIPP, CONVERSION_TYPES, Origins
 from opdiff.pairing.plan import Unpaired
 from opdiff.pairing.references import References
 
-_CODES = "Inside a quantised region: it holds codes, not values."
-_RAW_IMAGE = "An AIPP input holds raw pixels or settings; the next operator tells."
+_CODES = Message("pairing.codes")
+_RAW_IMAGE = Message("pairing.raw_image")
 
 
 class Traced(NamedTuple):
@@ -55,7 +56,7 @@ class Matcher:
             raise Unpaired("quantised", _CODES)
         if producer is None:
             if traced.origin is None:
-                raise Unpaired("internal", "No graph says which operator feeds this input.")
+                raise Unpaired("internal", Message("pairing.unknown_producer"))
         elif producer.name in self._raw_images:
             raise Unpaired("internal", _RAW_IMAGE)
         found = self._look_up(producer, traced.origin)
@@ -66,7 +67,7 @@ class Matcher:
             if self._coded and self._guessed:
                 raise Unpaired("quantised", _CODES)
         elif found.dtype.kind == "int" and tensor.dtype.kind == "float" and self._against_codes:
-            raise Unpaired("no_reference", "The reference holds quantised codes here.")
+            raise Unpaired("no_reference", Message("pairing.reference_codes"))
         return found
 
     @cached_property
@@ -77,23 +78,21 @@ class Matcher:
     def _look_up(self, producer: Op | None, origin: Port | None) -> Tensor:
         if origin is None:
             if producer and (producer.is_multiop or not producer.originals):
-                raise Unpaired("internal", "Made by the compiler; the original model lacks it.")
-            raise Unpaired("no_reference", "The graph does not say which original tensor this is.")
+                raise Unpaired("internal", Message("pairing.made_by_compiler"))
+            raise Unpaired("no_reference", Message("pairing.unknown_origin"))
         references = self._references
         if self._guessed and producer:
             record = self._records[producer.name]
             namesake = references.run.counterpart(record) if origin.op == producer.name else None
             is_conversion = producer.type in CONVERSION_TYPES
             if is_conversion and (not namesake or references.run.is_device):
-                raise Unpaired("internal", "A conversion; only the graph says what it converts.")
+                raise Unpaired("internal", Message("pairing.conversion"))
             origin = Port(namesake.name, origin.slot) if namesake else origin
         try:
             return references.get(origin)
         except Unpaired as why:
             if why.skip == "no_reference" and quantisation.is_added(origin.op):
-                reason = (
-                    f"No reference for {origin}, which the quantiser added. Give its rules, -q."
-                )
+                reason = Message("pairing.added_by_quantiser", origin=origin)
                 raise Unpaired("no_reference", reason) from None
             raise
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opdiff.core.graph import Graph, Op, Port, TensorInfo
+from opdiff.core.messages import Message
 from opdiff.core.run import OpRecord, Run, mangle
 from opdiff.core.tensor import Tensor
 
@@ -44,8 +45,9 @@ def match_operators(actual: Run, reference: Run, graph: Graph | None) -> Operato
     notes = []
     if strays and not guessed and actual.is_device:
         notes.append(
-            f"{len(strays)} of {len(actual.ops)} dumped operators are not in the graph, "
-            f"such as {strays[0].name}. Check that it is the graph of this model."
+            Message(
+                "pairing.strays", count=len(strays), total=len(actual.ops), example=strays[0].name
+            )
         )
     records |= {record.name: record for record in strays}
     if guessed and is_compiled(reference) == is_compiled(actual):
@@ -71,7 +73,7 @@ def _settle_collisions(graph: Graph, records: dict[str, OpRecord]) -> dict[str, 
             if owners != [name]:
                 del records[name]
         if len(owners) != 1:
-            reason = f"{' and '.join(names)} have the same file name, so its file could be either."
+            reason = Message("pairing.same_file_name", names=names)
             ambiguous |= dict.fromkeys(owners or names, reason)
     return ambiguous
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from opdiff.core.graph import Graph, Port
+from opdiff.core.messages import Message
 from opdiff.core.run import Run
 from opdiff.pairing import quantisation, upstream
 from opdiff.pairing.groups import number_groups
@@ -15,6 +16,9 @@ from opdiff.pairing.plan import Plan, Row
 from opdiff.pairing.references import References
 from opdiff.pairing.rows import Convert, RowMaker
 from opdiff.pairing.twins import Twins
+
+_CONSTANT = Message("pairing.constant_not_dumped")
+_NOT_DUMPED = Message("pairing.not_dumped")
 
 
 def pair(
@@ -77,9 +81,9 @@ def _by_group(
         if groups[name] not in shown:
             shown.add(groups[name])
             if name in constants:
-                yield Row(name, None, 0, skip="constant", reason="A constant; it was not dumped.")
+                yield Row(name, None, 0, skip="constant", reason=_CONSTANT)
             else:
-                yield Row(name, None, 0, skip="not_dumped", reason="This operator was not dumped.")
+                yield Row(name, None, 0, skip="not_dumped", reason=_NOT_DUMPED)
 
 
 def _absent_results(actual: Run, reference: Run) -> tuple[str, ...]:

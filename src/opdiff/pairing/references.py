@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import takewhile
 
 from opdiff.core.graph import Graph, Port
+from opdiff.core.messages import Message, sentences
 from opdiff.core.run import OpRecord, Run, Slots, mangle
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.pairing.groups import number_groups
@@ -39,17 +40,19 @@ class References:
     def get(self, origin: Port) -> Tensor:
         place = self._locate(origin)
         if place is None:
-            raise Unpaired("no_reference", f"No reference for {origin}.{self.nearest(origin.op)}")
+            lacking = Message("pairing.no_reference", origin=origin)
+            raise Unpaired("no_reference", sentences(lacking, self.nearest(origin.op)))
         record, slots, slot = place
         if not record.exact_name and origin.op in self._rivals:
             raise Unpaired(
                 "no_reference",
-                f"{' and '.join(self._rivals[origin.op])} have the same file name, so the "
-                "reference could be either. `opdiff capture` keeps them apart.",
+                Message("pairing.same_reference_name", names=self._rivals[origin.op]),
             )
         tensor = usable(record, slots, slot)
         if tensor is None:
-            raise Unpaired("no_reference", f"The reference has {origin.op}, but no output {slot}.")
+            raise Unpaired(
+                "no_reference", Message("pairing.no_such_output", op=origin.op, slot=slot)
+            )
         if self._graph and origin in self._compiled_ports:
             port = self._compiled_ports[origin]
             info = output_info(self._graph.ops[port.op], port.slot)
@@ -129,7 +132,7 @@ class References:
                 shared = sum(1 for _ in takewhile(bool, map(str.__eq__, text, spelled)))
                 scores[known] = scores.get(known, 0) + shared
         best = sorted(filter(scores.get, scores), key=lambda known: -scores[known])[:3]
-        return f" Nearest names: {', '.join(best)}." if best else ""
+        return Message("core.nearest", names=best) if best else ""
 
     @cached_property
     def _sorted(self) -> dict[int, list[tuple[str, str]]]:

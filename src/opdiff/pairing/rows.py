@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from opdiff.core.graph import Op, Port, TensorInfo
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
 from opdiff.core.precision import PRECISIONS
 from opdiff.core.result import Direction, Skip
 from opdiff.core.run import OpRecord
@@ -54,9 +55,9 @@ class RowMaker:
                 self._paired[port] = row
         if twin and record.outputs:
             for slot in sorted(twin.outputs.keys() - record.outputs.keys()):
-                reason = "Only the reference has this output."
+                reason = Message("pairing.only_in_reference")
                 rows.append(Row(name, "output", slot, skip="not_dumped", reason=reason))
-        return rows or [Row(name, None, 0, skip="not_dumped", reason="Its dump holds no tensors.")]
+        return rows or [Row(name, None, 0, skip="not_dumped", reason=Message("pairing.empty_dump"))]
 
     def _copy(self, name: str, slot: int, tensor: Tensor | Unreadable, port: Port) -> Row | None:
         """Most inputs are stored just as their producer's output, and pair as it did."""
@@ -115,12 +116,12 @@ class RowMaker:
     def _excuse(self, port: Port, why: Unpaired) -> tuple[Skip, str]:
         """Some tensors are not expected to fit anything in the reference."""
         if port.op in self.constants and why.skip in ("no_reference", "internal"):
-            return "constant", "A constant without a reference."
+            return "constant", Message("pairing.constant_without_reference")
         if why.skip == "shape_mismatch":
             if port.op in self.constants:
-                return "constant", "A constant that the compiler gave another shape."
+                return "constant", Message("pairing.constant_reshaped")
             if self._stays_in_l1(port):
-                return "internal", "Inside an L1 fusion, which works on one piece at a time."
+                return "internal", Message("pairing.inside_l1")
         return why.skip, why.reason
 
     def _stays_in_l1(self, port: Port) -> bool:

@@ -10,6 +10,7 @@ from opdiff.core import layouts
 from opdiff.core.errors import LayoutError
 from opdiff.core.graph import TensorInfo
 from opdiff.core.layouts import Shape, show, squeezed
+from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
 from opdiff.pairing.plan import Unpaired
@@ -58,14 +59,14 @@ def align(
     if view and same_storage and reference.origin_shape is None and not reference.fortran:
         return view, View(reference, view.recipe), ""
     if not view and same_storage and (not other or other.shape == tensor.shape):
-        remark = "Compared as stored, padding included: nothing gives its original shape."
+        remark = Message("pairing.as_stored")
         return stored_view(tensor), stored_view(reference), remark
     remark = ""
     if view and not other:
         other = _borrowing(reference, (), view, view.recipe.letters or None)
     elif other and not view:
         view = _borrowing(tensor, stated, other, _order(tensor, stated))
-        remark = "The reference's shape was taken to tell its values from its padding."
+        remark = Message("pairing.borrowed_shape")
     if not view or not other:
         raise _misfit(reference if view else tensor, view or other)
     return _reconciled(view, other, produced, remark)
@@ -104,11 +105,10 @@ def _reconciled(
         order = other.recipe.letters or _OTHER_ORDER.get(view.recipe.letters)
         turned = _fitted(view.tensor, order, other.shape) if order else None
         if turned and turned.recipe.letters == order:
-            return turned, other, f"The reference was read as {order}."
+            return turned, other, Message("pairing.reference_order", order=order)
     raise Unpaired(
         "shape_mismatch",
-        f"The shape is {show(view.shape)}, but the reference's is {show(other.shape)}. "
-        "Make the reference from the same model, with the same input shapes.",
+        Message("pairing.shapes_differ", shape=show(view.shape), reference=show(other.shape)),
     )
 
 
@@ -143,7 +143,14 @@ def _fitted(tensor: Tensor, order: str | None, shape: Shape) -> View | None:
 
 def _misfit(tensor: Tensor, other: View | None) -> Unpaired:
     if tensor.layout not in layouts.TILED:
-        reason = f"Layout {tensor.layout} is not known. A plug-in given with -c can convert it."
+        reason = Message("pairing.unknown_layout", layout=tensor.layout)
         return Unpaired("unsupported", reason)
-    wanted = f"the other side's shape, {show(other.shape)}" if other else "any known shape"
-    return Unpaired("shape_mismatch", f"{tensor.layout} {show(tensor.shape)} cannot hold {wanted}.")
+    wanted = (
+        Message("pairing.other_shape", shape=show(other.shape))
+        if other
+        else Message("pairing.any_shape")
+    )
+    return Unpaired(
+        "shape_mismatch",
+        Message("pairing.misfit", layout=tensor.layout, shape=show(tensor.shape), wanted=wanted),
+    )

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message
 
 # CANN: device/model/model id/step. MindSpore: rank_N/net/graph id/iteration.
 _DEVICE_TREE = re.compile(r"(?:^|/)(?:rank_)?(\d{1,6})/([^/]*[^/\d][^/]*)/(\d+)/(\d+)$")
@@ -51,8 +52,13 @@ def _places(root: Path, runs: Sequence[Path]) -> dict[Place, Path]:
             place = place._replace(graph=f"{place.graph}#{nth + 1}")
         if found.setdefault(place, run) != run:
             raise OpdiffError(
-                f"{found[place]} and {run} are both step {place.step} of rank {place.rank}. "
-                "Give the folder of one training run."
+                Message(
+                    "pairing.same_step",
+                    first=found[place],
+                    second=run,
+                    step=place.step,
+                    rank=place.rank,
+                )
             )
     return found
 
