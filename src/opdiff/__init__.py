@@ -6,53 +6,53 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from opdiff.api.capture import capture as capture
     from opdiff.api.compare import compare as compare
-    from opdiff.api.convert import convert as convert
-    from opdiff.api.dump_config import check_dump_config as check_dump_config
-    from opdiff.api.dump_config import dump_config as dump_config
+    from opdiff.api.compare import compare_series as compare_series
     from opdiff.api.emulate import emulate as emulate
     from opdiff.api.extract import extract as extract
     from opdiff.api.file_compare import file_compare as file_compare
-    from opdiff.api.inspect import inspect as inspect
-    from opdiff.api.load import load as load
-    from opdiff.api.options import Options as Options
-    from opdiff.api.overflow import overflow as overflow
-    from opdiff.api.record import record as record
     from opdiff.api.report import load_report as load_report
-    from opdiff.api.series import compare_series as compare_series
     from opdiff.api.single_op import compare_op as compare_op
     from opdiff.core.errors import OpdiffError as OpdiffError
+    from opdiff.core.options import Options as Options
     from opdiff.core.result import Comparison as Comparison
     from opdiff.core.result import Finding as Finding
     from opdiff.core.result import TensorResult as TensorResult
     from opdiff.core.series import Series as Series
     from opdiff.core.stats import Stats as Stats
+    from opdiff.tools.capture import capture as capture
+    from opdiff.tools.convert import convert as convert
+    from opdiff.tools.dump_config import check_dump_config as check_dump_config
+    from opdiff.tools.dump_config import dump_config as dump_config
+    from opdiff.tools.inspect import inspect as inspect
+    from opdiff.tools.load import load as load
+    from opdiff.tools.overflow import overflow as overflow
+    from opdiff.tools.record import record as record
 
 # Imported on first use, so that a command pays only for what it runs.
 _HOMES = {
     "Comparison": "core.result",
     "Finding": "core.result",
     "OpdiffError": "core.errors",
-    "Options": "api.options",
+    "Options": "core.options",
     "Series": "core.series",
     "Stats": "core.stats",
     "TensorResult": "core.result",
-    "capture": "api.capture",
-    "check_dump_config": "api.dump_config",
+    "capture": "tools.capture",
+    "check_dump_config": "tools.dump_config",
     "compare": "api.compare",
     "compare_op": "api.single_op",
-    "compare_series": "api.series",
-    "convert": "api.convert",
-    "dump_config": "api.dump_config",
+    "compare_series": "api.compare",
+    "convert": "tools.convert",
+    "dump_config": "tools.dump_config",
     "emulate": "api.emulate",
     "extract": "api.extract",
     "file_compare": "api.file_compare",
-    "inspect": "api.inspect",
-    "load": "api.load",
+    "inspect": "tools.inspect",
+    "load": "tools.load",
     "load_report": "api.report",
-    "overflow": "api.overflow",
-    "record": "api.record",
+    "overflow": "tools.overflow",
+    "record": "tools.record",
 }
 __all__ = sorted(_HOMES)
 

@@ -4,12 +4,11 @@ import sys
 import numpy as np
 import pytest
 
-from opdiff.api.capture import capture
 from opdiff.api.compare import compare
-from opdiff.api.remove_inplace import remove_inplace
 from opdiff.core.errors import OpdiffError
 from opdiff.formats.prototxt import parse_network, read_network
-from opdiff.tools.remove_inplace import without_inplace
+from opdiff.tools.capture import capture
+from opdiff.tools.remove_inplace import remove_inplace, without_inplace
 from tests.capture.boards import TINY, board_run
 from tests.capture.runs import arrays, assert_same_files
 from tests.support import DATA, extra, needs_shared

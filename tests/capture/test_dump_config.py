@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from opdiff.api.dump_config import check_dump_config, dump_config
 from opdiff.core.errors import OpdiffError
 from opdiff.emulation.builder import Builder
 from opdiff.emulation.emulator import Emulator
 from opdiff.formats.runs import read_run
 from opdiff.frameworks.onnx_model import OnnxModel
+from opdiff.tools.dump_config import check_dump_config, dump_config
 from tests.support import DATA, needs_shared
 
 GRAPHS = sorted([*DATA.glob("graphs/*"), *DATA.glob("om/*")])

@@ -5,11 +5,11 @@ import onnx
 import onnxruntime
 import pytest
 
-from opdiff.api.capture import capture
 from opdiff.emulation.builder import Builder
 from opdiff.emulation.emulator import Emulator
 from opdiff.formats.runs import find_runs, read_run
 from opdiff.frameworks.onnx_model import OnnxModel
+from opdiff.tools.capture import capture
 from tests.capture.runs import arrays
 from tests.support import needs_shared, vendor
 

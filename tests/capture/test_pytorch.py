@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from opdiff.api.compare import compare
-from opdiff.api.record import record
 from opdiff.core.dtypes import BY_NAME
 from opdiff.core.errors import OpdiffError
 from opdiff.formats.runs import read_run
 from opdiff.formats.torch_file import read_tensor
+from opdiff.tools.record import record
 from tests.capture.runs import arrays
 from tests.support import extra
 

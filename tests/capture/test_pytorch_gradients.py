@@ -3,7 +3,7 @@
 import pytest
 
 from opdiff.api.compare import compare
-from opdiff.api.record import record
+from opdiff.tools.record import record
 from tests.support import extra
 
 torch = extra("torch")

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from opdiff.api.capture import capture
 from opdiff.api.compare import compare
 from opdiff.core.errors import OpdiffError
 from opdiff.formats.graphs import write_graph
 from opdiff.formats.runs import read_run
+from opdiff.tools.capture import capture
 from tests.capture.runs import arrays, assert_same_files, dump
 from tests.support import DATA, extra, needs_shared
 

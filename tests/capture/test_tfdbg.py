@@ -3,10 +3,10 @@ import shutil
 import numpy as np
 import pytest
 
-from opdiff.api.tfdbg import tfdbg_commands, tfdbg_rename
 from opdiff.core.errors import OpdiffError
 from opdiff.formats.runs import read_run
 from opdiff.formats.tfdbg_listing import parse_listing, read_listing
+from opdiff.tools.tfdbg import tfdbg_commands, tfdbg_rename
 from tests.capture.runs import arrays
 from tests.support import DATA, needs_shared
 

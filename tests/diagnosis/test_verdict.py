@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import opdiff
-from opdiff.api import compare as comparing
 from opdiff.emulation.planting import Fault
+from opdiff.pipeline import comparison as comparing
 from tests.diagnosis.runs import blamed, compared, demo_emulator, edit_reference
 
 

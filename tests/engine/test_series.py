@@ -182,8 +182,8 @@ def test_a_cluster_gives_the_same_result_though_a_worker_is_killed(
 
 
 def test_a_cluster_measures_one_run_as_threads_do(cluster, tmp_path, monkeypatch):
-    from opdiff.api import measuring
     from opdiff.emulation.planting import Fault
+    from opdiff.pairing import measuring
     from tests.diagnosis.runs import compared, demo_emulator
 
     monkeypatch.setattr(measuring, "_SHARED", 50_000)  # so that some tensors are split, too

@@ -6,7 +6,6 @@ import zipfile
 
 import numpy as np
 
-from opdiff.api.tfdbg import tfdbg_rename
 from opdiff.core.dtypes import FLOAT16
 from opdiff.core.graph import Graph, Op, Port
 from opdiff.core.tensor import Tensor
@@ -19,6 +18,7 @@ from opdiff.formats.tfdbg_listing import read_listing
 from opdiff.tools import tfdbg
 from opdiff.tools.dump_config_check import check_file
 from opdiff.tools.remove_inplace import without_inplace
+from opdiff.tools.tfdbg import tfdbg_rename
 from tests.formats.samples import TIME, wire
 
 DEVICE = "run/_tfdbg_device_,cpu"

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opdiff.api.single_op import compare_op
+from opdiff.compat import element_files
 from opdiff.core.view import View
-from opdiff.report import element_files
 from opdiff.tools import element_errors
 from tests.formats.samples import numbers, on_device
 from tests.pairing.networks import table, tensor, values

@@ -5,11 +5,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from opdiff.api.options import Options
 from opdiff.api.report import load_report, report
-from opdiff.api.writing import write_series
 from opdiff.core.errors import OpdiffError
+from opdiff.core.options import Options
 from opdiff.report import notebook
+from opdiff.report.writing import write_series
 from tests.report.results import CULPRIT, HOSTILE, series
 
 

@@ -5,10 +5,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from opdiff.api.convert import convert
+from opdiff.compat.plugins import PluginError, find_plugins
 from opdiff.core.tensor import Tensor
-from opdiff.formats.plugins import PluginError, find_plugins
 from opdiff.tools import boxes
+from opdiff.tools.convert import convert
 from tests.formats.samples import TIME, board_bytes, dump, numbers, old_record, on_device, raw
 from tests.support import DATA, extra, needs_shared, vendor
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from opdiff.api.inspect import inspect
-from opdiff.api.load import load
 from opdiff.core.errors import OpdiffError
 from opdiff.tools import boxes
+from opdiff.tools.inspect import inspect
+from opdiff.tools.load import load
 from tests.formats.samples import TIME, dump, numbers, on_device
 from tests.support import DATA, needs_shared
 

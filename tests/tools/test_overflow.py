@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from opdiff.api.overflow import overflow
+from opdiff.tools.overflow import overflow
 from tests.formats.samples import TIME, dump, new_record, old_record, raw
 from tests.support import needs_shared, vendor
 

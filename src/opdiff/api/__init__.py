@@ -1,1 +1,1 @@
-"""The public verbs: each joins the packages below it into one job."""
+"""The typed verbs that need the whole pipeline. The small jobs are whole in `tools`."""

@@ -1,39 +1,38 @@
-"""`opdiff.compare`: read, pair, measure, judge, diagnose, report."""
+"""`opdiff compare`."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Container
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from opdiff.api import writing
-from opdiff.api.measuring import measure_rows
-from opdiff.api.options import Options
-from opdiff.api.planning import Planned, find_plugins, plan_comparison, reference_folder
-from opdiff.core.files import PathLike, output_folder
+from opdiff.core.errors import OpdiffError
+from opdiff.core.files import PathLike
+from opdiff.core.graph import Graph
+from opdiff.core.options import Keywords, options_of
 from opdiff.core.result import Comparison
-from opdiff.core.run import Run
-from opdiff.diagnosis.plots import with_plots
-from opdiff.diagnosis.tolerances import Settings
-from opdiff.diagnosis.verdict import diagnose
-from opdiff.engine.workers import Progress, Workers, workers
-from opdiff.report import columns
-from opdiff.report.csv_file import Columns
+from opdiff.engine.workers import Progress, workers
+from opdiff.pipeline.comparison import compare_on
+from opdiff.pipeline.sources import holds_several_runs
 
 if TYPE_CHECKING:
-    from opdiff.diagnosis.replay.original import Original
+    from typing_extensions import Unpack
+
+    from opdiff.core.batch import Batch
+    from opdiff.core.series import Series
 
 
 def compare(
     actual: PathLike,
     reference: PathLike | None = None,
-    graph: PathLike | None = None,
+    graph: PathLike | Graph | None = None,
     out: PathLike | None = None,
     *,
     jobs: int | None = None,
     scheduler: str | None = None,
     progress: Progress | None = None,
-    **options: Any,
+    **options: Unpack[Keywords],
 ) -> Comparison:
     """Compare one run with its reference, and name the operators that make them differ.
 
@@ -41,62 +40,80 @@ def compare(
     `reference`, one is captured from `model`. Reports are written only if `out` is given.
     `options` are the fields of `opdiff.Options`.
     """
+    chosen = options_of(graph, options)
     if scheduler:  # its workers have another current folder
         actual, reference = os.path.abspath(actual), reference and os.path.abspath(reference)
     with workers(jobs, scheduler) as pool:
-        return compare_on(pool, actual, reference, out, Options(graph, **options), progress)
+        return compare_on(pool, actual, reference, out, chosen, progress)
 
 
-def compare_on(
-    pool: Workers,
-    actual: PathLike | Run,
-    reference: PathLike | None,
-    out: PathLike | None,
-    options: Options,
+def compare_series(
+    actual: PathLike,
+    reference: PathLike,
+    out: PathLike,
+    graph: PathLike | Graph | None = None,
+    *,
+    steps: Container[int] | None = None,
+    ranks: Container[int] | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
     progress: Progress | None = None,
-) -> Comparison:
-    settings = Settings(options.precision, options.tolerance, options.min_coverage).checked()
-    plugins = find_plugins(options.plugins).metrics if options.plugins else {}
-    usual = columns.LEGACY_METRICS if options.columns == "legacy" else tuple(columns.METRICS)
-    metrics, unknown = columns.choose(options.metrics, usual, plugins)
-    folder = None if out is None else output_folder(out)
-    with reference_folder(actual, reference, out, options) as source:
-        planned = plan_comparison(actual, source, options)
-        outcomes = measure_rows(planned.plan.rows, pool, progress)
-        original = load_original(options, planned.reference)
-        # Diagnosis reads little, and needs the whole plan, so it stays on this machine.
-        local = Workers() if pool.is_remote else pool
-        result = diagnose(planned.plan, outcomes, planned[:2], settings, original, local)
-        result = with_plots(result, planned.plan)
-        if custom := {name: plugins[name] for name in metrics if name in plugins}:
-            from opdiff.api.custom_metrics import with_custom_metrics
+    **options: Unpack[Keywords],
+) -> Series:
+    """Find the step, rank and operator at which two trees of runs first part.
 
-            arguments = options.metric_options or {}
-            result = with_custom_metrics(result, planned.plan, custom, arguments, pool)
-    notes = [f"No metric is named {word}, so it has no column." for word in unknown]
-    result = replace(result, notes=(*result.notes, *notes))
-    return writing.write_reports(result, folder, csv_columns(planned, options, metrics), options)
+    Each pair of runs gets its reports in a folder below `out`. Pairs that an earlier call
+    finished there are not compared again, unless their files or the options changed.
+    """
+    from opdiff.pipeline import series
+
+    chosen = options_of(graph, options)
+    matches = series.matching_runs(actual, reference, steps, ranks)
+    with workers(jobs, scheduler) as pool:
+        return series.compare_runs(pool, matches, actual, reference, out, chosen, progress)
 
 
-def csv_columns(planned: Planned, options: Options, metrics: list[str]) -> Columns:
-    def has_addresses(run: Run) -> bool:
-        return not any(op.path.endswith(".npy") for op in run.ops)
+def compare_any(
+    actual: PathLike,
+    reference: PathLike | None,
+    out: PathLike,
+    graph: PathLike | Graph | None = None,
+    *,
+    steps: Container[int] | None = None,
+    ranks: Container[int] | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+    **options: Unpack[Keywords],
+) -> Comparison | Series | Batch:
+    """Do what `opdiff compare` does with these paths.
 
-    addresses = has_addresses(planned.actual), has_addresses(planned.reference)
-    return Columns(
-        metrics,
-        legacy=options.columns == "legacy",
-        sequence=options.select is not None or options.id_range is not None,
-        overflow=(options.overflow_column or options.advisor) and addresses[0],
-        addresses=addresses,
-    )
+    Two trees of runs give a `Series`. Several runs, a folder of graphs and one reference give a
+    `Batch`. Anything else gives a `Comparison`.
+    """
+    from opdiff.compat.batch import batch_runs, compare_batch
 
+    is_selected = steps is not None or ranks is not None
+    if is_selected and (not reference or os.path.isfile(actual)):
+        raise OpdiffError(
+            "--steps and --ranks choose among two trees of runs, -m and -g, without -op or -map. "
+            "For one step, give its own folder."
+        )
+    if reference and (is_selected or all(map(holds_several_runs, (reference, actual)))):
+        return compare_series(
+            actual, reference, out, graph, steps=steps, ranks=ranks,
+            jobs=jobs, scheduler=scheduler, progress=progress, **options,
+        )  # fmt: skip
+    if not (reference and (runs := batch_runs(actual, reference, graph))):
+        return compare(
+            actual, reference, graph, out,
+            jobs=jobs, scheduler=scheduler, progress=progress, **options,
+        )  # fmt: skip
+    chosen, source = options_of(graph, options), os.path.abspath(reference)
 
-def load_original(options: Options, reference: Run) -> Original | None:
-    """Only ONNX models can be replayed; the others serve for capture."""
-    if options.model is None or not str(options.model).lower().endswith(".onnx"):
-        return None
-    from opdiff.diagnosis.replay.original import Original
-    from opdiff.frameworks.onnx_model import OnnxModel
+    def member(run: Path, folder: Path) -> Comparison:
+        junit = chosen.junit and folder / Path(chosen.junit).name
+        return compare_on(pool, run, source, folder, chosen._replace(junit=junit), progress)
 
-    return Original(OnnxModel.load(options.model), reference)
+    with workers(jobs, scheduler) as pool:
+        return compare_batch(runs, out, member)

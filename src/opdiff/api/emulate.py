@@ -7,20 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-import numpy as np
-
-from opdiff.core import limits
-from opdiff.core.dtypes import BY_NAME, Array
+from opdiff.core.dtypes import BY_NAME
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, publish
 from opdiff.core.layouts import Shape
-from opdiff.frameworks.inputs import Declared, Given, gather
+from opdiff.emulation.random_inputs import random_inputs
+from opdiff.formats import keep_dtype
+from opdiff.frameworks.inputs import Given, gather
 
 if TYPE_CHECKING:
     from opdiff.emulation.planting import Planted
 
 PRECISIONS = ("float16", "bfloat16")
-_OPEN_EXTENT = 32  # of a random input, for a dynamic axis other than the first
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ def emulate(
     if dumps and Path(out).resolve() == Path(model).parent.resolve():
         raise OpdiffError(f"{out}: holds the model. Write the emulated run to another folder.")
     loaded = OnnxModel.load(model)
-    random = _random_inputs(loaded.inputs, inputs or {}, shapes or {}, seed)
+    random = random_inputs(loaded.inputs, inputs or {}, shapes or {}, seed)
     feeds = gather(loaded.inputs, {**random, **(inputs or {})}, shapes=shapes).arrays
 
     def compiled(int8: bool) -> Emulator:
@@ -88,8 +86,7 @@ def emulate(
     found = predict(emulator, judge_arrays)
     keep_file = None
     if found.keep:
-        lines = "".join(" ".join(name.splitlines()) + "\n" for name in found.keep)
-        keep_file = publish(output_folder(out) / "keep_dtype.cfg", lines)
+        keep_file = publish(output_folder(out) / keep_dtype.NAME, keep_dtype.encode(found.keep))
     return Emulation(
         precision,
         {name: array.shape for name, array in feeds.items()},
@@ -102,29 +99,3 @@ def emulate(
         Path(out) if dumps else None,
         planted,
     )
-
-
-def _random_inputs(
-    declared: Sequence[Declared], given: Given, shapes: Mapping[str, Shape], seed: int
-) -> dict[str, Array]:
-    """Normal floats. Integers are 0 or 1, which any embedding table and any mask accepts."""
-    rng = np.random.default_rng(seed)
-    arrays = {}
-    for each in declared:
-        spellings = (each.name, f"{each.name}:0", "")
-        if any(name in given for name in spellings):
-            continue
-        stated = next((shapes[name] for name in spellings if name in shapes), each.shape)
-        if stated is None:
-            raise OpdiffError(f"The model gives {each.name} no shape. Add --shape or --input.")
-        shape = [
-            extent if isinstance(extent, int) else _OPEN_EXTENT if axis else 1
-            for axis, extent in enumerate(stated)
-        ]
-        if not 0 < np.prod(shape, dtype=float) <= limits.ELEMENTS:
-            raise OpdiffError(f"{each.name} cannot have the shape {shape}. Check --shape.")
-        values = (
-            rng.standard_normal(shape) if each.dtype.kind == "f" else rng.integers(2, size=shape)
-        )
-        arrays[each.name] = np.asarray(values, each.dtype)
-    return arrays

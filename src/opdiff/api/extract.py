@@ -1,34 +1,20 @@
-"""`opdiff.extract`: one operator, saved as a small reproducer."""
+"""`opdiff extract`."""
 
 from __future__ import annotations
 
-import json
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from opdiff.api.compare import compare_on, load_original
-from opdiff.api.options import Options
-from opdiff.api.planning import Planned, plan_comparison, reference_folder
-from opdiff.core.dtypes import Array
-from opdiff.core.errors import OpdiffError, nearest
-from opdiff.core.files import PathLike, output_folder, publish, publishing, vacated
-from opdiff.core.graph import Op
-from opdiff.diagnosis.flow import Flow
-from opdiff.diagnosis.tolerances import Settings
+from opdiff.core.errors import OpdiffError
+from opdiff.core.files import PathLike
+from opdiff.core.graph import Graph
+from opdiff.core.options import Keywords, options_of
 from opdiff.engine.workers import workers
-from opdiff.metrics.jobs import Outcome
-from opdiff.pairing.plan import Row
+from opdiff.pipeline.comparison import compare_on, load_original
+from opdiff.pipeline.sources import read_and_plan, reference_folder
+from opdiff.tools.reproducer import Reproducer, save_reproducer
 
-
-@dataclass(frozen=True)
-class Reproducer:
-    op: str
-    folder: str
-    files: tuple[str, ...]
-    notes: tuple[str, ...]  # what is missing from it
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def extract(
@@ -36,84 +22,23 @@ def extract(
     reference: PathLike | None,
     out: PathLike,
     op: str | None = None,
-    **options: Any,
+    *,
+    graph: PathLike | Graph | None = None,
+    **options: Unpack[Keywords],
 ) -> Reproducer:
-    """Save an operator's inputs, both sides' outputs and, with a `model`, its ONNX subgraph.
+    """Save an operator's inputs, both sides' outputs and, with a model, its ONNX subgraph.
 
     `op` is a compiled operator or one of its original nodes; by default, the first culprit.
     """
-    chosen = Options(**options)
+    chosen = options_of(graph, options)
     with reference_folder(actual, reference, None, chosen) as source:
-        planned = plan_comparison(actual, source, chosen)
-        operator = _find(planned, op or _first_culprit(actual, source, chosen))
-        flow = Flow(planned.plan, [Outcome()] * len(planned.plan.rows), Settings())
-        if operator.name not in flow.ports:
-            raise OpdiffError(
-                f"No dump holds an output of {operator.name}. Dump it, then extract it."
-            )
-        folder = output_folder(vacated(output_folder(out) / "reproducer"))
-        tensors, notes = [], []
-        for slot in flow.input_slots(operator):
-            if (number := flow.input_row(operator, slot)) is None:
-                notes.append(f"Input {slot} was not dumped.")
-            else:
-                tensors.append(_save(flow.rows[number], folder, f"input_{slot}"))
-        for port in flow.ports[operator.name]:
-            tensors.append(_save(flow.rows[flow.witness[port]], folder, f"output_{port.slot}"))
-        if chosen.model and not _save_subgraph(flow, operator, planned, chosen, folder):
-            notes.append("Its nodes could not be cut out of the model, so there is no subgraph.")
-    publish(folder / "operator.json", _description(operator, tensors))
-    files = tuple(sorted(path.name for path in folder.iterdir()))
-    return Reproducer(operator.name, str(folder), files, tuple(notes))
-
-
-def _first_culprit(actual: PathLike, reference: PathLike, options: Options) -> str:
-    with workers() as pool:
-        result = compare_on(pool, actual, reference, None, options)
-    if not result.culprits:
-        raise OpdiffError(f"There is no culprit. Name an operator with -op. {result.summary}")
-    return result.culprits[0].op
-
-
-def _find(planned: Planned, name: str) -> Op:
-    ops = planned.plan.graph.ops
-    owners = {original: op for op in ops.values() for original in op.original_names}
-    if found := ops.get(name) or owners.get(name):
-        return found
-    raise OpdiffError(f"No operator is named {name}.{nearest(name, [*ops, *owners])}")
-
-
-def _save(row: Row, folder: Path, name: str) -> dict[str, Any]:
-    assert row.actual
-    _save_array(folder / f"{name}.actual.npy", row.actual.read())
-    if row.reference and not row.skip:
-        _save_array(folder / f"{name}.reference.npy", row.reference.read())
-    stored = row.actual.tensor
-    storage = {"dtype": stored.dtype.name, "layout": stored.layout, "stored_shape": stored.shape}
-    return {"name": name, "shape": row.actual.shape, **storage}
-
-
-def _save_array(path: Path, values: Array) -> None:
-    with publishing(path) as draft, draft.open("wb") as file:
-        np.save(file, values, allow_pickle=False)
-
-
-def _save_subgraph(flow: Flow, op: Op, planned: Planned, options: Options, folder: Path) -> bool:
-    original = load_original(options, planned.reference)
-    replay = original.replay(flow, flow.ports[op.name][0]) if original else None
-    if replay is None:
-        return False
-    feeds = replay.feeds
-    model = replay.model.submodel(replay.nodes, feeds, [replay.target])
-    publish(folder / "subgraph.onnx", model.SerializeToString())
-    for number, given in enumerate(model.graph.input):
-        _save_array(folder / f"subgraph_input_{number}.npy", feeds[given.name])
-    return True
-
-
-def _description(op: Op, tensors: list[dict[str, Any]]) -> str:
-    # The compiler's own bookkeeping can hold paths and kernels, and says nothing of the arithmetic.
-    attrs = {key: op.attrs[key] for key in op.attrs if not key.startswith(("_", "tvm"))}
-    described = {"name": op.name, "type": op.type, "originals": op.original_names}
-    content = {**described, "attributes": attrs, "tensors": tensors}
-    return json.dumps(content, indent=2, ensure_ascii=False, default=str) + "\n"
+        if not op:
+            with workers() as pool:
+                result = compare_on(pool, actual, source, None, chosen)
+            if not result.culprits:
+                raise OpdiffError(
+                    f"There is no culprit. Name an operator with -op. {result.summary}"
+                )
+            op = result.culprits[0].op
+        planned = read_and_plan(actual, source, chosen)
+        return save_reproducer(planned, op, load_original(chosen, planned.reference), out)

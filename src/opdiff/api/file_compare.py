@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from opdiff.compat import columns
 from opdiff.core.elements import TensorComparison
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, publish_timed
@@ -18,7 +19,6 @@ from opdiff.metrics.measure import measure
 from opdiff.pairing import lone_files, shapes
 from opdiff.pairing.lone_files import Which
 from opdiff.pairing.plan import Unpaired
-from opdiff.report import columns
 
 if TYPE_CHECKING:
     from opdiff.core.result import Verdict

@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
-from opdiff.api.compare import csv_columns
-from opdiff.api.options import Options
-from opdiff.api.planning import plan_comparison
-from opdiff.core.files import PathLike, output_folder, publish_timed
-from opdiff.core.run import Run
-from opdiff.formats.runs import find_runs
-from opdiff.report import csv_file
-from opdiff.report.csv_file import Mapped
+from opdiff.compat.mapping import Pairs, list_pairs, side_of
+from opdiff.core.files import PathLike
+from opdiff.core.options import Keywords, options_of
+from opdiff.pipeline.sources import read_and_plan
 
-
-class Pairs(NamedTuple):
-    tensors: tuple[Mapped, ...]
-    notes: tuple[str, ...]
-    path: Path | None
-    damage: tuple[str, ...]  # each names a file and the cause
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def map_tensors(
@@ -28,30 +18,9 @@ def map_tensors(
     reference: PathLike | None = None,
     graph: PathLike | None = None,
     out: PathLike | None = None,
-    **options: Any,
+    **options: Unpack[Keywords],
 ) -> Pairs:
     """Every operator, with each dumped tensor's file and its reference's. No values are read."""
-    settled = Options(graph, **options)._replace(max_elements=0)
-    planned = plan_comparison(_side(actual, True), _side(reference, False), settled)
-    plan, tensors = planned.plan, []
-    for row in plan.rows:
-        name = f"{row.op}:{row.direction}:{row.slot}" if row.direction else None
-        paths = [view.tensor.path if view else None for view in (row.actual, row.reference)]
-        tensors.append(Mapped(row.op, name, *paths))
-    path = None
-    if out is not None:
-        table = csv_file.mapping(
-            tensors, plan.graph, plan.groups, csv_columns(planned, settled, [])
-        )
-        path = publish_timed(output_folder(out), "mapping_{time}.csv", table)
-    damage = dict.fromkeys(row.reason for row in plan.rows if row.skip == "damaged")
-    return Pairs(tuple(tensors), plan.notes, path, tuple(damage))
-
-
-def _side(path: PathLike | None, is_device: bool) -> PathLike | Run:
-    """The graph's operators are worth listing before there are any tensors."""
-    if path is None:
-        return Run("", [], is_device)
-    if os.path.isdir(path) and not find_runs(path) and not any(Path(path).glob("*.npy")):
-        return Run(os.fspath(path), [], is_device, notes=(f"{path} holds no tensors.",))
-    return path
+    settled = options_of(graph, options)._replace(max_elements=0)
+    planned = read_and_plan(side_of(actual, True), side_of(reference, False), settled)
+    return list_pairs(planned, settled, out)

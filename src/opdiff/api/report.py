@@ -6,13 +6,13 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from opdiff.api.writing import write_junit, write_named
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder
 from opdiff.core.result import Comparison
 from opdiff.core.series import Series
 from opdiff.report import html_file, json_file
 from opdiff.report.model_explorer import node_data
+from opdiff.report.writing import linked, write_junit, write_named
 
 
 def load_report(path: PathLike) -> Comparison | Series:
@@ -38,7 +38,7 @@ def report(
                 f"{source}: holds many steps, and Model Explorer shows one. "
                 "Give the report.json in the folder of one step and rank."
             )
-        shown = _linked(result, source.parent, folder)
+        shown = linked(result, source.parent, folder)
     elif model_explorer:
         files["model_explorer"] = write_named(model_explorer, node_data(result))
     if junit:
@@ -49,12 +49,3 @@ def report(
 
 def _source(path: PathLike) -> Path:
     return Path(path, "report.json") if os.path.isdir(path) else Path(path)
-
-
-def _linked(series: Series, home: Path, folder: Path) -> Series:
-    """The series as seen from `folder`, when its cells' reports stay under `home`."""
-    way = Path(os.path.relpath(home.resolve(), folder.resolve())).as_posix()
-    if way == ".":
-        return series
-    cells = [replace(x, folder=x.folder and f"{way}/{x.folder}") for x in series.cells]
-    return replace(series, cells=tuple(cells))

@@ -1,26 +1,19 @@
-"""`opdiff compare -op`: one tensor of one operator, element by element."""
+"""`opdiff compare -op`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
-from opdiff.api.measuring import measure_rows
-from opdiff.api.options import Options
-from opdiff.api.planning import Planned, plan_comparison, reference_folder
-from opdiff.api.single_op_files import SingleOpFiles
-from opdiff.core.elements import ElementComparison, Elements, TensorComparison
-from opdiff.core.errors import OpdiffError, nearest
-from opdiff.core.files import PathLike, output_folder
-from opdiff.core.run import mangle
-from opdiff.diagnosis.flow import Flow
-from opdiff.diagnosis.tolerances import Settings
-from opdiff.engine.workers import workers
-from opdiff.pairing.lone_files import Which, which_tensor
-from opdiff.pairing.plan import Plan, Row
-from opdiff.report import element_files
-from opdiff.tools.element_errors import Extremes, walk
+from opdiff.core.elements import ElementComparison
+from opdiff.core.errors import OpdiffError
+from opdiff.core.files import PathLike
+from opdiff.core.options import Keywords, options_of
+from opdiff.pairing.lone_files import which_tensor
+from opdiff.pipeline.single_op import compare_tensor
+from opdiff.pipeline.sources import read_and_plan, reference_folder
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 MAX_LINES = 1_000_000
 _MOST_TOP = 10_000
@@ -39,7 +32,7 @@ def compare_op(
     max_lines: int = MAX_LINES,
     details: bool = True,
     jobs: int | None = None,
-    **options: Any,
+    **options: Unpack[Keywords],
 ) -> ElementComparison:
     """Compare one tensor of the operator `op`, by default its output 0, element by element.
 
@@ -51,95 +44,7 @@ def compare_op(
         raise OpdiffError(f"The rows of a detail file (-ml) must be from 1 to {MAX_LINES:,}.")
     which = which_tensor(input, output) or ("output", 0)
     # Its coordinates need the whole tensor, and the operator is already chosen.
-    settled = Options(graph, **options)._replace(max_elements=0, select=None, id_range=None)
+    settled = options_of(graph, options)._replace(max_elements=0, select=None, id_range=None)
     with reference_folder(actual, reference, out, settled) as source:
-        planned, lines = plan_comparison(actual, source, settled), max_lines if details else 0
-        return _compare_tensor(planned, op, which, out, settled, top, lines, jobs)
-
-
-def _compare_tensor(
-    planned: Planned,
-    op: str,
-    which: Which,
-    out: PathLike | None,
-    settled: Options,
-    top: int,
-    max_lines: int,
-    jobs: int | None,
-) -> ElementComparison:
-    """With 0 for `max_lines`, no detail files are written."""
-    *runs, plan = planned
-    op = _named(plan, op)
-    name = f"{op}:{which[0]}:{which[1]}"
-    files = None if out is None else SingleOpFiles(output_folder(out), name)
-    if files:
-        files.set_earlier_aside({record.path for run in runs for record in run.ops})
-    row = _row(plan, op, which)
-    tensor = _judged(plan, row, name, settled, jobs)
-    assert row.actual and row.reference
-
-    axes = element_files.axis_names(tensor.shape, row.actual.recipe.letters)
-    table = element_files.Table(tensor.shape, axes, legacy=settled.columns == "legacy")
-    pieces: Iterable[Elements] = walk(row.actual, row.reference)
-    if files:
-        pieces = files.saving_array(pieces, row.actual)
-        pieces = files.saving_details(pieces, table, max_lines) if max_lines else pieces
-    absolute, relative = Extremes("absolute", top), Extremes("relative", top)
-    for piece in pieces:
-        absolute.add(piece)
-        relative.add(piece)
-
-    group = [x for x in plan.graph.ops.values() if plan.groups[x.name] == plan.groups[op]]
-    originals = tuple(dict.fromkeys(name for x in group for name in x.original_names))
-    found = absolute.range, relative.range, absolute.worst, relative.worst
-    result = ElementComparison(tensor, tuple(x.name for x in group), originals, axes, *found)
-    if not files:
-        return result
-    files.write("_absolute_error_topn.csv", element_files.top_file(table, absolute.worst))
-    files.write("_relative_error_topn.csv", element_files.top_file(table, relative.worst))
-    files.write("_summary.txt", element_files.summary(result, table.legacy))
-    files.list_long_names()
-    return replace(result, tensor=replace(tensor, files=files.written))
-
-
-def _named(plan: Plan, name: str) -> str:
-    """The operator meant by its own name, or by its files' spelling of it."""
-    ops = plan.graph.ops
-    if name in ops:
-        return name
-    alike = [known for known in ops if mangle(known) == mangle(name)]
-    if len(alike) == 1:
-        return alike[0]
-    if fused := [op.name for op in ops.values() if name in op.original_names]:
-        raise OpdiffError(f"{name} was compiled into {', '.join(fused)}. Give that name to -op.")
-    raise OpdiffError(f"No operator is named {name}.{nearest(name, ops)}")
-
-
-def _row(plan: Plan, op: str, which: Which) -> Row:
-    rows = [row for row in plan.rows if row.op == op]
-    for row in rows:
-        if (row.direction, row.slot) == which:
-            return row
-    if held := [f"{row.direction} {row.slot}" for row in rows if row.direction]:
-        raise OpdiffError(f"The dump of {op} has no {which[0]} {which[1]}, only {', '.join(held)}.")
-    raise OpdiffError(
-        f"{op} cannot be compared. {rows[0].reason if rows else 'It was not dumped.'}"
-    )
-
-
-def _judged(
-    plan: Plan, row: Row, name: str, options: Options, jobs: int | None
-) -> TensorComparison:
-    """By the rules of a whole network, so that the two never disagree on a tensor's error."""
-    settings = Settings(options.precision, options.tolerance).checked()
-    rows = [row]
-    if plan.edges_guessed and row.direction == "input":  # its producer's bytes confirm the guess
-        rows += [x for x in plan.rows if x.direction == "output" and x.port == row.port]
-    with workers(jobs) as pool:
-        flow = Flow(replace(plan, rows=rows), measure_rows(rows, pool), settings)
-    reading, stats = flow.readings.get(0), flow.outcomes[0].stats
-    if not (reading and stats and row.actual):
-        raise OpdiffError(f"{name} cannot be compared. {flow.rows[0].reason}")
-    if reading.divergence:
-        return TensorComparison("diverge", reading.divergence, name, row.actual.shape, stats)
-    return TensorComparison("agree", row.reason, name, row.actual.shape, stats)
+        planned, lines = read_and_plan(actual, source, settled), max_lines if details else 0
+        return compare_tensor(planned, op, which, out, settled, top, lines, jobs)

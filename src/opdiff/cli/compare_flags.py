@@ -178,6 +178,7 @@ def comparison_options(args: argparse.Namespace) -> dict[str, Any]:
         "columns": args.columns,
         "overflow_column": args.overflow_detection,
         "advisor": args.advisor,
+        "save_suspects": bool(args.post_process),
         "junit": args.junit,
     }
 

@@ -24,8 +24,6 @@ def read_run(path: PathLike, merge_slices: bool = True) -> Run:
     """The run in a file, in a folder, or in the only run folder below it."""
     path = os.fspath(path)
     if os.path.isfile(path):
-        if path.lower().endswith((".h5", ".hdf5")):
-            return import_module("opdiff.formats.hdf5").read_run(path)
         if advice := containers.other_file(path):
             raise OpdiffError(f"{path}: {advice}")
         return _read_single(path)

@@ -1,23 +1,33 @@
-"""One dump to ordinary files, named as the vendor's tool names them."""
+"""`opdiff convert`: dumps to ordinary files, named as the vendor's tool names them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from opdiff.core.errors import DamagedFile, LayoutError
+from opdiff.compat.plugins import PluginError, Plugins, find_plugins
+from opdiff.core.errors import DamagedFile, LayoutError, OpdiffError, import_extra, nearest
+from opdiff.core.files import PathLike, output_folder, publish
 from opdiff.core.layouts import TILED, Shape
 from opdiff.core.tensor import Tensor, Unreadable
-from opdiff.formats import names
+from opdiff.engine.workers import Progress, workers
+from opdiff.formats import names, tree
 from opdiff.formats.containers import read_dump
-from opdiff.formats.dump import Dump
-from opdiff.formats.plugins import PluginError, Plugins
+from opdiff.formats.dump import LAYOUTS, Dump, shape_fault, spelled_layout
+from opdiff.pairing.lone_files import which_tensor
 from opdiff.tools import array_files, relayout
+from opdiff.tools.array_files import TYPES
 from opdiff.tools.boxes import read_boxes
 
+FILE_TYPES = tuple(TYPES)
+FAILED_LIST = "convert_failed_file_list.txt"
+_WORTH_THREADS = 1 << 17  # bytes in an average file; below it, threads only wait for each other
+_NEVER_DUMPS = (".bin", ".pt", ".txt", ".log", ".json", ".csv", ".om")
 
-class Options(NamedTuple):
+
+class Request(NamedTuple):
     file_type: str = "npy"
     layout: str | None = None
     shape: Shape | None = None
@@ -36,7 +46,118 @@ class Failure(NamedTuple):
     reason: str
 
 
-def convert_file(path: str, folder: Path, options: Options) -> list[Saved | Failure]:
+@dataclass(frozen=True)
+class Conversion:
+    files: tuple[Path, ...]
+    failures: tuple[Failure, ...]
+    padded: tuple[Path, ...]  # the files that keep padding, for want of an original shape
+
+
+def convert(
+    dumps: PathLike | Sequence[PathLike],
+    out: PathLike = ".",
+    *,
+    file_type: str = "npy",
+    layout: str | None = None,
+    shape: Sequence[int] | None = None,
+    input: int | None = None,
+    output: int | None = None,
+    plugins: PathLike | None = None,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> Conversion:
+    """Save the tensors of dump files, or of whole trees of them, as ordinary files in `out`.
+
+    Tensors stay as stored unless `layout` is given. One that fails costs only itself.
+    """
+    paths = [os.fspath(p) for p in ([dumps] if isinstance(dumps, str | os.PathLike) else dumps)]
+    if file_type not in TYPES:
+        raise OpdiffError(f"{file_type!r} is not a file type. Choose from {', '.join(TYPES)}.")
+    if file_type == "pt":
+        import_extra("torch", "torch")
+    request = Request(
+        file_type,
+        layout and _layout(layout),
+        _shape(shape, layout, paths),
+        which_tensor(input, output),
+        find_plugins(plugins),
+    )
+    sources = [source for path in paths for source in _sources(path, Path(out), request)]
+    if not sources:
+        raise OpdiffError(f"{', '.join(paths)}: holds no dumps, nor does any folder below it.")
+    for folder in dict.fromkeys([Path(out), *(folder for _, folder in sources)]):
+        output_folder(folder)
+    size = sum(os.path.getsize(path) for path, _ in sources if os.path.isfile(path))
+    with workers(jobs if size > _WORTH_THREADS * len(sources) else 1) as pool:
+        tasks = (partial(convert_file, path, folder, request) for path, folder in sources)
+        outcomes: list[Saved | Failure] = []
+        for done, part in enumerate(pool.run(tasks), 1):
+            outcomes += part
+            if progress:
+                progress(done, len(sources))
+    saved = [outcome for outcome in outcomes if isinstance(outcome, Saved)]
+    failures = tuple(outcome for outcome in outcomes if isinstance(outcome, Failure))
+    if failures and (len(paths) > 1 or os.path.isdir(paths[0])):
+        publish(Path(out, FAILED_LIST), _failed_list(failures, with_tensors=bool(layout)))
+    padded = tuple(file.path for file in saved if file.keeps_padding)
+    return Conversion(tuple(file.path for file in saved), failures, padded)
+
+
+def _layout(name: str) -> str:
+    if layout := spelled_layout(name):
+        return layout
+    raise OpdiffError(f"{name!r} is not a layout.{nearest(name, LAYOUTS)}")
+
+
+def _shape(
+    shape: Sequence[int] | None, layout: str | None, paths: list[str]
+) -> tuple[int, ...] | None:
+    if not shape:
+        return None
+    if not layout or len(paths) != 1 or os.path.isdir(paths[0]):
+        raise OpdiffError("A shape (-s) needs a layout (-f) and a single dump file.")
+    if min(shape) < 1 or shape_fault(shape):
+        raise OpdiffError(f"{list(shape)} is not a shape. Give positive extents, like 1,3,224,224.")
+    return tuple(shape)
+
+
+def _sources(path: str, out: Path, request: Request) -> Iterator[tuple[str, Path]]:
+    """Each file to convert, and its folder in `out`, which mirrors the tree."""
+    if os.path.isfile(path):
+        yield path, out
+        return
+    own_output = os.path.realpath(out)
+    for parent, files, folders in tree.walk(path):
+        folders[:] = [f for f in folders if os.path.realpath(Path(parent, f)) != own_output]
+        folder = out / os.path.relpath(parent, path)
+        for name in sorted(files):
+            if _is_source(file := os.path.join(parent, name), name.lower(), request):
+                yield file, folder
+
+
+def _is_source(path: str, name: str, request: Request) -> bool:
+    if name.startswith(".") or name.endswith(_NEVER_DUMPS):
+        return False
+    if name.endswith(".npy"):
+        return request.file_type not in ("npy", "msnpy")
+    if names.parse(name) or names.looks_hashed(name):
+        return True
+    try:
+        read_dump(path)
+    except DamagedFile:
+        return False  # a stray file
+    return True
+
+
+def _failed_list(failures: Sequence[Failure], with_tensors: bool) -> str:
+    lines: dict[str, list[str]] = {}
+    for file, tensor, _ in failures:
+        cells = lines.setdefault(file, [os.path.abspath(file)])
+        cells += [tensor] if tensor and with_tensors else []
+    return "".join(f"{','.join(cells)}\n" for cells in lines.values())
+
+
+def convert_file(path: str, folder: Path, request: Request) -> list[Saved | Failure]:
     name = names.parse(names.real_name(path))
     try:
         dump = read_dump(path, name.thread if name else None)
@@ -44,50 +165,50 @@ def convert_file(path: str, folder: Path, options: Options) -> list[Saved | Fail
         return [Failure(path, None, str(error))]
     is_record = name is not None and name.kind == "overflow"
     outcomes: list[Saved | Failure] = []
-    for role, slot, tensor in _selected(dump, options):
+    for role, slot, tensor in _selected(dump, request):
         try:
             if isinstance(tensor, Unreadable):
                 raise DamagedFile(tensor.reason)
             if is_record:
                 outcomes.append(Saved(array_files.save_record(tensor, slot, folder)[0]))
             elif role in ("input", "output"):
-                stem = f"{_stem(path, dump, options)}.{role}.{slot}"
-                outcomes.append(_save_tensor(tensor, stem, folder, options))
+                stem = f"{_stem(path, dump, request)}.{role}.{slot}"
+                outcomes.append(_save_tensor(tensor, stem, folder, request))
             else:
-                outcomes.append(Saved(_save_area(tensor, role, slot, folder, options)))
+                outcomes.append(Saved(_save_area(tensor, role, slot, folder, request)))
         except (LayoutError, PluginError) as error:
             reason = f"{os.path.basename(path)}: {role} {slot}: {str(error).rstrip('.')}."
             outcomes.append(Failure(path, f"{role}:{slot}", reason))
-            if options.file_type == "msnpy" and isinstance(tensor, Tensor):
-                outcomes.append(_save_tensor(tensor, stem, folder, options._replace(layout=None)))
+            if request.file_type == "msnpy" and isinstance(tensor, Tensor):
+                outcomes.append(_save_tensor(tensor, stem, folder, request._replace(layout=None)))
         except DamagedFile as error:
             outcomes.append(Failure(path, f"{role}:{slot}", str(error)))
     return outcomes
 
 
-def _selected(dump: Dump, options: Options) -> Iterator[tuple[str, int, Tensor | Unreadable]]:
+def _selected(dump: Dump, request: Request) -> Iterator[tuple[str, int, Tensor | Unreadable]]:
     parts = {"input": dump.inputs, "output": dump.outputs}
-    if options.only:
-        role, slot = options.only
+    if request.only:
+        role, slot = request.only
         absent = Unreadable(f"There is no {role} {slot}: the dump has {len(parts[role])}, from 0.")
         yield role, slot, parts[role].get(slot, absent)
         return
-    if not options.layout:
+    if not request.layout:
         parts |= {"l1buffer": dump.buffers, "space": dump.workspaces}
     for role, tensors in parts.items():
         for slot, tensor in tensors.items():
             yield role, slot, tensor
 
 
-def _stem(path: str, dump: Dump, options: Options) -> str:
+def _stem(path: str, dump: Dump, request: Request) -> str:
     fields = os.path.basename(path).split(".")
-    if options.file_type == "msnpy" and len(fields) == 5 and dump.op_name:
+    if request.file_type == "msnpy" and len(fields) == 5 and dump.op_name:
         fields[1] = dump.op_name.rpartition("/")[2]
     return ".".join(fields)
 
 
-def _save_tensor(tensor: Tensor, stem: str, folder: Path, options: Options) -> Saved:
-    file_type, layout, shape, _, plugins = options
+def _save_tensor(tensor: Tensor, stem: str, folder: Path, request: Request) -> Saved:
+    file_type, layout, shape, _, plugins = request
     if layout is None:
         return Saved(array_files.save(folder, stem, relayout.as_stored(tensor), file_type, False))
     plan = relayout.plan(tensor, layout, shape, plugins.layouts.get((tensor.layout, layout)))
@@ -96,9 +217,9 @@ def _save_tensor(tensor: Tensor, stem: str, folder: Path, options: Options) -> S
     return Saved(array_files.save(folder, stem, plan, file_type, True), keeps_padding)
 
 
-def _save_area(area: Tensor, role: str, slot: int, folder: Path, options: Options) -> Path:
+def _save_area(area: Tensor, role: str, slot: int, folder: Path, request: Request) -> Path:
     file, plan = os.path.basename(area.path), relayout.as_stored(area)
-    if role != "space" or options.file_type != "txt":
+    if role != "space" or request.file_type != "txt":
         name = f"{file}.{role}.{slot}.bin"
         return array_files.save_with(folder, name, partial(array_files.write_raw, plan))
 

@@ -27,20 +27,20 @@ _OTHER_DUMP_KEYS = (
 )  # fmt: skip
 
 
-class Finding(NamedTuple):
+class Remark(NamedTuple):
     is_fault: bool  # otherwise advice, or something that only the device can settle
     text: str
 
 
-def _fault(text: str) -> Finding:
-    return Finding(True, text)
+def _fault(text: str) -> Remark:
+    return Remark(True, text)
 
 
-def _advice(text: str) -> Finding:
-    return Finding(False, text)
+def _advice(text: str) -> Remark:
+    return Remark(False, text)
 
 
-def check_file(path: Path, graph: Graph | None) -> list[Finding]:
+def check_file(path: Path, graph: Graph | None) -> list[Remark]:
     text = read_text(path, _FILE_BYTES)
     with path.open("rb") as file:
         has_bom = file.read(3) == "\ufeff".encode()
@@ -50,7 +50,7 @@ def check_file(path: Path, graph: Graph | None) -> list[Finding]:
     return check_json(text, graph)
 
 
-def _check_ini(text: str, path: Path, graph: Graph | None) -> Iterator[Finding]:
+def _check_ini(text: str, path: Path, graph: Graph | None) -> Iterator[Remark]:
     parser = configparser.ConfigParser(interpolation=None, strict=False, allow_no_value=True)
     try:
         parser.read_string("\n".join(map(str.strip, text.split("\n"))))
@@ -64,13 +64,13 @@ def _check_ini(text: str, path: Path, graph: Graph | None) -> Iterator[Finding]:
         yield _fault(f"dump_config_file is {named}. Give the bare path, without quotes or comment.")
     elif os.path.isfile(target := path.parent / named):
         for is_fault, said in check_json(read_text(target, _FILE_BYTES), graph):
-            yield Finding(is_fault, f"{named}: {said}")
+            yield Remark(is_fault, f"{named}: {said}")
     else:
-        yield Finding(not os.path.isabs(named), f"{named} is not here, so it was not checked.")
+        yield Remark(not os.path.isabs(named), f"{named} is not here, so it was not checked.")
 
 
-def check_json(text: str, graph: Graph | None) -> list[Finding]:
-    findings: list[Finding] = []
+def check_json(text: str, graph: Graph | None) -> list[Remark]:
+    findings: list[Remark] = []
 
     def note_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         repeated = (key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
@@ -97,7 +97,7 @@ def check_json(text: str, graph: Graph | None) -> list[Finding]:
     return [_fault(f'It has no "dump" object, so nothing is dumped.{nearest("dump", keys)}')]
 
 
-def _check_acl(document: Mapping[str, Any], graph: Graph | None) -> Iterator[Finding]:
+def _check_acl(document: Mapping[str, Any], graph: Graph | None) -> Iterator[Remark]:
     dump = document["dump"]
     if not isinstance(dump, dict):
         yield _fault('"dump" must be an object.')
@@ -132,7 +132,7 @@ def _check_acl(document: Mapping[str, Any], graph: Graph | None) -> Iterator[Fin
         yield from _check_model(model, graph if not own or model in own else None)
 
 
-def _check_model(model: Mapping[str, Any], graph: Graph | None) -> Iterator[Finding]:
+def _check_model(model: Mapping[str, Any], graph: Graph | None) -> Iterator[Remark]:
     yield from _unknown_keys(model, ("model_name", "layer", "watcher_nodes"))
     name, layers = model.get("model_name"), model.get("layer")
     right = f'"{graph.name}"' if graph else 'the outermost "name" in the graph JSON'
@@ -156,7 +156,7 @@ def _check_model(model: Mapping[str, Any], graph: Graph | None) -> Iterator[Find
         yield _advice("The layer names were not checked. Give the compiled graph as well.")
 
 
-def _check_layers(layers: list[str], graph: Graph) -> Iterator[Finding]:
+def _check_layers(layers: list[str], graph: Graph) -> Iterator[Remark]:
     fused = {original: op.name for op in graph.ops.values() for original in op.original_names}
     listed, unknown = set(layers), 0
     for name in dict.fromkeys(layers):
@@ -174,7 +174,7 @@ def _check_layers(layers: list[str], graph: Graph) -> Iterator[Finding]:
             yield _fault(f"The model has no operator {name!r}.{hint}")
 
 
-def _check_mindspore(document: Mapping[str, Any], graph: Graph | None) -> Iterator[Finding]:
+def _check_mindspore(document: Mapping[str, Any], graph: Graph | None) -> Iterator[Remark]:
     yield _advice(
         "This is MindSpore's own format, for MINDSPORE_DUMP_CONFIG. ACL does not read it."
     )
@@ -192,13 +192,13 @@ def _check_mindspore(document: Mapping[str, Any], graph: Graph | None) -> Iterat
         yield _fault('"saved_data": "statistic" saves no tensors. Use "tensor".')
 
 
-def _check_msprobe(document: Mapping[str, Any], graph: Graph | None) -> Iterator[Finding]:
+def _check_msprobe(document: Mapping[str, Any], graph: Graph | None) -> Iterator[Remark]:
     yield _advice("This is msprobe's format. ACL does not read it.")
     if document["task"] != "tensor":
         yield _fault(f'"task" is {document["task"]!r}, which saves no tensors. Use "tensor".')
 
 
-def _check_path(key: str, path: object) -> Iterator[Finding]:
+def _check_path(key: str, path: object) -> Iterator[Remark]:
     if not isinstance(path, str) or not path:
         yield _fault(f'"{key}" is missing or empty. Give the folder for the dumps.')
     elif len(path) > _PATH_LENGTH:
@@ -209,16 +209,16 @@ def _check_path(key: str, path: object) -> Iterator[Finding]:
         yield _advice(f"{path} is not a folder here. It must exist on the device before the run.")
 
 
-def _unknown_keys(found: Mapping[str, Any], known: tuple[str, ...]) -> Iterator[Finding]:
+def _unknown_keys(found: Mapping[str, Any], known: tuple[str, ...]) -> Iterator[Remark]:
     for key in found:
         if key not in known:
             # Newer releases add keys, so only a near miss is surely a mistake.
             misspelt = get_close_matches(key.strip().lower(), known, n=1, cutoff=0.85)
             hint = f' Did you mean "{misspelt[0]}"?' if misspelt else ""
-            yield Finding(bool(misspelt), f'"{key}" is not a key that opdiff knows.{hint}')
+            yield Remark(bool(misspelt), f'"{key}" is not a key that opdiff knows.{hint}')
 
 
-_DIALECTS: dict[str, Callable[[Mapping[str, Any], Graph | None], Iterator[Finding]]] = {
+_DIALECTS: dict[str, Callable[[Mapping[str, Any], Graph | None], Iterator[Remark]]] = {
     "dump": _check_acl,
     "common_dump_settings": _check_mindspore,
     "task": _check_msprobe,

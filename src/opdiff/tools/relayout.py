@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
+from opdiff.compat import plugins
+from opdiff.compat.plugins import Plugin
 from opdiff.core import layouts
 from opdiff.core.errors import LayoutError
 from opdiff.core.layouts import PLAIN, TILED, UNTILED, Recipe, Shape, show
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
-from opdiff.formats import plugins
-from opdiff.formats.plugins import Plugin
 
 
 class Relayout(NamedTuple):

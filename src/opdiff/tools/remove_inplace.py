@@ -1,17 +1,43 @@
-"""Giving each in-place Caffe layer a top of its own, so that its input survives to be saved."""
+"""`opdiff remove-inplace`: a top for each in-place Caffe layer, so that its input survives."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
-from opdiff.formats.prototxt import Field, Network, Span, quoted
+from opdiff.core.errors import OpdiffError
+from opdiff.core.files import PathLike, output_folder, publish
+from opdiff.formats.prototxt import Field, Network, Span, quoted, read_network
 
 
 class NewTop(NamedTuple):
     layer: str
     old: str
     new: str
+
+
+@dataclass(frozen=True)
+class InplaceRemoval:
+    path: Path
+    tops: tuple[NewTop, ...]
+
+
+def remove_inplace(prototxt: PathLike, out: PathLike | None = None) -> InplaceRemoval:
+    """Write a copy of a Caffe network in which no layer overwrites its input.
+
+    `out` is a .prototxt file or a folder. The default is `new_NAME` beside the original.
+    """
+    source = Path(prototxt)
+    content, tops = without_inplace(read_network(source))
+    target = source.parent if out is None else Path(out)
+    if target.is_dir() or target.suffix.lower() != ".prototxt":
+        target /= f"new_{source.name}"
+    if target.exists() and target.samefile(source):
+        raise OpdiffError(f"{target}: is the input, which is never changed. Choose another name.")
+    output_folder(target.parent)
+    return InplaceRemoval(publish(target, content), tuple(tops))
 
 
 def without_inplace(network: Network) -> tuple[bytes, list[NewTop]]:

@@ -1,9 +1,9 @@
 from argparse import ArgumentParser, Namespace
 
-from opdiff.api.capture import capture
 from opdiff.cli.console import Exit, complain, say
 from opdiff.cli.input_flags import add_input_flags, named_shapes, named_values
 from opdiff.core.layouts import show
+from opdiff.tools.capture import capture
 
 EXAMPLE = """\
   opdiff capture model.onnx --input image=cat.npy -out reference

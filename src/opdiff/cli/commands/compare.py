@@ -5,7 +5,9 @@ from opdiff.cli import compare_flags
 from opdiff.cli.compare_flags import EXITS, Numbers
 from opdiff.cli.console import Exit, complain, say
 from opdiff.cli.progress import progress_bar
+from opdiff.core.batch import Batch
 from opdiff.core.result import Comparison
+from opdiff.core.series import Series
 from opdiff.report import terminal
 
 EXAMPLE = "  opdiff compare -m npu_dumps -g reference -f graph.json -out result"
@@ -30,13 +32,7 @@ def run(args: argparse.Namespace) -> Exit:
         return _map(args)
     if args.op_name:
         return _single_op(args)
-    if os.path.isfile(args.actual) and args.reference:
-        return _files(args)
-    if args.reference and _are_trees(args):
-        return _series(args)
-    if args.graph and os.path.isdir(args.graph) and (outcome := _batch(args)):
-        return outcome
-    return show(_network(args))
+    return _whole(args)
 
 
 def show(result: Comparison) -> Exit:
@@ -44,34 +40,12 @@ def show(result: Comparison) -> Exit:
     return EXITS[result.verdict]
 
 
-def _network(args: argparse.Namespace) -> Comparison:
-    from opdiff.api.compare import compare
+def _whole(args: argparse.Namespace) -> Exit:
+    from opdiff.api.compare import compare_any
+    from opdiff.compat import csv_file
 
     with progress_bar("Comparing") as progress:
-        return compare(
-            args.actual,
-            args.reference,
-            out=args.out,
-            jobs=args.jobs,
-            scheduler=args.scheduler,
-            progress=progress,
-            **compare_flags.comparison_options(args),
-        )
-
-
-def _are_trees(args: argparse.Namespace) -> bool:
-    from opdiff.api.planning import holds_several_runs
-
-    return bool(args.steps or args.ranks) or all(
-        map(holds_several_runs, (args.reference, args.actual))
-    )
-
-
-def _series(args: argparse.Namespace) -> Exit:
-    from opdiff.api.series import compare_series
-
-    with progress_bar("Comparing runs") as progress:
-        series = compare_series(
+        result = compare_any(
             args.actual,
             args.reference,
             args.out,
@@ -82,48 +56,24 @@ def _series(args: argparse.Namespace) -> Exit:
             progress=progress,
             **compare_flags.comparison_options(args),
         )
-    say(terminal.series_screen(series))
-    return EXITS[series.verdict]
-
-
-def _files(args: argparse.Namespace) -> Exit:
-    from opdiff.api.hdf5 import are_hdf5, compare_hdf5
-    from opdiff.report import csv_file
-
-    if are_hdf5(args.actual, args.reference):
-        options = compare_flags.comparison_options(args)
-        return show(
-            compare_hdf5(
-                args.actual,
-                args.reference,
-                args.out,
-                save_suspects=bool(args.post_process),
-                jobs=args.jobs,
-                **options,
-            )
-        )
-    result = _network(args)
-    if len(result.tensors) == 1 and result.tensors[0].stats:
+    if isinstance(result, Batch):
+        return _show_batch(result)
+    if isinstance(result, Series):
+        say(terminal.series_screen(result))
+        return EXITS[result.verdict]
+    if os.path.isfile(args.actual) and len(result.tensors) == 1 and result.tensors[0].stats:
         say(csv_file.metric_lines(result.tensors[0]))
     return show(result)
 
 
-def _batch(args: argparse.Namespace) -> Exit | None:
-    from opdiff.api.batch import batch_runs, compare_batch
-    from opdiff.api.options import Options
-
-    if not (runs := batch_runs(args.actual, args.reference, args.graph)):
-        return None
-    options = Options(**compare_flags.comparison_options(args))
-    exits: set[Exit] = set()
-    for member in compare_batch(runs, args.reference, args.out, options, args.jobs, args.scheduler):
-        say(f"\n== {member.run}" if exits else f"== {member.run}")
-        if member.failure:
-            complain(member.failure)
-        exits.add(show(member.result) if member.result else Exit.FAILED)
-    if len(exits) == 1:
-        return exits.pop()
-    return Exit.DIVERGES if Exit.DIVERGES in exits else Exit.INCONCLUSIVE
+def _show_batch(batch: Batch) -> Exit:
+    for number, (run, result, failure) in enumerate(batch.members):
+        say(f"\n== {run}" if number else f"== {run}")
+        if result:
+            show(result)
+        else:
+            complain(failure)
+    return EXITS[batch.verdict] if any(x.result for x in batch.members) else Exit.FAILED
 
 
 def _map(args: argparse.Namespace) -> Exit:
@@ -143,7 +93,7 @@ def _map(args: argparse.Namespace) -> Exit:
 
 def _single_op(args: argparse.Namespace) -> Exit:
     from opdiff.api.single_op import compare_op
-    from opdiff.report import element_files
+    from opdiff.compat import element_files
 
     options = compare_flags.comparison_options(args) | compare_flags.single_op_options(args)
     result = compare_op(

@@ -1,9 +1,9 @@
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
-from opdiff.api.convert import FILE_TYPES, convert
 from opdiff.cli.console import Exit, complain, say
 from opdiff.cli.progress import progress_bar
+from opdiff.tools.convert import FILE_TYPES, convert
 
 EXAMPLE = "  opdiff convert -d npu_dumps -f NCHW -out arrays"
 _FAILURES_SHOWN = 20

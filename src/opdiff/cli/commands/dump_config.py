@@ -1,8 +1,8 @@
 import shlex
 from argparse import ArgumentParser, Namespace
 
-from opdiff.api.dump_config import MODES, TARGETS, check_dump_config, dump_config
 from opdiff.cli.console import Exit, complain, say
+from opdiff.tools.dump_config import MODES, TARGETS, check_dump_config, dump_config
 
 EXAMPLE = """\
   opdiff dump-config model.om --around res4a_branch2a --dump-path /data/dump

@@ -3,7 +3,7 @@ from argparse import ArgumentParser, Namespace
 from opdiff.api.file_compare import file_compare
 from opdiff.cli import compare_flags
 from opdiff.cli.console import Exit, say
-from opdiff.report import columns
+from opdiff.compat import columns
 
 EXAMPLE = "  opdiff file_compare -m npu.npy -g reference.npy -out result"
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opdiff.api.inspect import Inspection, Operator, TensorRow, inspect
 from opdiff.cli.console import Exit, complain, say
 from opdiff.core.layouts import show
+from opdiff.tools.inspect import Inspection, Operator, TensorRow, inspect
 
 EXAMPLE = """\
   opdiff inspect npu_dumps --name conv1 --values 0,0,:4,:4

@@ -1,7 +1,7 @@
 from argparse import ArgumentParser, Namespace
 
-from opdiff.api.overflow import overflow
 from opdiff.cli.console import Exit, complain, say
+from opdiff.tools.overflow import overflow
 
 EXAMPLE = "  opdiff overflow -d npu_dumps -out result -n 3"
 

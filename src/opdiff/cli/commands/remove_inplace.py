@@ -1,7 +1,7 @@
 from argparse import ArgumentParser, Namespace
 
-from opdiff.api.remove_inplace import remove_inplace
 from opdiff.cli.console import Exit, say
+from opdiff.tools.remove_inplace import remove_inplace
 
 EXAMPLE = "  opdiff remove-inplace -i deploy.prototxt    # writes new_deploy.prototxt"
 

@@ -1,8 +1,8 @@
 from argparse import ArgumentParser, Namespace
 
-from opdiff.api.tfdbg import tfdbg_commands, tfdbg_rename
 from opdiff.cli.console import Exit, complain, say
 from opdiff.core.errors import OpdiffError
+from opdiff.tools.tfdbg import tfdbg_commands, tfdbg_rename
 
 EXAMPLE = """\
   opdiff tfdbg listing                                # writes tfdbg_commands.txt

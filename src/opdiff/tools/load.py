@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from opdiff.compat.runs import read_run
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import DamagedFile, LayoutError, OpdiffError, nearest
 from opdiff.core.files import PathLike
 from opdiff.core.layouts import show
 from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor, Unreadable
-from opdiff.formats.runs import read_run
 from opdiff.tools.inspect import logical_view, slots_of
 
 _KEY = re.compile(r"(?:(.*):)?(input|output):([0-9]+)", re.DOTALL)

@@ -15,6 +15,7 @@ from opdiff.core import layouts
 from opdiff.core.dtypes import BY_NAME, Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike
+from opdiff.core.graph import TensorInfo
 from opdiff.core.layouts import Shape
 from opdiff.core.tensor import Tensor
 from opdiff.formats.dump import spelled_layout
@@ -45,6 +46,14 @@ class Plugin(NamedTuple):
 class Plugins(NamedTuple):
     layouts: dict[tuple[str, str], Plugin]  # convert_X_to_Y.py, by (X, Y)
     metrics: dict[str, Plugin]  # alg_X.py, by X
+
+    def as_stated(self, tensor: Tensor, stated: TensorInfo) -> Tensor:
+        """`tensor` in the original shape that it or its graph states, if a plug-in converts it."""
+        shape = stated.origin_shape if tensor.origin_shape is None else tensor.origin_shape
+        if shape is None:
+            return tensor
+        layout = tensor.origin_layout or stated.origin_layout
+        return self.plain_tensor(tensor, layout, shape) or tensor
 
     def plain_tensor(self, tensor: Tensor, layout: str | None, shape: Shape) -> Tensor | None:
         """`tensor` as the logical `shape` in `layout`, or None if no plug-in converts it.

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from opdiff.compat.hdf5 import Hdf5Run
 from opdiff.core.run import OpRecord
 from opdiff.core.tensor import Tensor, Unreadable
-from opdiff.formats.hdf5 import Hdf5Run
 
 _BACKEND = re.compile(r"^(Npu|Cudnn|Thnn)")
 _OPERATORS = {

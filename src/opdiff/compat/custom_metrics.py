@@ -10,12 +10,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from opdiff.compat.columns import NOT_COMPUTED, named
+from opdiff.compat.plugins import Plugin
 from opdiff.core.errors import OpdiffError
 from opdiff.core.result import Comparison
 from opdiff.engine.workers import Workers
-from opdiff.formats.plugins import Plugin
 from opdiff.pairing.plan import Plan, Row
-from opdiff.report.columns import NOT_COMPUTED, named
 
 Arguments = Mapping[str, Mapping[str, str]]
 

@@ -1,32 +1,26 @@
-"""Paths and options to a plan: the runs read, the graphs read, the tensors paired."""
+"""Two runs and the options to a plan: the graphs read, the tensors paired and selected."""
 
 from __future__ import annotations
 
 import math
 import operator
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from opdiff.api.options import Options
 from opdiff.core.errors import OpdiffError
-from opdiff.core.files import PathLike, output_folder, vacated
+from opdiff.core.files import PathLike
 from opdiff.core.graph import Graph, TensorInfo
+from opdiff.core.options import Options
 from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor
 from opdiff.formats.folder import find_dumps
 from opdiff.formats.graphs import read_graph
-from opdiff.formats.runs import find_runs, read_run
 from opdiff.pairing import groups
 from opdiff.pairing.operators import compiled_away, is_compiled
 from opdiff.pairing.pair import pair
 from opdiff.pairing.plan import Plan, Row
-
-if TYPE_CHECKING:
-    from opdiff.formats.plugins import Plugins
 
 
 class Planned(NamedTuple):
@@ -35,13 +29,13 @@ class Planned(NamedTuple):
     plan: Plan
 
 
-def plan_comparison(actual: PathLike | Run, reference: PathLike | Run, options: Options) -> Planned:
-    ours, theirs = (
-        side if isinstance(side, Run) else read_run(side, options.merge_slices)
-        for side in (actual, reference)
-    )
-    if os.path.isfile(ours.path) and os.path.isfile(theirs.path) and not options.graph:
-        ours, theirs = _named_alike(ours, theirs)
+def plan_comparison(
+    ours: Run,
+    theirs: Run,
+    options: Options,
+    convert: Callable[[Tensor, TensorInfo], Tensor] | None = None,
+) -> Planned:
+    """`convert` gives the plain form of a tensor whose layout is not built in."""
     is_reference = not (is_compiled(ours) or ours.is_quantised)
     if is_reference and os.path.isdir(ours.path) and (dumps := find_dumps(ours.path)):
         raise OpdiffError(
@@ -69,63 +63,9 @@ def plan_comparison(actual: PathLike | Run, reference: PathLike | Run, options: 
         compiled,
         graph(options.quant_rules, None),
         graph(options.reference_graph, theirs),
-        partial(_converted, find_plugins(options.plugins)) if options.plugins else None,
+        convert,
     )
     return Planned(ours, theirs, _cut(_selected(plan, options), options.max_elements))
-
-
-@contextmanager
-def reference_folder(
-    actual: PathLike | Run, reference: PathLike | None, out: PathLike | None, options: Options
-) -> Iterator[PathLike]:
-    """`reference`, or a capture of the model on the device's inputs, which `out` keeps."""
-    if reference is not None:
-        yield reference
-        return
-    if options.model is None:
-        raise OpdiffError(
-            "Give the reference tensors with -g, or the model with --model. "
-            "To look for overwritten memory alone, give the dumps to -g too."
-        )
-    import tempfile
-
-    from opdiff.api.capture import capture
-
-    with tempfile.TemporaryDirectory(prefix="opdiff-") as scratch:
-        folder = vacated(output_folder(out or scratch) / "reference_capture")
-        capture(options.model, folder, inputs_from=actual, graph=options.graph)
-        yield folder
-
-
-def holds_several_runs(root: PathLike) -> bool:
-    return os.path.isdir(root) and len(find_runs(root)) > 1
-
-
-def _named_alike(actual: Run, reference: Run) -> tuple[Run, Run]:
-    """Two files, whose names for things need not be the same."""
-    from opdiff.formats.hdf5 import Hdf5Run
-    from opdiff.pairing import calls, lone_files
-
-    if isinstance(actual, Hdf5Run) and isinstance(reference, Hdf5Run):
-        return actual, calls.as_twins(actual, reference)
-    if len(actual.ops) == len(reference.ops) == 1:
-        return lone_files.as_twins(actual, reference)
-    return actual, reference
-
-
-def find_plugins(folder: PathLike) -> Plugins:
-    from opdiff.formats import plugins
-
-    return plugins.find_plugins(folder)
-
-
-def _converted(plugins: Plugins, tensor: Tensor, stated: TensorInfo) -> Tensor:
-    shape = stated.origin_shape if tensor.origin_shape is None else tensor.origin_shape
-    if shape is None:
-        return tensor
-    return (
-        plugins.plain_tensor(tensor, tensor.origin_layout or stated.origin_layout, shape) or tensor
-    )
 
 
 def _selected(plan: Plan, options: Options) -> Plan:

@@ -1,4 +1,4 @@
-"""`opdiff.compare_series`: two trees of many steps, ranks and graphs."""
+"""Two trees of many steps, ranks and graphs."""
 
 from __future__ import annotations
 
@@ -12,22 +12,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opdiff import __version__
-from opdiff.api import writing
-from opdiff.api.compare import compare_on
-from opdiff.api.options import Options
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder
 from opdiff.core.graph import Graph
+from opdiff.core.options import Options
 from opdiff.core.result import Comparison
 from opdiff.core.run import Run
 from opdiff.core.series import Cell, Series
 from opdiff.diagnosis.tolerances import Settings
 from opdiff.engine import checkpoints
-from opdiff.engine.workers import Progress, Workers, workers
+from opdiff.engine.workers import Progress, Workers
 from opdiff.formats.graphs import read_graph
 from opdiff.formats.runs import find_runs, read_run
 from opdiff.pairing.trees import Match, Place, match_trees
-from opdiff.report import json_file
+from opdiff.pipeline.comparison import compare_on
+from opdiff.report import json_file, writing
 
 _PATH_OPTIONS = ("graph", "quant_rules", "reference_graph", "model", "plugins")
 _HOPELESS = 1e6  # stands for the error of NaN or inf, which JSON cannot hold
@@ -41,47 +40,35 @@ class _Finished(NamedTuple):
     is_resumed: bool = False
 
 
-def compare_series(
+def compare_runs(
+    pool: Workers,
+    matches: list[Match],
     actual: PathLike,
     reference: PathLike,
     out: PathLike,
-    graph: PathLike | None = None,
-    *,
-    steps: Container[int] | None = None,
-    ranks: Container[int] | None = None,
-    jobs: int | None = None,
-    scheduler: str | None = None,
-    progress: Progress | None = None,
-    **options: Any,
+    chosen: Options,
+    progress: Progress | None,
 ) -> Series:
-    """Find the step, rank and operator at which two trees of runs first part.
-
-    Each pair of runs gets its reports in a folder below `out`. Pairs that an earlier call
-    finished there are not compared again, unless their files or the options changed.
-    """
-    chosen = Options(graph, **options)
     Settings(chosen.precision, chosen.tolerance, chosen.min_coverage).checked()
     # Workers on other machines have another current folder.
-    paths = {name: os.path.abspath(x) for name in _PATH_OPTIONS if (x := getattr(chosen, name))}
+    paths: dict[str, Any] = {name: os.path.abspath(x) for name, x in _paths(chosen).items()}
     each = chosen._replace(junit=None, metrics=tuple(chosen.metrics), **paths)
     each = each._replace(metric_options=each.metric_options or None)  # one spelling, for resuming
-    matches = _matches(actual, reference, steps, ranks)
     folder = output_folder(out)
     finished: list[_Finished] = []
-    with workers(jobs, scheduler) as pool:
-        # Many pairs keep every worker busy. A few are better shared, tensor by tensor.
-        outer, inner = (pool, Workers()) if len(matches) >= 2 * pool.size else (Workers(), pool)
-        task: Callable[..., _Finished] = partial(_compare_pair, inner, folder.absolute(), each)
-        for done in outer.run(partial(task, match) for match in matches):
-            finished.append(done)
-            if progress:
-                progress(len(finished), len(matches))
+    # Many pairs keep every worker busy. A few are better shared, tensor by tensor.
+    outer, inner = (pool, Workers()) if len(matches) >= 2 * pool.size else (Workers(), pool)
+    task: Callable[..., _Finished] = partial(_compare_pair, inner, folder.absolute(), each)
+    for done in outer.run(partial(task, match) for match in matches):
+        finished.append(done)
+        if progress:
+            progress(len(finished), len(matches))
     _graphs.clear()
     series = _concluded(finished, folder, os.fspath(actual), os.fspath(reference))
     return writing.write_series(series, folder, chosen)
 
 
-def _matches(
+def matching_runs(
     actual: PathLike,
     reference: PathLike,
     steps: Container[int] | None,
@@ -112,6 +99,11 @@ def _matches(
     return matches
 
 
+def _paths(options: Options) -> dict[str, PathLike]:
+    given = {name: getattr(options, name) for name in _PATH_OPTIONS}
+    return {name: x for name, x in given.items() if x and not isinstance(x, Graph)}
+
+
 def _extent(places: list[Place]) -> str:
     if not places:
         return "no runs"
@@ -130,7 +122,7 @@ def _compare_pair(pool: Workers, root: Path, options: Options, match: Match) -> 
         )
     name = f"steps/{_folder_name(graph)}/step{step}/rank{rank}"
     folder = output_folder(root / name)
-    sources = [actual, reference, *filter(None, (getattr(options, x) for x in _PATH_OPTIONS))]
+    sources = [actual, reference, *_paths(options).values()]
     inputs = checkpoints.fingerprint(sources, (__version__, options))
 
     def key() -> str:

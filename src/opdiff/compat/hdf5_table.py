@@ -4,59 +4,36 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from opdiff.api.compare import compare_on
-from opdiff.api.options import Options
-from opdiff.api.planning import find_plugins, plan_comparison
-from opdiff.core.files import PathLike, output_folder, publish, publish_timed, publishing
+from opdiff.compat import csv_file
+from opdiff.compat.csv_file import Call
+from opdiff.compat.hdf5 import Hdf5Run
+from opdiff.core.files import output_folder, publish, publish_timed, publishing
 from opdiff.core.result import Comparison, TensorResult
 from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor
-from opdiff.engine.workers import workers
-from opdiff.formats.hdf5 import Hdf5Run
 from opdiff.pairing.lone_files import slots_of
-from opdiff.report import columns, csv_file, json_file
-from opdiff.report.csv_file import Call
 
 _LOW_COSINE = 0.95
 _SIDE_FOLDERS = ("my_dump", "gold_dump")
 
 
-def are_hdf5(*paths: PathLike | None) -> bool:
-    return all(str(path).lower().endswith((".h5", ".hdf5")) for path in paths)
-
-
-def compare_hdf5(
-    actual: PathLike,
-    reference: PathLike,
-    out: PathLike,
-    *,
-    save_suspects: bool = False,
-    jobs: int | None = None,
-    **settings: Any,
-) -> Comparison:
+def write(
+    result: Comparison, folder: Path, runs: Sequence[Run], metrics: list[str], save_suspects: bool
+) -> dict[str, Path]:
     """`save_suspects` also lists apart, and saves, the tensors that did not clearly agree."""
-    folder, options = output_folder(out), Options(**settings)
-    with workers(jobs) as pool:
-        result = compare_on(pool, actual, reference, None, options)
-    runs = plan_comparison(actual, reference, options)[:2]
-    custom = find_plugins(options.plugins).metrics if options.plugins else {}
-    metrics, _ = columns.choose(options.metrics, tuple(columns.METRICS), custom)
     calls = list(_calls(result, runs))
-    path = publish_timed(folder, "result_{time}.csv", csv_file.calls(calls, metrics))
-    files = {"json": publish(folder / "report.json", json_file.encode(result)), "csv": path}
+    files = {"csv": publish_timed(folder, "result_{time}.csv", csv_file.calls(calls, metrics))}
     if save_suspects:
         suspects = [call for call in calls if _is_suspect(call.tensor)]
-        own = output_folder(folder / f"{path.stem}_filtered")
+        own = output_folder(folder / f"{files['csv'].stem}_filtered")
         files["filtered"] = publish(own / "filtered_result.csv", csv_file.calls(suspects, metrics))
         for call in suspects:
             _save(call, runs, own)
-    return replace(result, files={kind: str(path) for kind, path in files.items()})
+    return files
 
 
 def _calls(result: Comparison, runs: Sequence[Run]) -> Iterator[Call]:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 
+from opdiff.compat.columns import headline, number, overflows
+from opdiff.compat.csv_file import Columns
 from opdiff.core.dtypes import Array, widened
 from opdiff.core.elements import ElementComparison, Elements
 from opdiff.core.layouts import Shape
-from opdiff.report.columns import headline, number, overflows
-from opdiff.report.csv_file import Columns
 
 if TYPE_CHECKING:
     import polars as pl

@@ -11,13 +11,13 @@ from itertools import compress
 from operator import itemgetter
 from typing import NamedTuple
 
+from opdiff.compat import columns
+from opdiff.compat.columns import NOT_COMPUTED
 from opdiff.core.dtypes import FLOAT16
 from opdiff.core.graph import Graph
 from opdiff.core.layouts import show
 from opdiff.core.result import Comparison, Source, TensorResult
 from opdiff.core.run import mangle
-from opdiff.report import columns
-from opdiff.report.columns import NOT_COMPUTED
 
 _FORMULA_STARTS = frozenset("=+-@%\t\r")
 _NOTHING = Source("", NOT_COMPUTED, "")

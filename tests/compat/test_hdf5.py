@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from opdiff.compat.runs import read_run
 from opdiff.core.errors import OpdiffError
-from opdiff.formats.runs import read_run
 from tests.formats.samples import numbers
 from tests.support import extra
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
+from opdiff.compat.element_files import Table
 from opdiff.core.elements import Elements
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import output_folder, publish, publishing, read_text, stamp
 from opdiff.core.view import View
-from opdiff.report.element_files import Table
 
 EARLIER = "earlier"
 _LONG_NAMES = "simple_op_mapping.csv"

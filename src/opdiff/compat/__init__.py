@@ -1,0 +1,1 @@
+"""All that exists only to match the vendor's `msaccucmp`."""

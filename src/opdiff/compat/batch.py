@@ -1,0 +1,53 @@
+"""The vendor's batch mode: a folder of graphs, several devices or models, and one reference."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from opdiff.core.batch import Batch, Member
+from opdiff.core.errors import OpdiffError
+from opdiff.core.files import PathLike, output_folder, publish_timed
+from opdiff.core.result import Comparison
+from opdiff.formats.runs import find_runs
+
+
+def batch_runs(actual: PathLike, reference: PathLike | None, graph: object) -> list[Path]:
+    """The last step of each device and model, or nothing if these paths ask for no batch."""
+    has_graphs = isinstance(graph, str | os.PathLike) and os.path.isdir(graph)
+    if not (reference and has_graphs and os.path.isdir(actual)):
+        return []
+    runs = find_runs(actual)
+    if len(runs) < 2:
+        return []
+    return list({run.parent if _is_step(run) else run: run for run in runs}.values())
+
+
+def compare_batch(
+    runs: list[Path], out: PathLike, compare: Callable[[Path, Path], Comparison]
+) -> Batch:
+    """`compare` gets each run and its folder in `out`. Tables lie in `out`, as the vendor's do."""
+    folder = output_folder(out)
+    runs = [run.absolute() for run in runs]
+    shared = len(Path(os.path.commonpath(runs)).parts)
+    members = []
+    for run in runs:
+        own = "_".join(run.parts[min(shared, len(run.parts) - (4 if _is_step(run) else 1)) :])
+        try:
+            result = compare(run, folder / own)
+        except OpdiffError as error:
+            members.append(Member(run, None, error.args[0]))
+            continue
+        prefix = f"{run.parts[-4]}_{run.parts[-3]}_{run.name}" if _is_step(run) else own
+        table = Path(result.files["csv"]).read_bytes()
+        path = publish_timed(folder, prefix + "_result_{time}.csv", table)
+        members.append(Member(run, replace(result, files={**result.files, "csv": str(path)})))
+    return Batch(tuple(members))
+
+
+def _is_step(run: Path) -> bool:
+    """Whether it lies at device/model/model id/step."""
+    parts = run.absolute().parts
+    return len(parts) > 4 and parts[-1].isdigit() and parts[-2].isdigit()

@@ -1,0 +1,49 @@
+"""The vendor's files of a whole comparison: which columns they have, and writing them."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+from opdiff.compat import advisor, csv_file
+from opdiff.compat.csv_file import Columns
+from opdiff.compat.runs import is_hdf5
+from opdiff.core.files import publish, publish_timed, set_aside
+from opdiff.core.options import Options
+from opdiff.core.result import Comparison
+from opdiff.core.run import Run
+from opdiff.pairing.planning import Planned
+
+_ADVISOR = "advisor_summary.txt"
+
+
+def write_tables(
+    result: Comparison, folder: Path, planned: Planned, options: Options, metrics: list[str]
+) -> dict[str, Path]:
+    if is_hdf5(planned.actual.path) and is_hdf5(planned.reference.path):
+        from opdiff.compat import hdf5_table
+
+        files = hdf5_table.write(result, folder, planned[:2], metrics, options.save_suspects)
+    else:
+        table = csv_file.results(result, csv_columns(planned, options, metrics))
+        files = {"csv": publish_timed(folder, "result_{time}.csv", table)}
+    if options.advisor:
+        files["advisor"] = publish(folder / _ADVISOR, advisor.summary(result))
+    else:
+        with suppress(FileNotFoundError):  # an earlier run's must not pass for this one's
+            set_aside(folder / _ADVISOR)
+    return files
+
+
+def csv_columns(planned: Planned, options: Options, metrics: list[str]) -> Columns:
+    def has_addresses(run: Run) -> bool:
+        return not any(op.path.endswith(".npy") for op in run.ops)
+
+    addresses = has_addresses(planned.actual), has_addresses(planned.reference)
+    return Columns(
+        metrics,
+        legacy=options.columns == "legacy",
+        sequence=options.select is not None or options.id_range is not None,
+        overflow=(options.overflow_column or options.advisor) and addresses[0],
+        addresses=addresses,
+    )

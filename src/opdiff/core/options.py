@@ -1,0 +1,64 @@
+"""What can be asked of a comparison. An option is one line in each of the two classes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, TypedDict
+
+from opdiff.core.errors import nearest
+from opdiff.core.files import PathLike
+from opdiff.core.graph import Graph
+
+
+class Options(NamedTuple):
+    graph: PathLike | Graph | None = None  # -f
+    quant_rules: PathLike | None = None  # -q
+    reference_graph: PathLike | None = None  # -cf
+    model: PathLike | None = None
+    plugins: PathLike | None = None  # -c
+    precision: str | None = None
+    tolerance: float | None = None
+    min_coverage: float = 0.8
+    select: Sequence[int] | None = None  # -s: operator ids
+    id_range: tuple[int | None, int | None, int | None] | None = None  # -r: start, end, step
+    max_elements: int = 0  # -max
+    merge_slices: bool = True  # False is -ffts
+    metrics: Sequence[str | int] = ("all",)  # -alg
+    metric_options: Mapping[str, Mapping[str, str]] | None = None  # -a
+    columns: Literal["current", "legacy"] = "current"
+    overflow_column: bool = False
+    advisor: bool = False
+    save_suspects: bool = False  # -p 1, for HDF5 files
+    junit: PathLike | None = None
+
+
+class Keywords(TypedDict, total=False):
+    """The options as a verb takes them. `graph` is a parameter of its own."""
+
+    quant_rules: PathLike | None
+    reference_graph: PathLike | None
+    model: PathLike | None
+    plugins: PathLike | None
+    precision: str | None
+    tolerance: float | None
+    min_coverage: float
+    select: Sequence[int] | None
+    id_range: tuple[int | None, int | None, int | None] | None
+    max_elements: int
+    merge_slices: bool
+    metrics: Sequence[str | int]
+    metric_options: Mapping[str, Mapping[str, str]] | None
+    columns: Literal["current", "legacy"]
+    overflow_column: bool
+    advisor: bool
+    save_suspects: bool
+    junit: PathLike | None
+
+
+def options_of(graph: PathLike | Graph | None, keywords: Keywords) -> Options:
+    for name in keywords:
+        if name not in Options._fields:
+            raise TypeError(
+                f"There is no option {name!r}. {nearest(name, Options._fields).strip()}"
+            )
+    return Options(graph, **keywords)

@@ -1,0 +1,1 @@
+"""The one way through: read, pair, measure, diagnose, report."""

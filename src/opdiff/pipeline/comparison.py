@@ -1,0 +1,75 @@
+"""One run against its reference: read, pair, measure, diagnose, report."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from opdiff.compat import columns
+from opdiff.compat.tables import write_tables
+from opdiff.core.files import PathLike, output_folder
+from opdiff.core.options import Options
+from opdiff.core.result import Comparison
+from opdiff.core.run import Run
+from opdiff.diagnosis import remedies
+from opdiff.diagnosis.plots import with_plots
+from opdiff.diagnosis.tolerances import Settings
+from opdiff.diagnosis.verdict import diagnose
+from opdiff.engine.workers import Progress, Workers
+from opdiff.pairing.measuring import measure_rows
+from opdiff.pipeline.sources import read_and_plan, reference_folder
+from opdiff.report import writing
+
+if TYPE_CHECKING:
+    from opdiff.diagnosis.replay.original import Original
+
+
+def compare_on(
+    pool: Workers,
+    actual: PathLike | Run,
+    reference: PathLike | None,
+    out: PathLike | None,
+    options: Options,
+    progress: Progress | None = None,
+) -> Comparison:
+    settings = Settings(options.precision, options.tolerance, options.min_coverage).checked()
+    plugins = {}
+    if options.plugins:
+        from opdiff.compat.plugins import find_plugins
+
+        plugins = find_plugins(options.plugins).metrics
+    usual = columns.LEGACY_METRICS if options.columns == "legacy" else tuple(columns.METRICS)
+    metrics, unknown = columns.choose(options.metrics, usual, plugins)
+    folder = None if out is None else output_folder(out)
+    with reference_folder(actual, reference, out, options) as source:
+        planned = read_and_plan(actual, source, options)
+        outcomes = measure_rows(planned.plan.rows, pool, progress)
+        original = load_original(options, planned.reference)
+        # Diagnosis reads little, and needs the whole plan, so it stays on this machine.
+        local = Workers() if pool.is_remote else pool
+        result = diagnose(planned.plan, outcomes, planned[:2], settings, original, local)
+        result = with_plots(result, planned.plan)
+        if custom := {name: plugins[name] for name in metrics if name in plugins}:
+            from opdiff.compat.custom_metrics import with_custom_metrics
+
+            arguments = options.metric_options or {}
+            result = with_custom_metrics(result, planned.plan, custom, arguments, pool)
+    notes = [f"No metric is named {word}, so it has no column." for word in unknown]
+    result = replace(result, notes=(*result.notes, *notes))
+    files = {}
+    if folder is not None:
+        writing.retire_remedies(result, folder, remedies.FILES)
+        files = writing.write_whole(result, folder)
+        files |= write_tables(result, folder, planned, options, metrics)
+        files |= writing.write_remedies(result, folder)
+    return writing.finished(result, files, options)
+
+
+def load_original(options: Options, reference: Run) -> Original | None:
+    """Only ONNX models can be replayed; the others serve for capture."""
+    if options.model is None or not str(options.model).lower().endswith(".onnx"):
+        return None
+    from opdiff.diagnosis.replay.original import Original
+    from opdiff.frameworks.onnx_model import OnnxModel
+
+    return Original(OnnxModel.load(options.model), reference)

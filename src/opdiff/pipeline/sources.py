@@ -1,0 +1,69 @@
+"""What the user named, to a plan: both sides read, and the reference made if there is none."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from opdiff.compat.runs import read_run
+from opdiff.core.errors import OpdiffError
+from opdiff.core.files import PathLike, output_folder, vacated
+from opdiff.core.options import Options
+from opdiff.core.run import Run
+from opdiff.formats.runs import find_runs
+from opdiff.pairing.planning import Planned, plan_comparison
+
+
+def read_and_plan(actual: PathLike | Run, reference: PathLike | Run, options: Options) -> Planned:
+    ours, theirs = (
+        side if isinstance(side, Run) else read_run(side, options.merge_slices)
+        for side in (actual, reference)
+    )
+    if os.path.isfile(ours.path) and os.path.isfile(theirs.path) and not options.graph:
+        ours, theirs = _named_alike(ours, theirs)
+    if not options.plugins:
+        return plan_comparison(ours, theirs, options)
+    from opdiff.compat.plugins import find_plugins
+
+    return plan_comparison(ours, theirs, options, find_plugins(options.plugins).as_stated)
+
+
+def _named_alike(actual: Run, reference: Run) -> tuple[Run, Run]:
+    """Two files, whose names for things need not be the same."""
+    from opdiff.compat import hdf5_calls
+    from opdiff.compat.hdf5 import Hdf5Run
+    from opdiff.pairing import lone_files
+
+    if isinstance(actual, Hdf5Run) and isinstance(reference, Hdf5Run):
+        return actual, hdf5_calls.as_twins(actual, reference)
+    if len(actual.ops) == len(reference.ops) == 1:
+        return lone_files.as_twins(actual, reference)
+    return actual, reference
+
+
+@contextmanager
+def reference_folder(
+    actual: PathLike | Run, reference: PathLike | None, out: PathLike | None, options: Options
+) -> Iterator[PathLike]:
+    """`reference`, or a capture of the model on the device's inputs, which `out` keeps."""
+    if reference is not None:
+        yield reference
+        return
+    if options.model is None:
+        raise OpdiffError(
+            "Give the reference tensors with -g, or the model with --model. "
+            "To look for overwritten memory alone, give the dumps to -g too."
+        )
+    import tempfile
+
+    from opdiff.tools.capture import capture
+
+    with tempfile.TemporaryDirectory(prefix="opdiff-") as scratch:
+        folder = vacated(output_folder(out or scratch) / "reference_capture")
+        capture(options.model, folder, inputs_from=actual, graph=options.graph)
+        yield folder
+
+
+def holds_several_runs(root: PathLike) -> bool:
+    return os.path.isdir(root) and len(find_runs(root)) > 1
