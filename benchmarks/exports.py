@@ -1,4 +1,4 @@
-"""Published weights to ONNX files' bytes. Every model has a dynamic batch size."""
+"""Published weights to ONNX files' bytes. Every model but Piper takes any batch size."""
 
 import io
 import itertools
@@ -7,12 +7,12 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
-from benchmarks.samples import SPEECH_SECONDS, TOKENS
+from benchmarks.samples import SAMPLE_RATE, SPEECH_SECONDS, TOKENS
 from opdiff.emulation.builder import Builder
 
 
-def published(repository):
-    return Path(hf_hub_download(repository, "onnx/model.onnx")).read_bytes()
+def published(repository, file="onnx/model.onnx"):
+    return Path(hf_hub_download(repository, file)).read_bytes()
 
 
 def resnet(repository):
@@ -79,33 +79,52 @@ def gpt2(repository):
     return _traced(network, "input_ids", (TOKENS,), opset=20, dtype=torch.int64)
 
 
-def _pretrained(repository, **settings):
-    from transformers import AutoModel
+def vit(repository):
+    network = _pretrained(repository, "AutoModelForImageClassification")
+    return _traced(network, "pixel_values", (3, 224, 224), opset=17, output="logits")
 
-    return AutoModel.from_pretrained(repository, attn_implementation="eager", **settings).float()
+
+def wav2vec2(repository):
+    network = _pretrained(repository, "AutoModelForCTC")
+    return _traced(network, "input_values", (SAMPLE_RATE,), opset=17, output="logits")
 
 
-def _traced(network, input_name, shape, opset, dtype=None):
+def t5_encoder(repository):
+    """Its RMSNorm is spelled out, and squares values that are too large for float16."""
     import torch
 
-    class HiddenState(torch.nn.Module):
+    network = _pretrained(repository, "T5EncoderModel")
+    return _traced(network, "input_ids", (TOKENS,), opset=17, dtype=torch.int64)
+
+
+def _pretrained(repository, kind="AutoModel", **settings):
+    import transformers
+
+    loader = getattr(transformers, kind)
+    return loader.from_pretrained(repository, attn_implementation="eager", **settings).float()
+
+
+def _traced(network, input_name, shape, opset, dtype=None, output="last_hidden_state"):
+    import torch
+
+    class OneOutput(torch.nn.Module):
         def __init__(self):
             super().__init__()
             self.model = network
 
         def forward(self, x):
-            return self.model(x).last_hidden_state
+            return self.model(x)[output]
 
     file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(
-            HiddenState().eval(),
+            OneOutput().eval(),
             (torch.zeros(2, *shape, dtype=dtype),),
             file,
             input_names=[input_name],
-            output_names=["last_hidden_state"],
-            dynamic_axes={input_name: {0: "batch"}, "last_hidden_state": {0: "batch"}},
+            output_names=[output],
+            dynamic_axes={input_name: {0: "batch"}, output: {0: "batch"}},
             opset_version=opset,
             dynamo=False,
         )

@@ -28,13 +28,22 @@ class Model(NamedTuple):
 
 
 _MINILM, _WHISPER = "Xenova/all-MiniLM-L6-v2", "openai/whisper-tiny"
-_GPT2 = "distilbert/distilgpt2"
+_GPT2, _T5 = "distilbert/distilgpt2", "google-t5/t5-small"
+_PIPER, _VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 MODELS = {
     "resnet50": Model("timm/resnet50.a1_in1k", exports.resnet, samples.photographs),
     "minilm": Model(_MINILM, exports.published, partial(samples.sentences, _MINILM)),
     "dinov2": Model("facebook/dinov2-small", exports.dinov2, samples.photographs),
     "whisper": Model(_WHISPER, exports.whisper_encoder, partial(samples.speech, _WHISPER)),
     "gpt2": Model(_GPT2, exports.gpt2, partial(samples.prompts, _GPT2)),
+    "vit": Model(
+        "google/vit-base-patch16-224", exports.vit, partial(samples.photographs, mean=0.5, std=0.5)
+    ),
+    "wav2vec2": Model("facebook/wav2vec2-base-960h", exports.wav2vec2, samples.waveforms),
+    "piper": Model(
+        _PIPER, partial(exports.published, file=_VOICE), partial(samples.phonemes, _PIPER, _VOICE)
+    ),
+    "t5": Model(_T5, exports.t5_encoder, partial(samples.prompts, _T5)),
 }
 
 

@@ -1,17 +1,20 @@
 """Seeded inputs like those the models were trained on. Noise would give unlike activations."""
 
+import json
 import re
+from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
 
 from opdiff.emulation.corruptions import IMAGENET_MEAN, IMAGENET_STD
 
-SPEECH_SECONDS, TOKENS = 10, 64
+SAMPLE_RATE, SPEECH_SECONDS, TOKENS = 16000, 10, 64
+HELLO_WORLD, PACE = "həlˈoʊ wˈɜːld", 1.065  # noqa: RUF001
 PHOTOGRAPHS = ("chelsea", "coffee", "astronaut", "rocket")  # in scikit-image's wheel
 
 
-def photographs(batch, seed):
+def photographs(batch, seed, mean=IMAGENET_MEAN, std=IMAGENET_STD):
     """Random crops of real photographs, normalised."""
     from PIL import Image
     from skimage import data
@@ -23,7 +26,7 @@ def photographs(batch, seed):
         side = int(min(photo.size) * rng.uniform(0.7, 1))
         left, top = (int(rng.integers(extent - side + 1)) for extent in photo.size)
         crops.append(photo.resize((224, 224), box=(left, top, left + side, top + side)))
-    pixels = (np.stack(crops) / 255 - IMAGENET_MEAN) / IMAGENET_STD
+    pixels = (np.stack(crops) / 255 - mean) / std
     return {"pixel_values": np.ascontiguousarray(pixels.transpose(0, 3, 1, 2), np.float32)}
 
 
@@ -60,28 +63,59 @@ def sentences(repository, batch, seed, tokens=TOKENS):
     return {k: np.array([getattr(row, f) for row in rows], np.int64) for k, f in fields.items()}
 
 
-def speech(repository, batch, seed, rate=16000):
+def _syllable(rng):
+    """A synthetic vowel, and a pause."""
+    time = np.arange(int(SAMPLE_RATE * rng.uniform(0.12, 0.35))) / SAMPLE_RATE
+    pitch = rng.uniform(100, 220)
+    phase = 2 * np.pi * pitch * time * (1 + rng.uniform(-0.3, 0.3) * time)
+    harmonics = np.arange(1, 30)[:, None]
+    formants = rng.uniform((300, 900, 2300), (800, 2200, 3200))
+    gains = (1 / (1 + ((harmonics * pitch - formants) / 90) ** 2)).sum(1, keepdims=True)
+    voiced = (gains / harmonics * np.sin(harmonics * phase)).sum(0) * np.hanning(time.size)
+    sound = np.pad(0.3 * voiced, (0, int(SAMPLE_RATE * rng.exponential(0.05))))
+    return sound + rng.normal(0, 0.002, sound.size)
+
+
+def _clips(batch, seed):
+    rng = np.random.default_rng(seed)
+    return [
+        np.concatenate([_syllable(rng) for _ in range(rng.integers(15, 30))]) for _ in range(batch)
+    ]
+
+
+def speech(repository, batch, seed):
     """Log-mel features of synthetic vowels, followed by silence as a short recording is."""
     from transformers import WhisperFeatureExtractor
 
-    rng = np.random.default_rng(seed)
-
-    def syllable():
-        time = np.arange(int(rate * rng.uniform(0.12, 0.35))) / rate
-        pitch = rng.uniform(100, 220)
-        phase = 2 * np.pi * pitch * time * (1 + rng.uniform(-0.3, 0.3) * time)
-        harmonics = np.arange(1, 30)[:, None]
-        formants = rng.uniform((300, 900, 2300), (800, 2200, 3200))
-        gains = (1 / (1 + ((harmonics * pitch - formants) / 90) ** 2)).sum(1, keepdims=True)
-        voiced = (gains / harmonics * np.sin(harmonics * phase)).sum(0) * np.hanning(time.size)
-        sound = np.pad(0.3 * voiced, (0, int(rate * rng.exponential(0.05))))
-        return sound + rng.normal(0, 0.002, sound.size)
-
-    clips = [
-        np.concatenate([syllable() for _ in range(rng.integers(15, 30))]) for _ in range(batch)
-    ]
     extract = WhisperFeatureExtractor.from_pretrained(repository)
     features = extract(
-        clips, sampling_rate=rate, return_tensors="np", max_length=rate * SPEECH_SECONDS
+        _clips(batch, seed),
+        sampling_rate=SAMPLE_RATE,
+        return_tensors="np",
+        max_length=SAMPLE_RATE * SPEECH_SECONDS,
     ).input_features
     return {"input_features": features.astype(np.float32)}
+
+
+def waveforms(batch, seed):
+    """One second of synthetic vowels, normalised as wav2vec2 expects."""
+    sound = np.stack([clip[:SAMPLE_RATE] for clip in _clips(batch, seed)])
+    sound = (sound - sound.mean(1, keepdims=True)) / sound.std(1, keepdims=True)
+    return {"input_values": sound.astype(np.float32)}
+
+
+def phonemes(repository, voice, batch, seed):
+    """Two words for Piper, whatever the seed, set so that two runs of it are comparable.
+
+    Both noise scales are 0, so its random numbers differ between runs but reach nothing. Each
+    phoneme's duration is rounded up to whole frames, and one other count would shift all later
+    sound. At this pace, every duration is at least 3% from a whole number.
+    """
+    settings = Path(hf_hub_download(repository, f"{voice}.json")).read_bytes()
+    table = json.loads(settings)["phoneme_id_map"]
+    ids = [table[symbol][0] for symbol in "_".join(f"^{HELLO_WORLD}$")]
+    return {
+        "input": np.array([ids] * batch, np.int64),
+        "input_lengths": np.full(batch, len(ids), np.int64),
+        "scales": np.array([0, PACE, 0], np.float32),
+    }

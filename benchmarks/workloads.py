@@ -30,9 +30,9 @@ def kept(write):
         folder = SCRATCH / "-".join(map(str, (write.__name__, *args)))
         if not folder.exists():
             SCRATCH.mkdir(parents=True, exist_ok=True)
-            draft = Path(tempfile.mkdtemp(dir=SCRATCH))
-            write(draft, *args)
-            draft.rename(folder)
+            with tempfile.TemporaryDirectory(dir=SCRATCH) as draft:
+                write(Path(draft), *args)
+                Path(draft).rename(folder)
         return folder
 
     return folder_of
