@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 from opdiff.emulation.corruptions import IMAGENET_MEAN, IMAGENET_STD
 
 SAMPLE_RATE, SPEECH_SECONDS, TOKENS = 16000, 10, 64
-HELLO_WORLD, PACE = "həlˈoʊ wˈɜːld", 1.065  # noqa: RUF001
+HELLO_WORLD, PACE = "həlˈoʊ wˈɜːld", 1.065
 PHOTOGRAPHS = ("chelsea", "coffee", "astronaut", "rocket")  # in scikit-image's wheel
 
 

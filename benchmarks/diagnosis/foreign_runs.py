@@ -16,8 +16,8 @@ from benchmarks.diagnosis import truth
 from benchmarks.diagnosis.runtimes import RUNTIMES
 from benchmarks.workloads import TIME, kept
 
-# Each is beyond rounding in bfloat16, at 4 units of roundoff or more.
-FAULTS = (("scale", 0.05), ("noise", 0.05), ("scale", 0.02), ("noise", 0.02))
+# Even in bfloat16, 2% is over 4 units of roundoff.
+FAULTS = (("scale", 0.02), ("noise", 0.05), ("scale", 0.05), ("noise", 0.02))
 
 
 @kept

@@ -1,0 +1,1 @@
+"""Counts what the diagnosis gets right, on runs whose faults are known."""
