@@ -8,6 +8,8 @@ from typing import NamedTuple
 import onnx
 
 from opdiff.core.dtypes import BY_NAME, DType
+from opdiff.emulation.trace import evaluate
+from opdiff.frameworks.onnx_model import OnnxModel
 
 
 def _expose(model, names):
@@ -24,13 +26,35 @@ def _expose(model, names):
     return [ports.get(info.name) for info in model.graph.output]
 
 
-def onnxruntime_float16(model, feeds, names):
+def _in_float16(model):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime as ort
+    from onnxruntime import disable_telemetry_events
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    ort.disable_telemetry_events()
-    model = convert_float_to_float16(model, keep_io_types=True)
+    disable_telemetry_events()
+    return convert_float_to_float16(model, keep_io_types=True)
+
+
+def onnxruntime_stepwise(model, feeds, names):
+    """One node at a time, so each reads the float16 that was saved, and an overflow spreads."""
+    return {
+        (node.name, slot): results[value]
+        for node, results in evaluate(OnnxModel(_in_float16(model)), feeds)
+        if node.name in names
+        for slot, value in enumerate(node.output)
+        if value
+    }
+
+
+def onnxruntime_float16(model, feeds, names):
+    """The whole model at once.
+
+    Between nodes that have no float16 kernel it passes float32, and saves a rounded copy. So a
+    saved tensor may hold inf while its reader had the true value.
+    """
+    model = _in_float16(model)
+    import onnxruntime as ort  # only now that its telemetry is off
+
     ports = _expose(model, names)
     options = ort.SessionOptions()
     options.log_severity_level = 3
@@ -40,13 +64,14 @@ def onnxruntime_float16(model, feeds, names):
 
 
 def openvino_bfloat16(model, feeds, names):
+    """It rounds the inputs of convolutions and products. Most saved results stay in float32."""
     # Importing OpenVINO imports its converter if it can, and that sends telemetry.
     sys.modules["openvino.tools.ovc"] = sys.modules["openvino_telemetry"] = None
     import openvino
 
     core = openvino.Core()
     if "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
-        raise SystemExit("This processor has no bfloat16. Use --devices onnxruntime.")
+        raise SystemExit("This processor has no bfloat16. Use --devices onnxruntime stepwise.")
     ports = _expose(model, names)
     network = core.read_model(model.SerializeToString())
     network.reshape({name: list(array.shape) for name, array in feeds.items()})
@@ -61,5 +86,6 @@ class Runtime(NamedTuple):
 
 RUNTIMES = {
     "onnxruntime": Runtime(onnxruntime_float16, BY_NAME["float16"]),
+    "stepwise": Runtime(onnxruntime_stepwise, BY_NAME["float16"]),
     "openvino": Runtime(openvino_bfloat16, BY_NAME["bfloat16"]),
 }
