@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import opdiff
+from opdiff.core.messages import worded
 from opdiff.emulation import demo_network
 from opdiff.emulation.emulator import Emulator
 from opdiff.emulation.planting import Fault
@@ -125,7 +126,8 @@ def test_the_table_says_why_a_tensor_was_not_compared(visit, inconclusive):
 def test_the_language_follows_the_browser_and_the_switch(visit, expect, faulty):
     page = visit(faulty.files["html"], "#op=pool", locale="zh-CN")
     assert page.get_attribute("html", "lang") == "zh-CN"
-    assert re.fullmatch(f"[^a-z]+{CULPRIT}[^a-z]+", page.text_content("h1"))
+    assert worded(faulty.summary, "zh").startswith(page.text_content("h1"))
+    assert page.text_content(".verdict") == "不一致"
     page.fill("[type=search]", "pool")
     page.click(".languages [value=en]")
     expect(page.locator("h1")).to_have_text(faulty.summary)

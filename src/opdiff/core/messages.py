@@ -68,6 +68,20 @@ def sentences(*parts: str | None) -> str:
     return Message(_SENTENCES, parts=kept) if len(kept) > 1 else next(iter(kept), "")
 
 
+def recalled(code: str, values: Mapping[str, Any], english: str | None = None) -> Message:
+    """A message that some release stored, in the `english` that it had then.
+
+    Raises LookupError, TypeError or ValueError unless today's templates can say all of it.
+    """
+    if code != _SENTENCES:
+        if f"{code.partition('.')[0]}.json" not in _topic_files():
+            raise KeyError(code)
+        if values.keys() != {name for _, name, _, _ in _template(code, "en") if name}:
+            raise KeyError(code)
+    _words(code, values, "zh")  # so that it cannot fail later, when it is shown
+    return _made(english or _words(code, values, "en"), code, values)
+
+
 def worded(text: str, language: Language) -> str:
     """A message in `language`. Other text, such as a name, stays as it is."""
     if isinstance(text, Message) and language != "en":
@@ -119,6 +133,11 @@ def _template(
 ) -> list[tuple[str, str | None, str | None, str | None]]:
     topic, _, name = code.partition(".")
     return list(string.Formatter().parse(_topic(topic)[name][language]))
+
+
+@cache
+def _topic_files() -> list[str]:
+    return os.listdir(CATALOGUE)
 
 
 @cache

@@ -9,8 +9,9 @@ from opdiff.core import limits
 from opdiff.core.errors import DamagedFile
 from opdiff.core.files import read_text
 from opdiff.core.graph import Graph, Op, TensorInfo
+from opdiff.core.messages import Message
 from opdiff.formats import model_def
-from opdiff.formats.model_def import Message, NotAGraph, Section
+from opdiff.formats.model_def import Fields, NotAGraph, Section
 
 _FIELDS = {bool: ("b", "BOOL"), int: ("i", "INT"), float: ("f", "FLOAT"), str: ("s", "STRING")}
 
@@ -19,14 +20,14 @@ def read(path: str) -> tuple[str, list[Section]]:
     try:
         model = orjson.loads(read_text(path, limits.GRAPH_BYTES))
     except orjson.JSONDecodeError as error:
-        raise DamagedFile(f"it is not valid JSON: {error}") from error
+        raise DamagedFile(Message("graph_files.not_json", error=error)) from error
     graphs = model.get("graph") if isinstance(model, dict) else None
     if not isinstance(graphs, list) or not all(isinstance(graph, dict) for graph in graphs):
-        raise NotAGraph('it has no "graph" list')
+        raise NotAGraph(Message("graph_files.no_graph_list"))
     sections = []
     for graph in graphs:
         if not isinstance(ops := graph.get("op", []), list):
-            raise DamagedFile('a graph has no "op" list')
+            raise DamagedFile(Message("graph_files.no_op_list"))
         sections.append((str(graph.get("name", "")), [*map(model_def.read_op, ops)]))
     return str(model.get("name", "")), sections
 
@@ -38,7 +39,7 @@ def encode(graph: Graph) -> bytes:
     return orjson.dumps(model, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def _op(op: Op) -> Message:
+def _op(op: Op) -> Fields:
     attrs = {
         **op.attrs,
         model_def.ORIGINALS: op.originals,
@@ -57,7 +58,7 @@ def _op(op: Op) -> Message:
     )
 
 
-def _desc(info: TensorInfo) -> Message:
+def _desc(info: TensorInfo) -> Fields:
     attrs: dict[str, Any] = {"origin_format": info.origin_layout, "origin_shape": info.origin_shape}
     if info.origin:
         attrs[model_def.ORIGIN_NAME], attrs[model_def.ORIGIN_SLOT] = info.origin
@@ -69,15 +70,15 @@ def _desc(info: TensorInfo) -> Message:
     ) | {"attr": _entries(attrs)}
 
 
-def _present(**fields: Any) -> Message:
+def _present(**fields: Any) -> Fields:
     return {name: value for name, value in fields.items() if value}
 
 
-def _entries(attrs: Mapping[str, Any]) -> list[Message]:
+def _entries(attrs: Mapping[str, Any]) -> list[Fields]:
     return [{"key": key, "value": _value(item)} for key, item in attrs.items() if item is not None]
 
 
-def _value(item: Any) -> Message:
+def _value(item: Any) -> Fields:
     if hasattr(item, "tolist"):  # NumPy's arrays and scalars
         item = item.tolist()
     if isinstance(item, str):

@@ -70,7 +70,7 @@ def read_op(file: Listed) -> Reading:
     try:
         dump = read_dump(path, name.thread)
     except DamagedFile as error:
-        op = OpRecord(name.op, name.type, path, timestamp, {}, {}, damage=str(error))
+        op = OpRecord(name.op, name.type, path, timestamp, {}, {}, damage=error.message)
         return Reading(name, op, None)
     stated, outputs = dump.op_name, dump.outputs
     if name.stream is None and _is_from_board(name, dump):

@@ -6,9 +6,9 @@ import orjson
 
 from opdiff.core.errors import DamagedFile
 from opdiff.core.files import PathLike, read_text
+from opdiff.core.messages import Message
 
 _T = TypeVar("_T")
-_KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "a string", int: "a number"}
 
 
 def read_json(path: PathLike) -> Any:
@@ -16,11 +16,13 @@ def read_json(path: PathLike) -> Any:
         return orjson.loads(read_text(path))
     except orjson.JSONDecodeError as error:
         raise DamagedFile(
-            f"{path}, line {error.lineno}: is truncated or not JSON ({error.msg}). Copy it again."
+            Message("formats.not_json", path=path, line=error.lineno, cause=error.msg)
         ) from error
 
 
 def checked(value: object, kind: type[_T], what: str) -> _T:
     if not isinstance(value, kind):
-        raise DamagedFile(f"{what} should be {_KINDS[kind]}")
+        raise DamagedFile(
+            Message("formats.wrong_type", what=what, kind=Message(f"json_type.{kind.__name__}"))
+        )
     return value

@@ -12,11 +12,12 @@ from opdiff.core.dtypes import UNDEFINED, DType
 from opdiff.core.errors import DamagedFile
 from opdiff.core.graph import Port
 from opdiff.core.layouts import Shape, show
+from opdiff.core.messages import Message
 from opdiff.core.run import Slots
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats.slices import Slicing
 
-COPY_AGAIN = "Copy it again from where it was written."
+COPY_AGAIN = Message("formats.copy_again")
 
 # In the order of GE's numbers.
 LAYOUTS = (  # noqa: SIM905
@@ -63,10 +64,10 @@ class Source(NamedTuple):
     def header(self, start: int, length: int) -> bytes:
         if length > limits.HEADER_BYTES:
             raise DamagedFile(
-                f"its header claims {length:,} bytes, over the limit of {limits.HEADER_BYTES:,}"
+                Message("formats.header_too_large", size=length, limit=limits.HEADER_BYTES)
             )
         if start + length > self.size:
-            raise DamagedFile(f"it is truncated: it ends within its header of {length:,} bytes")
+            raise DamagedFile(Message("formats.header_cut", size=length))
         return self.read(start, length)
 
 
@@ -94,11 +95,11 @@ def spelled_layout(name: str) -> str | None:
 
 def shape_fault(shape: Sequence[int]) -> str | None:
     if len(shape) > limits.RANK:
-        return f"has {len(shape)} axes, over the limit of {limits.RANK}"
+        return Message("formats.too_many_axes", count=len(shape), limit=limits.RANK)
     if any(extent < 0 for extent in shape):
-        return f"has the impossible shape {show(tuple(shape))}"
+        return Message("formats.impossible_shape", shape=show(tuple(shape)))
     if math.prod(extent or 1 for extent in shape) > limits.ELEMENTS:
-        return f"has shape {show(tuple(shape))}, over the limit of {limits.ELEMENTS:,} elements"
+        return Message("formats.too_many_elements", shape=show(tuple(shape)), limit=limits.ELEMENTS)
     return None
 
 
@@ -107,11 +108,11 @@ def form_of(
 ) -> Form | Unreadable:
     """The reason of an Unreadable continues a sentence about the tensor."""
     if dtype is None:
-        return Unreadable("has a dtype number that no known release of CANN writes.")
+        return Unreadable(Message("formats.unknown_dtype_number"))
     if dtype.kind == "opaque":
-        return Unreadable(f"is of type {dtype.name}, which opdiff cannot read as numbers.", False)
+        return Unreadable(Message("formats.opaque_dtype", dtype=dtype.name), False)
     if fault := shape_fault(shape):
-        return Unreadable(f"{fault}. The file looks corrupt. {COPY_AGAIN}")
+        return Unreadable(Message("formats.bad_shape", fault=fault))
     # Writers leave the original shape empty where they lack it, and negative where it is dynamic.
     known = tuple(origin_shape) if origin_shape and not shape_fault(origin_shape) else None
     return Form(dtype, tuple(shape), layout, known, dtype.nbytes(math.prod(shape)))
@@ -135,14 +136,20 @@ def place(
     if dtype is UNDEFINED:
         shape, layout, origin_shape, nbytes = (size,), "ND", None, size
     if nbytes and not size:
-        return unreadable(source.path, label, "was dumped without its values.", False)
+        return unreadable(source.path, label, Message("formats.no_values"), False)
     if nbytes and (nbytes > size or offset + nbytes > source.size):
         held = max(0, min(size, source.size - offset))
         return unreadable(
             source.path,
             label,
-            f"holds {held:,} bytes, but {dtype} {show(shape)} needs {nbytes:,}. "
-            f"The file looks {'corrupt' if nbytes > size else 'truncated'}. {COPY_AGAIN}",
+            Message(
+                "formats.too_few_bytes",
+                held=held,
+                dtype=dtype,
+                shape=show(shape),
+                needed=nbytes,
+                state=Message("formats.corrupt") if nbytes > size else Message("formats.truncated"),
+            ),
         )
     start = offset if nbytes else 0
     return Tensor(
@@ -159,5 +166,14 @@ def place(
     )
 
 
-def unreadable(path: str, label: tuple[str, int], cause: str, damaged: bool = True) -> Unreadable:
-    return Unreadable(f"{os.path.basename(path)}: {label[0]} {label[1]} {cause}", damaged)
+def unreadable(
+    path: str, label: tuple[str, int], cause: str, is_damaged: bool = True
+) -> Unreadable:
+    file, (role, slot) = os.path.basename(path), label
+    reason = Message("formats.about_tensor", file=file, role=role, slot=slot, cause=cause)
+    return Unreadable(reason, is_damaged)
+
+
+def damaged(file: str, cause: object) -> Message:
+    """`cause` is a clause, or an error that holds one."""
+    return Message("formats.damaged", file=file, cause=cause)

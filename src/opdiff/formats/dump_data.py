@@ -10,6 +10,7 @@ from opdiff.core.dtypes import BY_DUMP_NUMBER, UNDEFINED
 from opdiff.core.errors import DamagedFile
 from opdiff.core.graph import Port
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats import messages
 from opdiff.formats.dump import Form, Source, form_of, layout_named, place, shape_fault
@@ -42,12 +43,12 @@ def parse(encoded: bytes) -> Any:
     try:
         header = _READING["DumpData"].FromString(encoded)
     except DecodeError as error:
-        raise DamagedFile("it is truncated or corrupt: its header cannot be decoded") from error
+        raise DamagedFile(Message("formats.bad_header")) from error
     if len(encoded) > limits.HEADER_ENTRIES:  # or there is no room for so many
         fields = (header.input, header.output, header.buffer, header.space, header.attr)
         if (count := sum(map(len, fields))) > limits.HEADER_ENTRIES:
             raise DamagedFile(
-                f"it lists {count:,} tensors, over the limit of {limits.HEADER_ENTRIES:,}"
+                Message("formats.too_many_tensors", count=count, limit=limits.HEADER_ENTRIES)
             )
     return header
 
@@ -61,14 +62,14 @@ def _form(data_type: int, layout: int, shape: bytes, origin_shape: bytes) -> For
     try:
         dims, origin_dims = (_READING["Shape"].FromString(s).dim for s in (shape, origin_shape))
     except DecodeError as error:
-        raise DamagedFile("it is corrupt: a shape in its header cannot be decoded") from error
+        raise DamagedFile(Message("formats.bad_header_shape")) from error
     return form_of(BY_DUMP_NUMBER.get(data_type), dims, layout_named(layout), origin_dims)
 
 
 def reshape(entry: Any, shape: Shape) -> None:
     """Give an entry the shape of a part of it, to which its original shape does not apply."""
     if fault := shape_fault(shape):
-        raise DamagedFile(f"it is corrupt: a slice {fault}")
+        raise DamagedFile(Message("formats.bad_slice", fault=fault))
     if (encoded := _READING["Shape"](dim=shape).SerializeToString()) != entry.shape:
         entry.shape, entry.original_shape = encoded, b""
 

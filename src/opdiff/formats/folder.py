@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from opdiff.core.errors import DamagedFile, OpdiffError
 from opdiff.core.files import PathLike
+from opdiff.core.messages import Message
 from opdiff.core.run import OpRecord, Run, mangle
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats import device_ops, names, tree
@@ -14,13 +15,7 @@ from opdiff.formats.containers import read_dump
 from opdiff.formats.names import FileName, Kind, Listed
 
 # Where a folder mixes kinds, that with the most operators is the run. Ties go to the first.
-_KINDS: dict[Kind, str] = {
-    "device": "device dumps",
-    "mindspore": "MindSpore arrays",
-    "simulator": ".dump files",
-    "quant": ".quant files",
-    "reference": "reference arrays",
-}
+_KINDS: tuple[Kind, ...] = ("device", "mindspore", "simulator", "quant", "reference")
 _BY_TIME = attrgetter("timestamp")
 
 
@@ -51,16 +46,16 @@ def list_files(folder: str, files: Iterable[str]) -> tuple[list[Listed], list[Op
             listed.append(Listed(name.timestamp, prefix + file, name))
         else:
             strays.append(file)
-    cause = f"{names.MAPPING} beside it does not give its real name. Copy that file, unedited."
+    cause: str = Message("formats.name_not_mapped", mapping=names.MAPPING)
     try:
         mapping = names.read_mapping(folder)
     except OpdiffError as error:
-        mapping, cause = {}, str(error)
+        mapping, cause = {}, error.message
     for file in sorted(strays):
         if name := names.parse(mapping.get(file, "")):
             listed.append(Listed(name.timestamp, prefix + file, name))
         elif names.looks_hashed(file) and not mapping.get(file, "").endswith(".csv"):
-            damage = f"{file}: its name is a hash, but {cause}"
+            damage = Message("formats.hashed_name", file=file, cause=cause)
             lost.append(OpRecord(file, "", prefix + file, 0, {}, {}, damage=damage))
     return sorted(listed), lost
 
@@ -72,13 +67,18 @@ def read_folder(folder: str, files: Sequence[str], merge_slices: bool) -> Run:
     kind = kinds[0]
     if len(kinds) > 1:
         kind = max(kinds, key=lambda k: len({f.name.op for f in listed if f.name.kind == k}))
-    notes = [
-        f"{folder} also holds {_KINDS[other]} ({counts[other]}), which were left out."
+    notes: list[str] = [
+        Message(
+            "formats.left_out",
+            folder=folder,
+            kind=Message(f"file_kind.{other}"),
+            count=counts[other],
+        )
         for other in kinds
         if other != kind
     ]
     if counts["overflow"]:
-        notes.append(f"{folder} holds overflow records. `opdiff overflow` decodes them.")
+        notes.append(Message("formats.overflow_records", folder=folder))
     chosen = [file for file in listed if file.name.kind == kind]
     return run_of(folder, kind, [*lost, *read_ops(kind, chosen, merge_slices)], tuple(notes))
 
@@ -107,9 +107,11 @@ def _array_ops(files: list[Listed]) -> Iterable[OpRecord]:
     slots: dict[str, tuple[dict[int, Tensor | Unreadable], ...]] = {}
     for (op, is_input, slot), (path, name) in sorted(newest.items(), key=lambda item: item[0][2]):
         try:
-            tensor = read_dump(path).outputs.get(0) or Unreadable(f"{path}: holds no output.")
+            tensor = read_dump(path).outputs.get(0) or Unreadable(
+                Message("formats.no_output", path=path)
+            )
         except DamagedFile as error:
-            tensor = Unreadable(str(error))
+            tensor = Unreadable(error.message)
         if name.layout != "ND" and isinstance(tensor, Tensor):
             tensor = tensor._replace(layout=name.layout)
         if op not in ops:

@@ -10,8 +10,9 @@ from typing import Any, TextIO
 
 from opdiff.core import limits
 from opdiff.core.errors import DamagedFile
+from opdiff.core.messages import Message
 from opdiff.formats import model_def
-from opdiff.formats.model_def import Message, NotAGraph, Section
+from opdiff.formats.model_def import Fields, NotAGraph, Section
 
 _CHUNK = 1 << 21
 _BLOCK_REMEMBERED = 1 << 13
@@ -45,10 +46,10 @@ def read(path: str) -> tuple[str, list[Section]]:
         with open(path, encoding="utf-8-sig") as file:
             model = _parse(_chunks(file))
     except UnicodeDecodeError as error:
-        raise NotAGraph("it is neither UTF-8 text nor a compiled model") from error
+        raise NotAGraph(Message("graph_files.not_text")) from error
     graphs = model.get("graph")
     if not graphs:
-        raise NotAGraph("it has no graph")
+        raise NotAGraph(Message("graph_files.no_graph"))
     return str(model.get("name", "")), [(str(g.get("name", "")), g.get("op", [])) for g in graphs]
 
 
@@ -64,12 +65,12 @@ def _chunks(file: TextIO) -> Iterator[str]:
     yield "\n"
 
 
-def _parse(chunks: Iterator[str]) -> Message:
-    message: Message = {}
+def _parse(chunks: Iterator[str]) -> Fields:
+    message: Fields = {}
     parent = ""  # the name of the block being read
     # For each open block: its container, its container's name, and its text if that was guessed.
-    stack: list[tuple[Message, str, str | None, int]] = []
-    known: dict[str, Message] = {}
+    stack: list[tuple[Fields, str, str | None, int]] = []
+    known: dict[str, Fields] = {}
     text, at, passed, lines = "", 0, 0, 1
     value: Any
     for chunk in chunks:
@@ -94,7 +95,7 @@ def _parse(chunks: Iterator[str]) -> Message:
                     stack.append((message, parent, block, passed + end))
                     message, parent = {}, name
                     if len(stack) > limits.NESTING:
-                        raise DamagedFile(f"it nests deeper than the limit of {limits.NESTING}")
+                        raise DamagedFile(Message("graph_files.too_deep", limit=limits.NESTING))
                     continue
             elif closes:
                 if not stack:
@@ -123,12 +124,14 @@ def _parse(chunks: Iterator[str]) -> Message:
             break
     if rest := text[at:].lstrip():
         error = _syntax_error(text, len(text) - len(rest), lines)
-        raise error if stack or message else NotAGraph(str(error))
+        raise error if stack or message else NotAGraph(error.message)
     if stack:
-        raise DamagedFile(f"it is truncated: it ends inside a block named {parent}")
+        raise DamagedFile(Message("graph_files.block_cut", block=parent))
     return message
 
 
 def _syntax_error(text: str, at: int, lines_before: int) -> DamagedFile:
     line = lines_before + text.count("\n", 0, at)
-    return DamagedFile(f"line {line} is not protobuf text: {text[at : at + 40].splitlines()[0]!r}")
+    return DamagedFile(
+        Message("graph_files.not_protobuf", line=line, text=text[at : at + 40].splitlines()[0])
+    )

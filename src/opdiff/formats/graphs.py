@@ -9,6 +9,7 @@ from pathlib import Path
 from opdiff.core.errors import DamagedFile, OpdiffError
 from opdiff.core.files import PathLike, publish
 from opdiff.core.graph import Graph, Op, Port
+from opdiff.core.messages import Message
 from opdiff.core.run import Run
 from opdiff.formats import model_def, slices, tree
 from opdiff.formats.model_def import NotAGraph, Section
@@ -17,7 +18,6 @@ from opdiff.formats.model_def import NotAGraph, Section
 _READERS = {"om": rb"IMOD|PICO", "atc_json": rb"(\xef\xbb\xbf)?\s*[{\[]", "ge_text": rb""}
 _GRAPH_NAME = re.compile(r"[^.].*\.(json|om)|ge_proto_.*\.txt", re.IGNORECASE)
 _STRAYS = 4  # the runtime dumps a few operators of its own
-_ADVICE = "A graph is the JSON of `atc --mode=1`, a ge_proto_*_Build.txt file or an .om file."
 
 
 def read_graph(path: PathLike, run: Run | None = None, merge_slices: bool = True) -> Graph:
@@ -34,8 +34,13 @@ def _check_fit(graph: Graph, run: Run) -> None:
     dumped, found = sum(not op.damage for op in run.ops), _dumped([*graph.ops.values()], run)
     if dumped - found > max(found, _STRAYS):
         raise OpdiffError(
-            f"{graph.path}: holds only {found} of the {dumped} operators dumped in {run.path}. "
-            "Give the graph of the same compilation as the dumps, or none."
+            Message(
+                "graph_files.other_compilation",
+                graph=graph.path,
+                found=found,
+                dumped=dumped,
+                run=run.path,
+            )
         )
 
 
@@ -48,11 +53,14 @@ def _read_file(path: str, run: Run | None, merge_slices: bool) -> Graph:
             model_def.check_size(os.path.getsize(path))
         name, sections = import_module(f"opdiff.formats.{module}").read(path)
         if not any(ops for _, ops in sections):
-            raise NotAGraph("it holds no operators")
+            raise NotAGraph(Message("graph_files.no_operators"))
     except OSError as error:
-        raise OpdiffError(f"{path}: cannot be read: {error.strerror}. Check the path.") from error
+        raise OpdiffError(Message("formats.bad_path", path=path, cause=error.strerror)) from error
     except DamagedFile as error:
-        raise type(error)(f"{path}: {error}. {_ADVICE}") from error
+        advice = Message("graph_files.kinds")
+        raise type(error)(
+            Message("graph_files.unusable", path=path, cause=error, advice=advice)
+        ) from error
     if merge_slices:
         sections = [(graph, _without_slices(ops)) for graph, ops in sections]
     graph_names = tuple(graph for graph, _ in sections)
@@ -145,14 +153,13 @@ def _pick(folder: str, run: Run | None, merge_slices: bool) -> Graph:
             continue
         if candidates is finals and any(_outline(graph) != _outline(best[0]) for graph in best):
             choices = tree.choices([graph.path for graph in best])
-            raise OpdiffError(f"{folder}: several of its graphs fit. Give one of them:{choices}")
+            raise OpdiffError(Message("graph_files.several_fit", folder=folder, choices=choices))
         return best[-1]
     if run and paths:
-        raise OpdiffError(
-            f"{folder}: none of its graphs holds the operators dumped in {run.path}. "
-            "Give the graph of the same compilation as the dumps."
-        )
-    raise OpdiffError(f"{folder}: holds no graph. {_ADVICE}")
+        raise OpdiffError(Message("graph_files.none_fits", folder=folder, run=run.path))
+    raise OpdiffError(
+        Message("graph_files.empty_folder", folder=folder, advice=Message("graph_files.kinds"))
+    )
 
 
 def _best(paths: list[str], run: Run | None, merge_slices: bool) -> list[Graph]:

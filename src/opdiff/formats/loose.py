@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from opdiff.core.errors import DamagedFile
+from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats.containers import read_dump
 
@@ -10,7 +11,7 @@ from opdiff.formats.containers import read_dump
 def stray(folder: Path, file: str) -> Unreadable | None:
     """An index may come from a stranger, so it can name only files in its own folder."""
     if any(character in file for character in "/\\\0") or Path(file).name != file:
-        return Unreadable(f"{folder}: {file!r} is not the name of a file in this folder.")
+        return Unreadable(Message("formats.not_in_folder", folder=folder, file=file))
     return None
 
 
@@ -20,7 +21,9 @@ def read_npy(folder: Path, file: str) -> Tensor | Unreadable:
     try:
         dump = read_dump(str(folder / file))
     except DamagedFile as error:
-        return Unreadable(str(error))
+        return Unreadable(error.message)
     return (
-        dump.outputs[0] if dump.container == "npy" else Unreadable(f"{file}: is not a .npy file.")
+        dump.outputs[0]
+        if dump.container == "npy"
+        else Unreadable(Message("formats.not_npy", file=file))
     )

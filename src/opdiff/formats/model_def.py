@@ -10,8 +10,9 @@ from opdiff.core.dtypes import BY_GE_NAME
 from opdiff.core.errors import DamagedFile
 from opdiff.core.graph import Op, Port, TensorInfo
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
 
-Message = dict[str, Any]
+Fields = dict[str, Any]
 Section = tuple[str, list[Op]]  # a graph or subgraph: its name and operators
 
 ORIGINALS = "_datadump_original_op_names"
@@ -23,7 +24,7 @@ ORIGIN_SLOT = "_datadump_origin_output_index"
 ORIGIN_LAYOUT = "_datadump_origin_format"
 
 _OP_KEYS = frozenset({ORIGINALS, ORIGINAL_TYPES, IS_MULTIOP, L1_GROUP})
-_EMPTY: Message = {}
+_EMPTY: Fields = {}
 _ESCAPE = re.compile(rb"\\([0-7]{1,3}|x[0-9a-fA-F]{1,2}|.)", re.DOTALL)
 _CONTROLS = dict(zip(b"abfnrtv", b"\a\b\f\n\r\t\v", strict=True))
 
@@ -34,13 +35,13 @@ class NotAGraph(DamagedFile):
 
 def check_size(size: int) -> None:
     if size > limits.GRAPH_BYTES:
-        raise DamagedFile(f"its {size:,} bytes are over the limit of {limits.GRAPH_BYTES:,}")
+        raise DamagedFile(Message("graph_files.too_large", size=size, limit=limits.GRAPH_BYTES))
 
 
 class Attributes(Mapping[str, Any]):
     """An operator's attributes, decoded on first use. Those of GE itself begin with `_`."""
 
-    def __init__(self, entries: list[Message]) -> None:
+    def __init__(self, entries: list[Fields]) -> None:
         self._entries = entries
 
     @cached_property
@@ -61,16 +62,20 @@ class Attributes(Mapping[str, Any]):
         return repr(self._values)
 
 
-def read_op(message: Message) -> Op:
+def read_op(message: Fields) -> Op:
     try:
         return _op(message)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         name = message.get("name") if isinstance(message, dict) else None
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise DamagedFile(f"operator {name or 'without a name'} is malformed: {cause}") from error
+        cause = Message("graph_files.lacks", key=error) if isinstance(error, KeyError) else error
+        raise DamagedFile(
+            Message(
+                "graph_files.malformed", name=name or Message("graph_files.nameless"), cause=cause
+            )
+        ) from error
 
 
-def _op(message: Message) -> Op:
+def _op(message: Fields) -> Op:
     entries = message.get("attr") or []
     originals = l1_group = None
     original_types: tuple[str, ...] = ()
@@ -97,7 +102,7 @@ def _op(message: Message) -> Op:
             if slot == "-1":
                 continue
             if not (producer and slot.isdigit()):
-                raise ValueError(f"its input {edge!r} is not of the form producer:index")
+                raise ValueError(Message("graph_files.bad_edge", edge=edge))
             ports.append(Port(producer, int(slot)))
             connected.append(position)
         position += 1
@@ -124,7 +129,7 @@ def _op(message: Message) -> Op:
     )
 
 
-def _info(desc: Message | None, slot: int = 0) -> TensorInfo:
+def _info(desc: Fields | None, slot: int = 0) -> TensorInfo:
     if not desc:
         return TensorInfo()
     name = stated_layout = origin_layout = origin_shape = None
@@ -157,7 +162,7 @@ def _info(desc: Message | None, slot: int = 0) -> TensorInfo:
 @lru_cache(maxsize=4096)
 def _shape(*dims: Any) -> Shape:
     if len(dims) > limits.RANK:
-        raise ValueError(f"a tensor has {len(dims)} axes, over the limit of {limits.RANK}")
+        raise ValueError(Message("graph_files.too_many_axes", count=len(dims), limit=limits.RANK))
     return tuple(map(int, dims))
 
 
@@ -167,16 +172,16 @@ def _layout(name: str | None) -> str | None:
     return None if name in ("", "RESERVED") else name
 
 
-def _names(value: Message) -> tuple[str, ...]:
+def _names(value: Fields) -> tuple[str, ...]:
     listed = (value.get("list") or _EMPTY).get("s") or []
     if not isinstance(listed, list):
-        raise TypeError(f"{listed!r} is not a list")
+        raise TypeError(Message("graph_files.not_a_list", value=f"{listed!r:.50}"))
     return tuple([_text(name) for name in listed if name])
 
 
 def _text(value: Any) -> str:
     if not isinstance(value, str):
-        raise TypeError(f"{value!r:.50} is not text")
+        raise TypeError(Message("graph_files.not_a_string", value=f"{value!r:.50}"))
     return value
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from opdiff.core.dtypes import BY_NAME
 from opdiff.core.errors import DamagedFile, OpdiffError
 from opdiff.core.files import read_text
+from opdiff.core.messages import Message
 from opdiff.core.run import OpRecord, Run, Slots
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats.documents import checked
@@ -15,6 +16,7 @@ from opdiff.formats.dump import shape_fault
 from opdiff.formats.loose import read_npy, stray
 
 _INDEX, _TENSORS = "dump.json", "dump_tensor_data"
+_A_SHAPE, _AN_EXTENT = Message("msprobe.a_shape"), Message("msprobe.an_extent")
 _INPUT_KEYS = ("input", "input_args", "input_kwargs", "parameters")
 
 
@@ -28,18 +30,13 @@ def read_run(folder: Path) -> Run:
     text = read_text(path)
     try:
         # Not orjson: the statistics beside each tensor can be NaN or Infinity.
-        document = checked(json.loads(text), dict, "the file")
+        document = checked(json.loads(text), dict, Message("msprobe.the_file"))
         calls = checked(document.get("data"), dict, "data").items()
         records = [_record(folder, place, *call) for place, call in enumerate(calls)]
     except (ValueError, RecursionError, DamagedFile) as error:
-        raise DamagedFile(
-            f"{path}: is truncated or not msprobe's ({error}). Copy it again after the step ends."
-        ) from error
+        raise DamagedFile(Message("msprobe.damaged", path=path, error=error)) from error
     if document.get("task") == "statistics" and not (folder / _TENSORS).is_dir():
-        raise OpdiffError(
-            f'{path}: holds statistics, not tensors. Dump again with "task": "tensor" '
-            "in msprobe's config.json."
-        )
+        raise OpdiffError(Message("msprobe.statistics", path=path))
     return Run(str(folder), [op for op in records if op.inputs or op.outputs], is_device=False)
 
 
@@ -79,15 +76,17 @@ def _leaves(value: object) -> Iterator[object]:
 def _tensor(folder: Path, entry: dict[str, Any]) -> Tensor | Unreadable:
     file = entry.get("data_name")
     if not isinstance(file, str) or not file.endswith((".pt", ".npy")):
-        return Unreadable("msprobe did not save this tensor.", damaged=False)
+        return Unreadable(Message("msprobe.not_saved"), damaged=False)
     if file.endswith(".npy"):
         return read_npy(folder, file)
     dtype = BY_NAME.get(str(entry.get("dtype")).removeprefix("torch."))
     if dtype is None or dtype.bits < 8 or dtype.kind == "opaque":
-        return Unreadable(f"{file}: opdiff cannot read {entry.get('dtype')}.", damaged=False)
-    shape = tuple(checked(n, int, "an extent") for n in checked(entry["shape"], list, "a shape"))
+        return Unreadable(
+            Message("msprobe.unknown_dtype", file=file, dtype=entry.get("dtype")), damaged=False
+        )
+    shape = tuple(checked(n, int, _AN_EXTENT) for n in checked(entry["shape"], list, _A_SHAPE))
     if fault := shape_fault(shape):
-        return Unreadable(f"{file}: {fault}. {_INDEX} looks corrupt.")
+        return Unreadable(Message("msprobe.bad_shape", file=file, fault=fault, index=_INDEX))
     from opdiff.formats.torch_file import read_tensor  # zipfile is slow to import
 
     return stray(folder, file) or read_tensor(str(folder / file), dtype, shape)

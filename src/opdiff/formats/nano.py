@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from opdiff.core.dtypes import BY_GE_NUMBER
 from opdiff.core.errors import DamagedFile
 from opdiff.core.graph import Port
+from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats.dump import Dump, Source, form_of, layout_named, place
 
@@ -29,11 +30,9 @@ def read(source: Source) -> Dump:
                 parts[role][slot] = _tensor(source, (role, slot), record, fields, offset)
                 offset += record[-1]
     except (struct.error, UnicodeDecodeError) as error:
-        raise DamagedFile("it is corrupt: its nano header cannot be decoded") from error
+        raise DamagedFile(Message("formats.bad_nano_header")) from error
     if offset < source.size:
-        raise DamagedFile(
-            f"it is corrupt: its header accounts for {offset:,} of its {source.size:,} bytes"
-        )
+        raise DamagedFile(Message("formats.nano_size", counted=offset, size=source.size))
     return Dump("nano", parts["input"], parts["output"])
 
 

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
+from opdiff.core.messages import Message
+
 _SHOWN = 5
 
 
-def some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _SHOWN} more" if names[_SHOWN:] else ""
-    return ", ".join(names[:_SHOWN]) + more
+def some(names: Sequence[str], shown: int = _SHOWN) -> Message:
+    if names[shown:]:
+        return Message("core.some", names=names[:shown], count=len(names) - shown)
+    return Message("core.names", names=names)
 
 
 def about_random(operators: Sequence[str]) -> list[str]:
     if not operators:
         return []
-    return [
-        f"Random operators ran: {some(operators)}. Two runs draw different numbers, so comparing "
-        "anything after them is meaningless. Remove them or turn them off on both sides."
-    ]
+    return [Message("formats.random_operators", ops=some(operators))]

@@ -7,6 +7,7 @@ import numpy as np
 
 from opdiff.core.dtypes import BFLOAT16, BY_NAME, DTYPES
 from opdiff.core.errors import DamagedFile
+from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats.dump import Dump, Form, Source, form_of, place
 
@@ -34,26 +35,26 @@ def read(source: Source) -> Dump:
 def _parse(header: bytes) -> tuple[Form | Unreadable, bool, bool]:
     descr, order, shape = _DESCR.search(header), _ORDER.search(header), _SHAPE.search(header)
     if not (descr and order and shape):
-        raise DamagedFile("it is corrupt: its .npy header lacks a dtype, an order or a shape")
+        raise DamagedFile(Message("formats.bad_npy_header"))
     byte_order, code = descr.groups(b"")
     # ml_dtypes saves bfloat16 as '<V2'. Two bytes of no type are '|V2'.
     dtype = BFLOAT16 if (byte_order, code) == (b"<", b"V2") else _DTYPES.get(code)
     if dtype is None:
-        kind = _OTHER_KINDS.get(code[:1])
-        cause = kind or f"values of the unknown dtype {code.decode('ascii', 'replace')!r}"
-        advice = "" if kind else " Save it as float32."
-        return Unreadable(f"holds {cause}.{advice}", damaged=not kind), False, False
+        if kind := _OTHER_KINDS.get(code[:1]):
+            return Unreadable(Message(f"npy_kind.{kind}"), damaged=False), False, False
+        name = code.decode("ascii", "replace")
+        return Unreadable(Message("formats.unknown_npy_dtype", dtype=name)), False, False
     dims = [int(extent) for extent in re.findall(rb"\d+", shape[1])]
     big_endian = byte_order == b">" and dtype.bits > 8
     return form_of(dtype, dims, "ND"), big_endian, order[1] == b"True" and len(dims) > 1
 
 
 _OTHER_KINDS = {
-    b"": "records, not numbers",
-    b"O": "pickled Python objects, which opdiff never loads",
-    b"S": "strings, not numbers",
-    b"U": "strings, not numbers",
-    b"M": "dates, not numbers",
-    b"m": "durations, not numbers",
-    b"V": "raw bytes of a type that the file does not name",
+    b"": "records",
+    b"O": "objects",
+    b"S": "strings",
+    b"U": "strings",
+    b"M": "dates",
+    b"m": "durations",
+    b"V": "bytes",
 }

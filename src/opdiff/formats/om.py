@@ -10,8 +10,9 @@ from google.protobuf.message import DecodeError
 
 from opdiff.core.dtypes import BY_DUMP_NUMBER
 from opdiff.core.errors import DamagedFile
+from opdiff.core.messages import Message
 from opdiff.formats import messages, model_def
-from opdiff.formats.model_def import Message, Section
+from opdiff.formats.model_def import Fields, Section
 
 # Attributes stay bytes until first seen, since most repeat. proto2 tells a zero from no value.
 _MESSAGES = messages.build(
@@ -50,37 +51,34 @@ def read(path: str) -> tuple[str, list[Section]]:
             for graph in model.graph
         ]
     except (struct.error, DecodeError, IndexError, TypeError) as error:
-        raise DamagedFile("it is truncated or corrupt") from error
+        raise DamagedFile(Message("graph_files.corrupt")) from error
     return str(model.name), sections
 
 
 def _graph_partition(file: BinaryIO) -> bytes:
     head = file.read(_HEADER.size)
     if head.startswith(b"PICO"):
-        raise DamagedFile(
-            "it is a Hi3403 model, which does not say where its operators came from. "
-            "Make its JSON with `atc --mode=1 --om=MODEL.om --json=graph.json`"
-        )
+        raise DamagedFile(Message("graph_files.hi3403"))
     _, length, is_encrypted, model_type = _HEADER.unpack(head)
     if is_encrypted:
-        raise DamagedFile("it is encrypted")
+        raise DamagedFile(Message("graph_files.encrypted"))
     if model_type == _FLOW_MODEL:
-        raise DamagedFile("it is a flow model, which holds other models and no graph of its own")
+        raise DamagedFile(Message("graph_files.flow_model"))
     counter, row = _NARROW if length else _WIDE
     (count,) = counter.unpack(file.read(counter.size))
     if count > _MAX_PARTITIONS:
-        raise DamagedFile(f"it is corrupt: it claims {count:,} partitions")
+        raise DamagedFile(Message("graph_files.too_many_partitions", count=count))
     for kind, offset, size in [row.unpack(file.read(row.size)) for _ in range(count)]:
         if kind == 0:
             if file.tell() + offset + size > os.fstat(file.fileno()).st_size:
-                raise DamagedFile("it is truncated: it ends within its graph")
+                raise DamagedFile(Message("graph_files.graph_cut"))
             model_def.check_size(size)
             file.seek(offset, os.SEEK_CUR)
             return file.read(size)
-    raise DamagedFile("it has no graph partition")
+    raise DamagedFile(Message("graph_files.no_partition"))
 
 
-def _op(encoded: bytes, entry: Callable[[bytes], Message]) -> Message:
+def _op(encoded: bytes, entry: Callable[[bytes], Fields]) -> Fields:
     op = _plain(_MESSAGES["Op"].FromString(encoded))
     descs = [*op.get("input_desc", ()), *op.get("output_desc", ())]
     for holder in (op, *descs):
@@ -91,7 +89,7 @@ def _op(encoded: bytes, entry: Callable[[bytes], Message]) -> Message:
     return op
 
 
-def _entry_reader(model: Any) -> Callable[[bytes], Message]:
+def _entry_reader(model: Any) -> Callable[[bytes], Fields]:
     """Decodes one attribute. A compressed model replaces keys and strings by their numbers."""
     tables = {e.key: e.value.list for e in map(_MESSAGES["Entry"].FromString, model.attr)}
     absent = _MESSAGES["List"]()
@@ -100,7 +98,7 @@ def _entry_reader(model: Any) -> Callable[[bytes], Message]:
     are_strings = tables.get("attrs_use_string_value", absent).b
 
     @lru_cache(maxsize=1 << 14)
-    def read_entry(encoded: bytes) -> Message:
+    def read_entry(encoded: bytes) -> Fields:
         entry = _plain(_MESSAGES["Entry"].FromString(encoded))
         key, value = entry.get("key", ""), entry.get("value", {})
         listed = value.get("list", {})
@@ -124,7 +122,7 @@ def _decoded(text: bytes) -> str:
     return text.decode("utf-8", "replace")
 
 
-def _plain(message: Any) -> Message:
+def _plain(message: Any) -> Fields:
     plain = {}
     for field, value in message.ListFields():
         if field.message_type is None:

@@ -5,8 +5,9 @@ import struct
 from typing import Any, NamedTuple
 
 from opdiff.core.errors import DamagedFile
+from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor
-from opdiff.formats.dump import COPY_AGAIN
+from opdiff.formats.dump import damaged
 
 _MAGIC = b"ZZZZ"
 _OLD_BYTES = 2048
@@ -41,21 +42,19 @@ def read(tensor: Tensor) -> Record:
     try:
         return decode(bytes(payload))
     except DamagedFile as error:
-        raise DamagedFile(f"{os.path.basename(tensor.path)}: {error}. {COPY_AGAIN}") from error
+        raise DamagedFile(damaged(os.path.basename(tensor.path), error)) from error
 
 
 def decode(payload: bytes) -> Record:
     try:
         return _new(payload) if payload.startswith(_MAGIC) else _old(payload)
     except struct.error as error:
-        raise DamagedFile(f"its overflow record of {len(payload)} bytes is truncated") from error
+        raise DamagedFile(Message("formats.overflow_cut", size=len(payload))) from error
 
 
 def _old(payload: bytes) -> Record:
     if len(payload) != _OLD_BYTES:
-        raise DamagedFile(
-            f"its overflow record has neither a magic number nor {_OLD_BYTES:,} bytes"
-        )
+        raise DamagedFile(Message("formats.overflow_unknown_form", size=_OLD_BYTES))
     units = {
         unit: _fields(payload, task, (*_TASK, "pc_start", "para_base"))
         | _fields(payload, at, names)
@@ -67,7 +66,7 @@ def _old(payload: bytes) -> Record:
 def _new(payload: bytes) -> Record:
     magic, version, valid, number, reserved, length = struct.unpack_from("<6I", payload)
     if number >= len(_NEW_UNITS):
-        raise DamagedFile(f"its overflow record is of the unknown unit {number}")
+        raise DamagedFile(Message("formats.overflow_unknown_unit", unit=number))
     unit, names = _NEW_UNITS[number]
     data = _fields(payload, 24, (*_TASK, "context_id", *names))
     statuses = [data["status"]]

@@ -12,6 +12,7 @@ from opdiff.core import limits
 from opdiff.core.errors import DamagedFile, OpdiffError
 from opdiff.core.files import PathLike, check_size
 from opdiff.core.graph import Port
+from opdiff.core.messages import Message
 
 _TOKEN = re.compile(
     r"""(?P<skip>[\s,;\ufeff]+|\#[^\r\n]*)
@@ -83,8 +84,12 @@ class Network:
             for bottom in layer.bottoms:
                 if bottom.text not in writers:
                     raise OpdiffError(
-                        f"{self.path}: layer {layer.name} reads {bottom.text}, which no earlier "
-                        "layer writes. Give the complete deploy prototxt."
+                        Message(
+                            "prototxt.unwritten_blob",
+                            path=self.path,
+                            layer=layer.name,
+                            blob=bottom.text,
+                        )
                     )
             yield layer, [writers[bottom.text] for bottom in layer.bottoms]
             writers |= {top.text: Port(layer.name, slot) for slot, top in enumerate(layer.tops)}
@@ -95,12 +100,12 @@ def read_network(path: PathLike) -> Network:
         check_size(path, _FILE_BYTES)
         return parse_network(Path(path).read_bytes(), str(path))
     except OSError as error:
-        raise OpdiffError(f"{path}: cannot be read: {error.strerror}.") from error
+        raise OpdiffError(Message("core.unreadable", path=path, cause=error.strerror)) from error
 
 
 def parse_network(content: bytes, path: str) -> Network:
     if b"\0" in content:
-        raise DamagedFile(f"{path}: is not UTF-8 text. Give the .prototxt file, saved as UTF-8.")
+        raise DamagedFile(Message("prototxt.not_utf8", path=path))
     source = content.decode("utf-8", "surrogateescape")
     root = Field("", (0, len(source)), fields=_Parser(source, path).fields("", 0))
     layers = [
@@ -115,7 +120,7 @@ def parse_network(content: bytes, path: str) -> Network:
         if block.key in ("layer", "layers")
     ]
     if not any(layer.tops for layer in layers):
-        raise OpdiffError(f"{path}: holds no Caffe layers. Give the network's deploy prototxt.")
+        raise OpdiffError(Message("prototxt.no_layers", path=path))
     return Network(path, source, root, layers)
 
 
@@ -132,11 +137,15 @@ class _Parser:
 
     def fields(self, closer: str, depth: int) -> tuple[Field, ...]:
         if depth > limits.NESTING:
-            raise self._error(f"at most {limits.NESTING} levels of nesting")
+            raise self._error(Message("prototxt.less_nesting", limit=limits.NESTING))
         found = []
         while self._token != closer:
             if self._kind != "word":
-                raise self._error(f"a field name or {closer}" if closer else "a field name")
+                raise self._error(
+                    Message("prototxt.field_or_closer", closer=closer)
+                    if closer
+                    else Message("prototxt.field")
+                )
             key, start = self._token, self._span[0]
             self._advance()
             has_colon = self._skip(":")
@@ -146,13 +155,13 @@ class _Parser:
             elif has_colon or self._token in _CLOSERS:
                 found.append(self._value(key, start, depth))
             else:
-                raise self._error(f": or {{ after {key[:40]}")
+                raise self._error(Message("prototxt.colon_or_brace", key=key[:40]))
         return tuple(found)
 
     def _value(self, key: str, key_start: int, depth: int) -> Field:
         kind, token, (start, end) = self._kind, self._token, self._span
         if kind not in ("word", "text") and token not in _CLOSERS:
-            raise self._error(f"a value for {key[:40]}")
+            raise self._error(Message("prototxt.value", key=key[:40]))
         self._advance()
         if kind == "word":
             return Field(key, (start, end), token)
@@ -181,10 +190,11 @@ class _Parser:
 
     def _error(self, expected: str) -> DamagedFile:
         line = self._source.count("\n", 0, self._span[0]) + 1
-        found = self._token[:40] or "the end of the file"
+        found = self._token[:40] or Message("prototxt.end")
         return DamagedFile(
-            f"{self._path}, line {line}: expected {expected}, found {found}. "
-            "Mend the line, or copy the prototxt again."
+            Message(
+                "prototxt.unexpected", path=self._path, line=line, expected=expected, found=found
+            )
         )
 
 

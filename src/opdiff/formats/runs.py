@@ -7,6 +7,7 @@ from types import ModuleType
 
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike
+from opdiff.core.messages import Message
 from opdiff.core.run import OpRecord, Run
 from opdiff.formats import containers, device_ops, names, tree
 from opdiff.formats import folder as plain
@@ -25,7 +26,7 @@ def read_run(path: PathLike, merge_slices: bool = True) -> Run:
     path = os.fspath(path)
     if os.path.isfile(path):
         if advice := containers.other_file(path):
-            raise OpdiffError(f"{path}: {advice}")
+            raise OpdiffError(advice)
         return _read_single(path)
     files, folders = tree.list_folder(path)
     if kind := _indexed_kind(path, files + folders):
@@ -60,7 +61,7 @@ def _indexed_kind(path: str, entries: list[str]) -> ModuleType | None:
 def read_file(path: PathLike) -> OpRecord:
     """One dump or .npy file of any name."""
     if not os.path.isfile(path):
-        raise OpdiffError(f"{path}: is not a file. Give the path of one dump or .npy file.")
+        raise OpdiffError(Message("formats.not_a_file", path=path))
     return _read_single(os.fspath(path)).ops[0]
 
 
@@ -82,12 +83,13 @@ def _read_single(path: str) -> Run:
 def _read_below(root: str, files: list[str], merge_slices: bool) -> Run:
     runs = find_runs(root)
     if len(runs) > 1:
-        raise OpdiffError(f"{root}: holds {len(runs)} runs. Give one of them:{tree.choices(runs)}")
+        raise OpdiffError(
+            Message(
+                "formats.several_runs", folder=root, count=len(runs), choices=tree.choices(runs)
+            )
+        )
     if runs:
         return read_run(runs[0], merge_slices)
     if arrays := [name for name in files if name.lower().endswith(".npy") and name[0] != "."]:
         return plain.read_loose(root, sorted(arrays, key=tree.numeric_order))
-    raise OpdiffError(
-        f"{root}: holds no dumps, nor does any folder below it. Device dumps are named like "
-        "Conv2D.conv1.3.0.1696726138761095, and references like conv1.0.1696726138761095.npy."
-    )
+    raise OpdiffError(Message("formats.no_dumps", folder=root))

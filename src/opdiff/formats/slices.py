@@ -12,6 +12,7 @@ import numpy as np
 
 from opdiff.core.errors import DamagedFile
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
 from opdiff.core.run import OpRecord
 from opdiff.core.tensor import Tensor, Unreadable
 
@@ -58,7 +59,7 @@ def parse(text: str) -> Slicing:
             _boxes(info.get("output_tensor_slice")),
         )
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise DamagedFile(f"it is corrupt: its attribute {ATTRIBUTE} is malformed") from error
+        raise DamagedFile(Message("formats.bad_attribute", attribute=ATTRIBUTE)) from error
 
 
 def _boxes(threads: Any) -> list[list[Box]]:
@@ -80,21 +81,19 @@ def merge(pieces: dict[int, OpRecord], slicing: Slicing | None, is_ragged: bool)
     file = os.path.basename(newest.path)
     fault = None
     if not slicing:
-        fault = Unreadable(f"{file}: does not say how its slices join. -ffts keeps them apart.")
+        fault = Unreadable(Message("formats.slices_unjoined", file=file))
     elif is_ragged or len(ordered) != (slicing.expected or len(ordered)):
-        fault = Unreadable(
-            f"{file}: its operator ran in {slicing.expected} slices, but the folder does not hold "
-            "one file of each for every step. Copy the whole dump again."
-        )
+        fault = Unreadable(Message("formats.slices_missing", file=file, count=slicing.expected))
     outputs: dict[int, Tensor | Unreadable] = {}
     for slot in sorted({slot for op in ordered for slot in op.outputs}):
         parts = [
-            op.outputs.get(slot) or Unreadable(f"{op.path}: lacks an output.") for op in ordered
+            op.outputs.get(slot) or Unreadable(Message("formats.slice_lacks_output", path=op.path))
+            for op in ordered
         ]
         fault_here = fault or next((part for part in parts if isinstance(part, Unreadable)), None)
         tensors = [part for part in parts if isinstance(part, Tensor)]
         outputs[slot] = fault_here or _joined(tensors, slicing, slot)
-    apart = Unreadable(f"{file}: the inputs of slices overlap, so they are not joined.", False)
+    apart = Unreadable(Message("formats.slices_overlap", file=file), False)
     inputs = dict.fromkeys(newest.inputs, apart)
     return ordered[0]._replace(timestamp=newest.timestamp, inputs=inputs, outputs=outputs)
 
@@ -109,7 +108,7 @@ def _joined(parts: list[Tensor], slicing: Slicing | None, slot: int) -> Tensor |
     placed = _place(parts, axes, boxes)
     if placed is None:
         file = os.path.basename(first.path)
-        return Unreadable(f"{file}: the slices of output {slot} do not join into one tensor.")
+        return Unreadable(Message("formats.slices_misfit", file=file, slot=slot))
     shape, starts = placed
     origin_shape = shape if first.origin_shape == first.shape else None
     if slot < len(slicing.whole_origin_shapes):

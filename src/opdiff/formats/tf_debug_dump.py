@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from opdiff.core.errors import DamagedFile, OpdiffError
 from opdiff.core.graph import OUTPUT_TYPE, Graph, Op, Port, TensorInfo
+from opdiff.core.messages import Message, sentences
 from opdiff.core.run import OpRecord, Run
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats import tf_events, tf_nodes
@@ -36,14 +37,14 @@ def holds_run(folder: Path, names: Collection[str]) -> bool:
 def read_run(folder: Path) -> Run:
     files, graph_files = _list(folder)
     if not files:
-        raise OpdiffError(f"{folder}: holds no tensors. Let the hook watch with DebugIdentity.")
+        raise OpdiffError(Message("tensorflow.no_tensors", folder=folder))
     try:
         nodes = {node.name: node for path in graph_files for node in tf_events.read_nodes(path)}
-        told = [] if nodes else [f"{folder}: the dumped graph is missing."]
+        told: list[str] = [] if nodes else [Message("tensorflow.graph_missing", folder=folder)]
     except DamagedFile as error:
-        nodes, told = {}, [str(error)]
+        nodes, told = {}, [error.message]
     if told:
-        told[0] += " Without it, tensors that TensorFlow's optimiser fused cannot be told apart."
+        told[0] = sentences(told[0], Message("tensorflow.without_graph"))
     ops = _dataflow(nodes)
     records = _records(folder, files, nodes, ops)
     for record in records:
@@ -96,9 +97,10 @@ def _records(
         cause = tf_nodes.why_unusable(port, kind)
         # Convolution, Squeeze and BiasAdd become one node under the convolution's name.
         if port.op in squeezed and kind.startswith("_") and "FusedConv" in kind:
-            cause = "was fused by TensorFlow's optimiser, and may hold the values after the bias"
+            cause = Message("tensorflow.fused_with_bias")
         if cause:
-            add(port, Unreadable(f"{port} {cause}.", damaged=False), file)
+            reason = Message("core.unusable", name=port, cause=cause)
+            add(port, Unreadable(reason, damaged=False), file)
         elif kind not in _RELAYS:
             add(port, tf_events.read_tensor(file.path), file)
     branches = any(node.op in ("Switch", "RefSwitch", "_SwitchN") for node in nodes.values())
@@ -111,10 +113,10 @@ def _records(
 
 def _absent(port: Port, branches: bool) -> Unreadable:
     if any(len(part) > _LONGEST_FILED_NAME for part in port.op.split("/")):
-        return Unreadable(f"{port} has too long a name for TensorFlow to save it.", False)
+        return Unreadable(Message("tensorflow.name_too_long", port=port), False)
     if branches:
-        return Unreadable(f"{port} has no file. It may lie on a branch that was not taken.", False)
-    return Unreadable(f"{port} was watched, but its file is missing. Copy the folder again.")
+        return Unreadable(Message("tensorflow.no_file", port=port), False)
+    return Unreadable(Message("tensorflow.file_missing", port=port))
 
 
 def _dataflow(nodes: Mapping[str, Any]) -> dict[str, Op]:

@@ -8,8 +8,9 @@ from typing import Any, BinaryIO
 from opdiff.core import limits
 from opdiff.core.dtypes import BY_NAME
 from opdiff.core.errors import DamagedFile
+from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor, Unreadable
-from opdiff.formats.dump import COPY_AGAIN, shape_fault
+from opdiff.formats.dump import damaged, shape_fault
 
 # By their numbers in types.proto. The rest are strings, handles and variants.
 _DTYPES = {
@@ -46,11 +47,11 @@ def read_nodes(path: str) -> list[Any]:
     """The nodes of a dumped graph: each has a `name`, an `op`, `input` and `attr`."""
     try:
         if not os.path.isfile(path) or os.path.getsize(path) > limits.MESSAGE_BYTES:
-            raise DamagedFile("it is not a file of a size that protobuf allows")
+            raise DamagedFile(Message("tensorflow.bad_size"))
         with open(path, "rb") as file:
             if nodes := list(_parse("Event", file.read()).graph.node):
                 return nodes
-        raise DamagedFile("it holds no graph")
+        raise DamagedFile(Message("tensorflow.no_graph"))
     except (OSError, DamagedFile) as error:
         raise DamagedFile(_complaint(path, error)) from error
 
@@ -58,7 +59,7 @@ def read_nodes(path: str) -> list[Any]:
 def read_tensor(path: str) -> Tensor | Unreadable:
     try:
         if not os.path.isfile(path):
-            raise DamagedFile("it is not a file")
+            raise DamagedFile(Message("tensorflow.not_a_file"))
         with open(path, "rb", buffering=1024) as file:
             return _tensor(file, path)
     except (OSError, DamagedFile) as error:
@@ -66,31 +67,31 @@ def read_tensor(path: str) -> Tensor | Unreadable:
 
 
 def _complaint(path: str, error: Exception) -> str:
-    return f"{path}: {error.strerror if isinstance(error, OSError) else error}. {COPY_AGAIN}"
+    return damaged(path, error.strerror if isinstance(error, OSError) else error)
 
 
 def _tensor(file: BinaryIO, path: str) -> Tensor | Unreadable:
     fields = dict(_fields(file, 0, file.seek(0, os.SEEK_END)))
     for number in _TO_TENSOR:
         if number not in fields:
-            raise DamagedFile("it is truncated or corrupt: it holds no tensor")
+            raise DamagedFile(Message("tensorflow.no_tensor"))
         fields = dict(_fields(file, *fields[number]))
     dtype = (
         BY_NAME.get(_DTYPES.get(_varint(file, fields[_DTYPE][0]), "")) if _DTYPE in fields else None
     )
     if dtype is None:
-        return Unreadable(f"{path}: holds a handle, text or no value, not numbers.", False)
+        return Unreadable(Message("tensorflow.not_numbers", path=path), False)
     start, end = fields.get(_SHAPE, (0, 0))
     file.seek(start)
     shape = tuple(dim.size for dim in _parse("Shape", file.read(min(end - start, 4096))).dim)
     if fault := shape_fault(shape):
-        raise DamagedFile(f"its tensor {fault}")
+        raise DamagedFile(Message("tensorflow.bad_shape", fault=fault))
     start, end = fields.get(_CONTENT, (0, 0))
     tensor = Tensor(path, start, dtype, shape)
     if tensor.nbytes and start == end:
-        return Unreadable(f"{path}: the tensor had no value yet.", damaged=False)
+        return Unreadable(Message("tensorflow.no_value_yet", path=path), damaged=False)
     if tensor.nbytes != end - start:
-        raise DamagedFile(f"it holds {end - start:,} bytes where its shape needs {tensor.nbytes:,}")
+        raise DamagedFile(Message("tensorflow.wrong_size", held=end - start, needed=tensor.nbytes))
     return tensor
 
 
@@ -109,9 +110,9 @@ def _fields(file: BinaryIO, position: int, end: int) -> Iterator[tuple[int, Rang
         else:
             break
         if position > end:
-            raise DamagedFile("it is truncated")
+            raise DamagedFile(Message("tensorflow.truncated"))
         yield number, (start, position)
-    raise DamagedFile("it is corrupt")
+    raise DamagedFile(Message("tensorflow.corrupt"))
 
 
 def _varint(file: BinaryIO, position: int) -> int:
@@ -122,7 +123,7 @@ def _varint(file: BinaryIO, position: int) -> int:
         if byte < 0x80:
             file.seek(position + index + 1)
             return value
-    raise DamagedFile("it is truncated or corrupt")
+    raise DamagedFile(Message("tensorflow.damaged"))
 
 
 def _parse(message: str, content: bytes) -> Any:
@@ -131,4 +132,4 @@ def _parse(message: str, content: bytes) -> Any:
     try:
         return _classes()[message].FromString(content)
     except DecodeError as error:
-        raise DamagedFile("it is truncated or corrupt") from error
+        raise DamagedFile(Message("tensorflow.damaged")) from error

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from opdiff.core.graph import OUTPUT_TYPE, Port
+from opdiff.core.messages import Message
 from opdiff.formats import notes
 
 _FED = re.compile(r"_arg_(.+)_([0-9]{1,4})_[0-9]+")
@@ -15,10 +16,7 @@ _RANDOM = re.compile(
 _HANDLES = re.compile(r"VarHandleOp|(OneShot)?Iterator(V2)?|.*Summary(V2)?|HashTable(V2)?")
 
 _GRAPH_TYPES = {"_Arg": "Data", "_Retval": OUTPUT_TYPE, "VarHandleOp": "Variable"}
-_OPTIMISER_NOTE = (
-    "TensorFlow's optimiser was on, so some reference tensors are missing or may hold other "
-    "values. Turn it off as docs/tensorflow-training.md shows, and record again."
-)
+_OPTIMISER_NOTE = Message("tensorflow.optimiser_on")
 
 
 def true_port(port: Port) -> Port:
@@ -56,11 +54,11 @@ def is_scratch(port: Port, op_type: str) -> bool:
 def why_unusable(port: Port, op_type: str) -> str | None:
     """The end of a sentence about an output that must not serve as a reference."""
     if port.slot == 0 and not op_type and re.search(r"(^|/)FusedBatchNorm(V\d)?[_0-9]*$", port.op):
-        return "may hold the values after the activation; only its type would tell"
+        return Message("tensorflow.perhaps_activated")
     if port.slot == 0 and op_type.startswith("_") and op_type.endswith("FusedBatchNormEx"):
-        return "was fused by TensorFlow's optimiser, and holds the values after the activation"
+        return Message("tensorflow.fused_with_activation")
     if is_scratch(port, op_type):
-        return "is scratch space, whose contents differ from one device to the next"
+        return Message("tensorflow.scratch")
     if _HANDLES.fullmatch(op_type):
-        return "is a handle or a summary, not numbers"
+        return Message("tensorflow.handle")
     return None

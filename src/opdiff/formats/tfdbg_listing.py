@@ -6,6 +6,7 @@ from typing import NamedTuple
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, read_text
 from opdiff.core.graph import Port
+from opdiff.core.messages import Message
 
 _TENSOR = r"([A-Za-z0-9_.][A-Za-z0-9_./>-]*):([0-9]{1,4})"
 _ROW = re.compile(
@@ -51,21 +52,16 @@ def parse_listing(text: str, path: str) -> Listing:
             listing.commands.append((Port(command[1], int(command[2])), file))
         elif title := _TITLE.match(line):
             if stated is not None:
-                raise OpdiffError(f"{path}, line {number}: a second listing starts. Keep only one.")
+                raise OpdiffError(Message("tensorflow.second_listing", path=path, line=number))
             stated = int(title[1])
         elif line.startswith("["):
-            raise OpdiffError(
-                f"{path}, line {number}: expected a time, a size, a type and a name such as "
-                "conv/Conv2D:0. Save the listing with `lt > FILE` rather than from the screen."
-            )
+            raise OpdiffError(Message("tensorflow.bad_listing_line", path=path, line=number))
     if not (listing.tensors or listing.commands):
-        raise OpdiffError(
-            f"{path}: is neither a listing nor a file of pt commands. In tfdbg, type `run` and "
-            "then `lt > FILE`."
-        )
+        raise OpdiffError(Message("tensorflow.not_a_listing", path=path))
     if stated not in (None, len(listing.tensors)):
         raise OpdiffError(
-            f"{path}: announces {stated} tensors but lists {len(listing.tensors)}. "
-            "Give the listing as tfdbg wrote it."
+            Message(
+                "tensorflow.listing_count", path=path, stated=stated, listed=len(listing.tensors)
+            )
         )
     return listing

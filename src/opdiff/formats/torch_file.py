@@ -12,8 +12,9 @@ import numpy as np
 from opdiff.core.dtypes import DType
 from opdiff.core.errors import DamagedFile
 from opdiff.core.layouts import Shape, show
+from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor, Unreadable
-from opdiff.formats.dump import COPY_AGAIN
+from opdiff.formats.dump import damaged
 
 _PICKLE_BYTES = 1 << 16
 _INTEGERS = frozenset({"BININT", "BININT1", "BININT2", "LONG1"})
@@ -24,23 +25,23 @@ def read_tensor(path: str, dtype: DType, shape: Shape) -> Tensor | Unreadable:
     """The tensor in `path`, whose dtype and shape are known from elsewhere."""
     try:
         if not os.path.isfile(path):
-            raise DamagedFile("there is no such file")
+            raise DamagedFile(Message("msprobe.no_file"))
         with open(path, "rb") as file:
             return _read(file, path, dtype, shape)
     except OSError as error:
-        cause = f"it cannot be read: {error.strerror}"
+        cause: str = Message("msprobe.unreadable", cause=error.strerror)
     except DamagedFile as error:
-        cause = str(error)
+        cause = error.message
     except (zipfile.BadZipFile, ValueError, NotImplementedError):
-        cause = "it is truncated, or is not a tensor that torch.save wrote"
-    return Unreadable(f"{os.path.basename(path)}: {cause}. {COPY_AGAIN}")
+        cause = Message("msprobe.not_saved_by_torch")
+    return Unreadable(damaged(os.path.basename(path), cause))
 
 
 def _read(file: BinaryIO, path: str, dtype: DType, shape: Shape) -> Tensor:
     with zipfile.ZipFile(file) as archive:
         members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if "data.pkl" not in members or "data/0" not in members or "data/1" in members:
-        raise DamagedFile("it does not hold exactly one tensor")
+        raise DamagedFile(Message("msprobe.not_one_tensor"))
     file.seek(_start(file, members["data.pkl"]))
     first, strides = _view(file.read(min(members["data.pkl"].file_size, _PICKLE_BYTES)), shape)
     start, size = _start(file, members["data/0"]), members["data/0"].file_size
@@ -48,7 +49,9 @@ def _read(file: BinaryIO, path: str, dtype: DType, shape: Shape) -> Tensor:
     if not math.prod(shape):
         return Tensor(path, 0, dtype, shape)
     if dtype.nbytes(first + reach) > min(size, file.seek(0, os.SEEK_END) - start):
-        raise DamagedFile(f"it holds {size:,} bytes, too few for {dtype} {show(shape)}")
+        raise DamagedFile(
+            Message("msprobe.too_few_bytes", size=size, dtype=dtype, shape=show(shape))
+        )
     start += dtype.nbytes(first)
     if all(n == 1 or strides[k] == math.prod(shape[k + 1 :]) for k, n in enumerate(shape)):
         return Tensor(path, start, dtype, shape)
@@ -61,7 +64,7 @@ def _start(file: BinaryIO, member: zipfile.ZipInfo) -> int:
     file.seek(member.header_offset)
     header = file.read(_LOCAL_HEADER_BYTES)
     if header[:4] != b"PK\3\4" or member.compress_type != zipfile.ZIP_STORED:
-        raise DamagedFile("it is corrupt, or was packed again by another tool")
+        raise DamagedFile(Message("msprobe.repacked"))
     name, extra = (int.from_bytes(header[at : at + 2], "little") for at in (26, 28))
     return member.header_offset + _LOCAL_HEADER_BYTES + name + extra
 
@@ -76,7 +79,7 @@ def _view(pickle: bytes, shape: Shape) -> tuple[int, Shape]:
             numbers.append(argument)
     rank = len(shape)
     if len(numbers) != 2 * rank + 1 or tuple(numbers[1 : rank + 1]) != shape or min(numbers) < 0:
-        raise DamagedFile(f"it does not hold a tensor of shape {show(shape)}")
+        raise DamagedFile(Message("msprobe.other_shape", shape=show(shape)))
     return numbers[0], tuple(numbers[rank + 1 :])
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike
+from opdiff.core.messages import Message
 
 _CHOICES_SHOWN = 20
 
@@ -20,7 +21,7 @@ def list_folder(path: str) -> tuple[list[str], list[str]]:
                 is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
                 (folders if is_folder else files).append(entry.name)
     except OSError as error:
-        raise OpdiffError(f"{path}: cannot be read: {error.strerror}. Check the path.") from error
+        raise OpdiffError(Message("formats.bad_path", path=path, cause=error.strerror)) from error
     return files, folders
 
 
@@ -45,5 +46,7 @@ def numeric_order(name: str) -> str:
 
 def choices(paths: Sequence[PathLike]) -> str:
     """Paths for a message, one to a line."""
-    more = f"\n  and {len(paths) - _CHOICES_SHOWN} more" if paths[_CHOICES_SHOWN:] else ""
-    return "".join(f"\n  {path}" for path in paths[:_CHOICES_SHOWN]) + more
+    shown = list(paths[:_CHOICES_SHOWN])
+    if rest := paths[_CHOICES_SHOWN:]:
+        shown.append(Message("formats.more_choices", count=len(rest)))
+    return Message("formats.choices", paths=shown)

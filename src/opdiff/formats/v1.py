@@ -2,6 +2,7 @@
 
 from opdiff.core import limits
 from opdiff.core.errors import DamagedFile
+from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats import dump_data
 from opdiff.formats.dump import Dump, Source
@@ -9,11 +10,11 @@ from opdiff.formats.dump import Dump, Source
 
 def read(source: Source) -> Dump:
     if source.size > limits.MESSAGE_BYTES:
-        raise DamagedFile(f"it is over the limit of {limits.MESSAGE_BYTES:,} bytes for a v1 dump")
+        raise DamagedFile(Message("formats.v1_too_large", limit=limits.MESSAGE_BYTES))
     content = source.read(0, source.size)
     message = dump_data.parse(content)
     if message.version == "2.0" or not (message.input or message.output):
-        raise DamagedFile("it is truncated or corrupt: it holds no tensor")
+        raise DamagedFile(Message("formats.v1_empty"))
     fields = (message.input, message.output, message.buffer, message.space)
     parts: list[dict[int, Tensor | Unreadable]] = []
     for role, entries in zip(dump_data.ROLES, fields, strict=True):

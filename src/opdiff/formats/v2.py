@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 
 from opdiff.core.errors import DamagedFile
 from opdiff.core.files import PathLike, publishing
+from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats import dump_data, slices
 from opdiff.formats.dump import LAYOUTS, Dump, Form, Source
@@ -16,7 +17,7 @@ _COPY_BYTES = 1 << 22
 def read(source: Source) -> Dump:
     length = int.from_bytes(source.head[:8], "little")
     if not length:
-        raise DamagedFile("it is corrupt: it begins with zeros instead of a header")
+        raise DamagedFile(Message("formats.zeros"))
     encoded = source.header(8, length)
     is_json = encoded[:1] == b"{"
     header = dump_data.parse(_from_json(encoded) if is_json else encoded)
@@ -79,7 +80,7 @@ def _from_json(encoded: bytes) -> bytes:
     try:
         json_format.Parse(encoded, header, ignore_unknown_fields=True)
     except (json_format.ParseError, ValueError) as error:
-        raise DamagedFile(f"its JSON header is corrupt ({str(error)[:200]})") from error
+        raise DamagedFile(Message("formats.bad_json_header", error=str(error)[:200])) from error
     return header.SerializeToString()
 
 

@@ -59,8 +59,7 @@ def align(
     if view and same_storage and reference.origin_shape is None and not reference.fortran:
         return view, View(reference, view.recipe), ""
     if not view and same_storage and (not other or other.shape == tensor.shape):
-        remark = Message("pairing.as_stored")
-        return stored_view(tensor), stored_view(reference), remark
+        return stored_view(tensor), stored_view(reference), Message("pairing.as_stored")
     remark = ""
     if view and not other:
         other = _borrowing(reference, (), view, view.recipe.letters or None)
@@ -145,10 +144,8 @@ def _misfit(tensor: Tensor, other: View | None) -> Unpaired:
     if tensor.layout not in layouts.TILED:
         reason = Message("pairing.unknown_layout", layout=tensor.layout)
         return Unpaired("unsupported", reason)
-    wanted = (
-        Message("pairing.other_shape", shape=show(other.shape))
-        if other
-        else Message("pairing.any_shape")
+    wanted = Message(
+        "pairing.other_shape", shape=show(other.shape) if other else Message("pairing.any_shape")
     )
     return Unpaired(
         "shape_mismatch",

@@ -27,7 +27,7 @@ def page(result: Comparison | Series) -> bytes:
         licences = b"<!-- uPlot:\n" + _joined("vendor/LICENSE") + b"-->"
     parts = {
         # Without a "<", no name can end the element that holds it.
-        b"data": json_file.dumps(data).replace(b"<", rb"\u003c"),
+        b"data": json_file.dumps(data, page_data.in_both_languages).replace(b"<", rb"\u003c"),
         b"chinese": _joined("zh.json"),
         b"style": style,
         b"script": script,

@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 import orjson
 
 from opdiff import __version__
-from opdiff.core import limits
+from opdiff.core import limits, stored_messages
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, read_text
+from opdiff.core.messages import Message
 from opdiff.core.result import FORMAT_VERSION, Comparison
 from opdiff.core.series import Series
 
@@ -26,17 +27,33 @@ def encode(result: Any) -> bytes:
     fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     document = {"format_version": FORMAT_VERSION, "opdiff_version": __version__, **fields}
     del document["files"]  # they say where this process wrote, which a copied report cannot
-    return dumps(document)
+    return dumps({**document, "messages": stored_messages.of_result(result)})
 
 
-def dumps(document: Mapping[str, Any]) -> bytes:
+def dumps(document: Mapping[str, Any], text: Callable[[Message], object] = str) -> bytes:
+    """`text` says how to write a message. By default it is its English words."""
+    option = orjson.OPT_APPEND_NEWLINE
+    if text is not str:  # which orjson does itself, faster
+        option |= orjson.OPT_PASSTHROUGH_SUBCLASS
     try:
-        return orjson.dumps(document, option=orjson.OPT_APPEND_NEWLINE)
+        return orjson.dumps(document, lambda value: _plain(value, text), option)
     except orjson.JSONEncodeError:  # a file name that is not UTF-8
-        import json
+        return orjson.dumps(_plain(document, text), option=option)
 
-        text = json.dumps(document, default=dataclasses.asdict, ensure_ascii=False)
-        return text.encode(errors="replace")
+
+def _plain(value: Any, text: Callable[[Message], object]) -> object:
+    """The slow way to what orjson can write."""
+    if isinstance(value, Message):
+        value = text(value)
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {_plain(key, str): _plain(item, text) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, text) for item in value]
+    return value.item() if hasattr(value, "item") else value  # NumPy's scalars
 
 
 def load(path: PathLike) -> Comparison | Series:
@@ -47,7 +64,7 @@ def load(path: PathLike) -> Comparison | Series:
     result = decode(document, Comparison, path)
     named = {each.op for each in result.tensors} | {x for op in result.ops for x in op.producers}
     if strays := named - {op.name for op in result.ops}:
-        raise _damaged(path, f"no operator is named {min(strays)}")
+        raise _damaged(path, Message("report_file.no_operator", name=min(strays)))
     return result
 
 
@@ -55,49 +72,57 @@ def read_document(path: PathLike) -> dict[str, Any]:
     try:
         document = orjson.loads(read_text(path, limits.GRAPH_BYTES))
     except orjson.JSONDecodeError as error:
-        raise OpdiffError(f"{path}: is not JSON ({error}). Give a report.json.") from error
+        raise OpdiffError(Message("report_file.not_json", path=path, error=error)) from error
     version = document.get("format_version") if isinstance(document, dict) else None
     if not isinstance(version, int):
-        raise OpdiffError(f"{path}: has no format_version. Give a report.json of opdiff compare.")
+        raise OpdiffError(Message("report_file.no_version", path=path))
     if version > FORMAT_VERSION:
-        raise OpdiffError(f"{path}: has format {version}, which needs a newer opdiff. Upgrade it.")
+        raise OpdiffError(Message("report_file.newer", path=path, version=version))
     return document
 
 
 def decode(document: Mapping[str, Any], kind: type[T], path: PathLike) -> T:
     try:
-        return _reader(typing.cast(Any, kind))(document)
+        messages = stored_messages.restored(document.get("messages", {}))
+        result: T = _reader(kind, "", messages)(document)
+        return result
     except (TypeError, AttributeError, RecursionError) as error:
         raise _damaged(path, error) from error
 
 
 def _damaged(path: PathLike, why: object) -> OpdiffError:
-    return OpdiffError(f"{path}: is damaged ({why}). Run the comparison again.")
+    return OpdiffError(Message("report_file.damaged", path=path, cause=why))
 
 
-@cache
-def _reader(kind: Any) -> Callable[[Any], Any]:
+def _reader(kind: Any, place: str, messages: stored_messages.Restored) -> Callable[[Any], Any]:
     """A function from JSON values to `kind`, which checks them against its annotations."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
-        return lambda value: None if value is None else _reader(parts[0])(value)
+        read = _reader(parts[0], place, messages)
+        return lambda value: None if value is None else read(value)
     if origin is tuple:
-        return lambda value: tuple(map(_reader(parts[0]), _checked(value, list)))
+        read = _reader(parts[0], place, messages)
+        return lambda value: tuple(map(read, _checked(value, list)))
     if origin is Mapping:
-        return lambda value: {key: _reader(parts[1])(item) for key, item in value.items()}
+        read = _reader(parts[1], place, messages)
+        return lambda value: {key: read(item) for key, item in value.items()}
     if origin is typing.Literal:
         return lambda value: value if value in parts else _checked(value, ())
     if dataclasses.is_dataclass(kind) and isinstance(kind, type):
         hints = typing.get_type_hints(kind)
-        return lambda value: kind(
-            **{k: _reader(hints[k])(v) for k, v in value.items() if k in hints}
+        field = cache(
+            lambda name: _reader(hints[name], stored_messages.within(place, name), messages)
         )
+        return lambda value: kind(**{k: field(k)(v) for k, v in value.items() if k in hints})
     if kind is float:  # JSON has no inf, which sums of float64 values can reach
         return lambda value: float("inf") if value is None else _checked(value, int | float)
+    if kind in (str, Message):
+        known = messages.get(place, {})
+        return lambda value: known.get(_checked(value, str), value)
     return lambda value: _checked(value, kind)
 
 
 def _checked(value: Any, kind: Any) -> Any:
     if not isinstance(value, kind):
-        raise TypeError(f"unexpected {str(value)[:40]!r}")
+        raise TypeError(Message("report_file.unexpected", value=str(value)[:40]))
     return value

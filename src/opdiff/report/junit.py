@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from xml.etree import ElementTree
 
+from opdiff.core.messages import Language, Message, worded
 from opdiff.core.result import Comparison, Finding, Verdict
 from opdiff.core.series import Series
 
@@ -20,12 +21,13 @@ class Case(NamedTuple):
     name: str
     outcome: str = ""  # the element that says why it did not pass
     message: str = ""
-    details: str = ""
+    details: Sequence[str] = ()  # lines
 
 
-def document(result: Comparison | Series) -> bytes:
-    details = "\n\n".join([*map(_diagnosis, result.culprits), *result.notes])
-    cases = [Case("opdiff", "verdict", _OUTCOMES[result.verdict], result.summary, details)]
+def document(result: Comparison | Series, language: Language = "en") -> bytes:
+    details = [line for finding in result.culprits for line in (*_diagnosis(finding), "")]
+    details += [line for note in result.notes for line in (note, "")]
+    cases = [Case("opdiff", "verdict", _OUTCOMES[result.verdict], result.summary, details[:-1])]
     cases += _cells(result) if isinstance(result, Series) else _operators(result)
     counts = Counter(case.outcome for case in cases)
     totals = {"tests": len(cases), "failures": counts["failure"], "errors": counts["error"]}
@@ -35,7 +37,10 @@ def document(result: Comparison | Series) -> bytes:
     for case in cases:
         element = ElementTree.SubElement(suite, "testcase", classname=case.group, name=case.name)
         if case.outcome:
-            ElementTree.SubElement(element, case.outcome, message=case.message).text = case.details
+            why = ElementTree.SubElement(
+                element, case.outcome, message=worded(case.message, language)
+            )
+            why.text = "\n".join(worded(line, language) for line in case.details)
     ElementTree.indent(root)
     text = ElementTree.tostring(root, "unicode")
     text = _NOT_XML.sub(lambda found: ascii(found[0])[1:-1], text)
@@ -46,6 +51,7 @@ def _operators(result: Comparison) -> Iterator[Case]:
     """Only culprits fail, so that one fault is not reported by all that follows it."""
     culprits = {finding.op: finding for finding in reversed(result.culprits)}
     gaps = {x.op: x.reason for x in result.tensors if x.skip not in (None, "constant")}
+    inherits = Message("screen.inherits")
     for op in result.ops:
         case = Case("opdiff.operators", op.name)
         if finding := culprits.get(op.name):
@@ -53,7 +59,7 @@ def _operators(result: Comparison) -> Iterator[Case]:
                 outcome="failure", message=finding.title, details=_diagnosis(finding)
             )
         elif op.state == "inherits":
-            yield case._replace(outcome="skipped", message="It inherits an error.")
+            yield case._replace(outcome="skipped", message=inherits)
         elif op.state != "not_compared":
             yield case
         elif op.name in gaps:
@@ -63,11 +69,15 @@ def _operators(result: Comparison) -> Iterator[Case]:
 def _cells(series: Series) -> Iterator[Case]:
     for cell in series.cells:
         name = f"{cell.graph} step {cell.step} rank {cell.rank}"
-        yield Case("opdiff.steps", name, _OUTCOMES[cell.verdict], cell.summary, cell.folder)
+        yield Case("opdiff.steps", name, _OUTCOMES[cell.verdict], cell.summary, [cell.folder])
 
 
-def _diagnosis(finding: Finding) -> str:
-    lines = [f"{finding.op}: {finding.title}", finding.evidence, finding.remedy.advice]
+def _diagnosis(finding: Finding) -> list[str]:
+    lines = [
+        Message("screen.finding", op=finding.op, title=finding.title),
+        finding.evidence,
+        finding.remedy.advice,
+    ]
     if finding.remedy.flag:
-        lines.append(f"Add to atc: {finding.remedy.flag}")
-    return "\n".join(filter(None, lines))
+        lines.append(Message("screen.flag", flag=finding.remedy.flag))
+    return list(filter(None, lines))

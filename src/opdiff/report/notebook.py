@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
+from opdiff.core.messages import Language, Message, worded
 from opdiff.core.result import Comparison
 from opdiff.core.series import Cell, Series
 from opdiff.report import html_file
@@ -26,11 +27,13 @@ _METRICS = (
 )
 
 
-def shown(result: Comparison | Series) -> str:
+def shown(result: Comparison | Series, language: Language = "en") -> str:
     """The verdict stands outside the frame, which an untrusted notebook drops."""
-    verdict = f"<p><b>{result.verdict.upper()}</b>: {html.escape(result.summary)}</p>"
+    summary = html.escape(worded(result.summary, language))
+    verdict = f"<p><b>{result.verdict.upper()}</b>: {summary}</p>"
     if len(page := html_file.page(result)) > _LARGEST_PAGE:
-        return f"{verdict}<p>The report is too large for a notebook. Open its report.html.</p>"
+        advice = worded(Message("screen.too_large"), language)
+        return f"{verdict}<p>{advice}</p>"
     return (
         f'{verdict}<iframe sandbox="allow-scripts" title="opdiff report" '
         f'style="width:100%;height:720px;border:0" srcdoc="{html.escape(page.decode())}"></iframe>'

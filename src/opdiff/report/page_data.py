@@ -12,6 +12,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from opdiff import __version__
+from opdiff.core.messages import Message, worded
 from opdiff.core.result import Comparison, Source
 from opdiff.core.series import Series
 
@@ -69,6 +70,11 @@ def of_series(series: Series) -> dict[str, Any]:
             "folder": [cell.folder for cell in cells],
         },
     }
+
+
+def in_both_languages(message: Message) -> dict[str, str]:
+    """What `said()` in page/language.js chooses from."""
+    return {"en": str(message), "zh": worded(message, "zh")}
 
 
 def _answer(result: Comparison | Series) -> dict[str, Any]:

@@ -6,29 +6,36 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from opdiff.core.result import Comparison, Finding, Skip
+from opdiff.core.messages import Language, Message, sentences, worded
+from opdiff.core.result import Comparison, Coverage, Finding, Skip
 from opdiff.core.series import Series
+from opdiff.formats.notes import some
 
 _CULPRITS_SHOWN = 3
 _NAMES_SHOWN = 4
-SKIPS: dict[Skip, str] = {
-    "damaged": "damaged",
-    "shape_mismatch": "of another shape",
-    "no_reference": "without a reference",
-    "unsupported": "unsupported",
-    "not_dumped": "not dumped",
-    "quantised": "quantised",
-    "internal": "with no counterpart",
-    "constant": "constants",
-}
+_INDENT = "   "
+_SKIPS: tuple[Skip, ...] = (  # the most telling first
+    "damaged",
+    "shape_mismatch",
+    "no_reference",
+    "unsupported",
+    "not_dumped",
+    "quantised",
+    "internal",
+    "constant",
+)
 
 
-def screen(result: Comparison) -> str:
-    return "\n".join(_lines(result))
+def screen(result: Comparison, language: Language = "en") -> str:
+    return "\n".join(worded(line, language) for line in _lines(result, language))
 
 
-def series_screen(series: Series) -> str:
-    lines = [f"{series.verdict.upper()}: {series.summary}", ""]
+def series_screen(series: Series, language: Language = "en") -> str:
+    return "\n".join(worded(line, language) for line in _series_lines(series, language))
+
+
+def _series_lines(series: Series, language: Language) -> Iterator[str]:
+    yield from (_verdict(series), "")
     folder = (
         os.path.join(os.path.dirname(series.files["json"]), series.first.folder)
         if series.first
@@ -36,53 +43,68 @@ def series_screen(series: Series) -> str:
     )
     for rank, finding in enumerate(series.culprits[:_CULPRITS_SHOWN], 1):
         name = finding.remedy.file or ""
-        lines += [*_culprit(rank, finding, {name: os.path.join(folder, name)}), ""]
-    counts = Counter(cell.verdict for cell in series.cells)
-    lines.append(f"Pairs of runs: {', '.join(f'{count} {x}' for x, count in counts.items())}.")
-    lines += [f"Note: {note}" for note in series.notes]
-    return "\n".join([*lines, *(f"Wrote {path}" for path in series.files.values())])
+        yield from (*_culprit(rank, finding, {name: os.path.join(folder, name)}, language), "")
+    verdicts = Counter(cell.verdict for cell in series.cells)
+    counts = [Message("screen.pairs_with", count=n, verdict=x) for x, n in verdicts.items()]
+    yield Message("screen.pairs", counts=counts)
+    yield from (Message("screen.note", note=note) for note in series.notes)
+    yield from (Message("screen.wrote", path=path) for path in series.files.values())
 
 
-def _lines(result: Comparison) -> Iterator[str]:
-    yield f"{result.verdict.upper()}: {result.summary}"
+def _lines(result: Comparison, language: Language) -> Iterator[str]:
+    yield _verdict(result)
     for rank, finding in enumerate(result.culprits[:_CULPRITS_SHOWN], 1):
-        yield ""
-        yield from _culprit(rank, finding, result.files)
-    if rest := result.culprits[_CULPRITS_SHOWN:]:
-        yield f"\nFurther culprits: {_some([finding.op for finding in rest])}"
+        yield from ("", *_culprit(rank, finding, result.files, language))
+    if rest := [finding.op for finding in result.culprits[_CULPRITS_SHOWN:]]:
+        yield from ("", Message("screen.further_culprits", ops=some(rest, _NAMES_SHOWN)))
     yield ""
     if followers := [op.name for op in result.ops if op.state == "inherits"]:
-        yield f"Inherit the error: {_some(followers)}"
-    for finding in result.excused[:_CULPRITS_SHOWN]:
-        yield f"No fault: {finding.op}, {finding.title}. {finding.evidence}"
+        yield Message("screen.followers", ops=some(followers, _NAMES_SHOWN))
+    for each in result.excused[:_CULPRITS_SHOWN]:
+        yield Message("screen.no_fault", op=each.op, title=each.title, evidence=each.evidence)
     damaged = dict.fromkeys(tensor.reason for tensor in result.tensors if tensor.skip == "damaged")
     for reason in list(damaged)[:_CULPRITS_SHOWN]:
         if reason not in result.summary:
-            yield f"Damaged: {reason}"
-    yield from (f"Note: {note}" for note in result.notes)
-    coverage = result.coverage
-    counts = [
-        f"{coverage.skipped[k]:,} {word}" for k, word in SKIPS.items() if k in coverage.skipped
-    ]
-    left_out = f" Rows left out: {', '.join(counts)}." if counts else ""
-    yield f"Compared {coverage.compared:,} of {coverage.activations:,} activations.{left_out}"
+            yield Message("screen.damaged", reason=reason)
+    yield from (Message("screen.note", note=note) for note in result.notes)
+    yield _coverage(result.coverage)
     if lacking := next((x for x in result.tensors if x.skip == "no_reference"), None):
-        yield f"For example, {lacking.name}: {lacking.reason}"
-    yield from (f"Wrote {path}" for path in result.files.values())
+        yield Message("screen.example", tensor=lacking.name, reason=lacking.reason)
+    yield from (Message("screen.wrote", path=path) for path in result.files.values())
 
 
-def _culprit(rank: int, finding: Finding, files: Mapping[str, str]) -> Iterator[str]:
-    yield f"{rank}. {finding.op} ({finding.op_type or 'operator'}): {finding.title}"
+def _verdict(result: Comparison | Series) -> str:
+    """Scripts read the verdict's word, so it is the same in every language."""
+    return Message("screen.verdict", verdict=result.verdict.upper(), summary=result.summary)
+
+
+def _coverage(coverage: Coverage) -> str:
+    counts = [
+        Message("screen.rows", count=coverage.skipped[skip], why=Message(f"skip.{skip}"))
+        for skip in _SKIPS
+        if skip in coverage.skipped
+    ]
+    return sentences(
+        Message("screen.compared", compared=coverage.compared, activations=coverage.activations),
+        Message("screen.left_out", counts=counts) if counts else None,
+    )
+
+
+def _culprit(
+    rank: int, finding: Finding, files: Mapping[str, str], language: Language
+) -> Iterator[str]:
+    kind = finding.op_type or Message("screen.operator")
+    yield Message("screen.culprit", rank=rank, op=finding.op, type=kind, title=finding.title)
+    yield from (_INDENT + worded(line, language) for line in _details(finding, files))
+
+
+def _details(finding: Finding, files: Mapping[str, str]) -> Iterator[str]:
     if finding.originals not in ((), (finding.op,)):
-        yield f"   Original nodes: {_some(list(finding.originals))}"
-    yield f"   Evidence: {finding.evidence}"
+        yield Message("screen.originals", nodes=some(finding.originals, _NAMES_SHOWN))
+    yield Message("screen.evidence", evidence=finding.evidence)
     if finding.remedy.advice:
-        yield f"   Remedy: {finding.remedy.advice}"
+        yield Message("screen.remedy", advice=finding.remedy.advice)
     if flag := finding.remedy.flag:
-        name = finding.remedy.file or ""
-        yield f"   Add to atc: {flag.replace(name, files.get(name, name)) if name else flag}"
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN:,} more" if names[_NAMES_SHOWN:] else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more
+        if name := finding.remedy.file:
+            flag = flag.replace(name, files.get(name, name))
+        yield Message("screen.flag", flag=flag)

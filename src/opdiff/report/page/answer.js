@@ -40,7 +40,7 @@ function copyButton(text, label = t("Copy")) {
 function verdictBanner(figures) {
   const mark = { agree: "M4 10.5l4 4 8-9", diverge: "M5 5l10 10M15 5L5 15" }[data.verdict];
   const icon = svg("svg", { viewBox: "0 0 20 20" }, svg("path", { d: mark ?? "M10 4v7M10 15v.5" }));
-  const [headline = "", ...rest] = sentencesOf(data.summary);
+  const [, headline, rest] = said(data.summary).match(/^(.*?(?:[^.]\.(?= )|。|$)) *(.*)$/s);
   const sources = [
     [t("Actual"), data.actual],
     [t("Reference"), data.reference],
@@ -51,8 +51,8 @@ function verdictBanner(figures) {
     h(
       "div.summary",
       h("p.verdict", icon, verdicts()[data.verdict]),
-      h("h1", breakable(said(headline))),
-      rest.length > 0 && h("p.rest", said(rest.join(" "))),
+      h("h1", breakable(headline)),
+      rest && h("p.rest", rest),
       facts("dl.sources", sources),
     ),
     h("div.figures", figures),

@@ -38,7 +38,7 @@ const tableColumns = () => ({
     (x) => [shapeLabel(x.shape), h("small", x.actual?.join(" "))],
     -1,
   ],
-  reason: [t("Reason"), (x) => x.reason || null, (x) => said(x.reason), 1],
+  reason: [t("Reason"), (x) => said(x.reason) || null, (x) => said(x.reason), 1],
 });
 
 /** The tensors that the search and the box for constants leave, whatever their status. */
