@@ -5,7 +5,9 @@ healthy-MODEL-DEVICE/dump/           NAME.SLOT.TIMESTAMP.npy, of each input and 
 faulty-MODEL-DEVICE-NUMBER/dump/     the same, with one fault
 """
 
+import filecmp
 import json
+import os
 
 import numpy as np
 import onnx
@@ -45,6 +47,14 @@ def faulty(folder, name, device, number):
     planted = np.load(truth.saved(folder / "dump")[truth.spelled(fault["op"]), 0])
     if not truth.is_beyond_rounding(*truth.sizes(planted, sound), RUNTIMES[device].precision):
         raise RuntimeError(f"{device} did not carry out {fault}.")
+    _share_files(folder / "dump", healthy(name, device) / "dump")
+
+
+def _share_files(dump, other):
+    """All that precedes a fault is as in the healthy run, and need not fill the disk twice."""
+    for name in filecmp.cmpfiles(dump, other, os.listdir(dump), shallow=False)[0]:
+        (dump / name).unlink()
+        (dump / name).hardlink_to(other / name)
 
 
 def _place(model, name, device, rng):
