@@ -35,6 +35,8 @@ class Message(str):
     values: Mapping[str, Any]  # numbers, text, other messages, and lists of those
 
     def __new__(cls, code: str, /, **values: Any) -> Message:
+        if not values:
+            return _fixed(code)
         values = {name: _plain(value) for name, value in values.items()}
         return _made(_words(code, values, "en"), code, values)
 
@@ -46,6 +48,12 @@ def _made(english: str, code: str, values: Mapping[str, Any]) -> Message:
     message = str.__new__(Message, english)
     message.code, message.values = code, values
     return message
+
+
+@cache
+def _fixed(code: str) -> Message:
+    """Built once, as the same reason can be given for 100,000 rows."""
+    return _made(_words(code, {}, "en"), code, {})
 
 
 def _plain(value: Any) -> Any:
