@@ -52,3 +52,4 @@ class ElementComparison:
     relative: Range | None
     worst_absolute: Elements | None
     worst_relative: Elements | None
+    notes: tuple[str, ...] = ()  # what a reader must know

@@ -31,16 +31,16 @@ def array_of(stored: Any) -> Array:
 
 def load_external(graph: GraphProto, model: Path) -> None:
     """Bring in the weights that lie in files beside `model`."""
-    for tensor in _tensors(graph):
+    for tensor in stored_tensors(graph):
         if tensor.data_location == TensorProto.EXTERNAL:
             _load(tensor, model)
 
 
-def _tensors(graph: GraphProto) -> Iterator[TensorProto]:
+def stored_tensors(graph: GraphProto) -> Iterator[TensorProto]:
     yield from graph.initializer
     for node in graph.node:
         for each in node.attribute:
-            yield from [each.t] if each.HasField("t") else _tensors(each.g)
+            yield from [each.t] if each.HasField("t") else stored_tensors(each.g)
 
 
 def _load(tensor: TensorProto, model: Path) -> None:

@@ -20,6 +20,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message
 from opdiff.metrics import host
 
 _SOURCES = ("slots", "intrinsics", "gather", "tile_sums", "kernel", "compiler", "host")
@@ -79,7 +80,7 @@ def _compiled() -> dict[str, bytes]:
     for share, job in jobs.items():
         output, errors = job.communicate()
         if job.returncode:
-            raise OpdiffError(f"Numba could not compile the kernels. Reinstall opdiff.\n{errors}")
+            raise OpdiffError(Message("engine.cannot_compile", errors=errors))
         codes.update(zip(share, map(bytes.fromhex, output.split()), strict=True))
     for name, code in codes.items():
         _write(name, code)
