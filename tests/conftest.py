@@ -8,6 +8,9 @@ from opdiff.cli.main import main
 from tests.support import VENDOR, vendor
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # tests import onnxruntime themselves
+for name in ("LC_ALL", "LC_MESSAGES", "LANG"):  # tests read English messages
+    if os.environ.get(name, "").startswith("zh"):
+        os.environ[name] = "C.UTF-8"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -6,6 +6,7 @@ import pytest
 
 import opdiff
 from opdiff.api.demo import demo
+from opdiff.cli.main import COMMANDS
 from opdiff.emulation.builder import Builder
 from tests.diagnosis.runs import demo_emulator, emulator_of, normal
 from tests.pairing.networks import Network
@@ -68,6 +69,49 @@ def test_the_api_too_refuses_a_tolerance_that_lets_zeros_agree():
         opdiff.compare("run/npu", "run/reference", tolerance=5)
 
 
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"model": "missing.pb"}, "no such file"),
+        ({"model": "run/graph.json"}, "only an .onnx model"),
+        ({"model": "run/model.onnx", "use_model": False}, "cannot go with --no-model"),
+        ({"max_elements": -1}, "0 for all"),
+        ({"id_range": (1, 2)}, "start,end,step"),
+        ({"columns": "old"}, "current or legacy"),
+    ],
+)
+@pytest.mark.parametrize(
+    "verb", ["compare", "compare_any", "compare_series", "compare_op", "map_tensors", "extract"]
+)
+def test_every_verb_refuses_what_the_command_refuses(tmp_path, verb, options, words):
+    op = {"op": "conv2relu2"} if verb == "compare_op" else {}
+    with pytest.raises(opdiff.OpdiffError, match=words):
+        getattr(opdiff, verb)("run/npu", "run/reference", out=tmp_path / "out", **op, **options)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: opdiff.compare("run/npu", model="run/model.onnx", out="run/npu/x"), "outside it"),
+        (lambda: opdiff.compare_op("run/npu", "run/reference", "x", select=[1]), "-r or -s"),
+        (lambda: opdiff.compare_op("run/npu", "run/reference", "x", junit="j"), "-op or -map"),
+        (lambda: opdiff.emulate("run/model.onnx", overflow="wrap"), "saturate or inf"),
+        (lambda: opdiff.emulate("run/model.onnx", fusion="none"), "all or basic or off"),
+        (lambda: opdiff.emulate("run/model.onnx", dump="both"), "dump cannot be"),
+    ],
+)
+def test_a_verb_refuses_an_argument_that_it_could_not_honour(call, words):
+    with pytest.raises(opdiff.OpdiffError, match=words):
+        call()
+
+
+def test_one_name_serves_as_a_list_and_an_empty_path_as_none(tmp_path):
+    result = opdiff.compare("run/npu", "run/reference", "", model="", metrics="CosineSimilarity")
+    assert not any("No metric" in note for note in result.notes)
+    assert "conv2relu2" in opdiff.dump_config("run/graph.json", tmp_path, layers="conv2").layers
+
+
 def test_another_model_is_not_taken_to_have_confirmed_the_run(tmp_path):
     net = Builder()
     emulator_of(net, [net.add("Relu", "relu", "x")], x=normal(4, 4)).write_run(tmp_path)
@@ -83,3 +127,36 @@ def test_two_references_compare_even_if_a_graph_is_given(tmp_path):
     paths = ("a/reference", "b/reference", "a/graph.json")
     result = opdiff.compare(*(tmp_path / path for path in paths))
     assert (result.verdict, result.tensor("bn2:output:0").status) == ("agree", "agrees")
+
+
+@pytest.mark.parametrize(
+    ("variables", "flags", "words"),
+    [
+        ({}, "", "no such file"),
+        ({}, "--lang zh", "文件不存在"),
+        ({"LANG": "zh_CN.UTF-8"}, "", "文件不存在"),
+        ({"LANG": "zh_CN.UTF-8"}, "--lang en", "no such file"),
+        ({"LANG": "zh_CN.UTF-8", "LC_MESSAGES": "C"}, "", "no such file"),
+        ({"LC_ALL": "zh_TW", "LC_MESSAGES": "C"}, "", "文件不存在"),
+        ({"LC_ALL": "", "LC_MESSAGES": "zh_CN"}, "", "文件不存在"),
+    ],
+)
+def test_messages_follow_the_flag_and_then_the_locale(cli, monkeypatch, variables, flags, words):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert words in cli("capture", "missing.onnx", "-out", "x", *flags.split()).err
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_takes_a_language(cli, command):
+    assert "会列出所有选项" in cli(command, "--lang", "zh", "--no-such-flag").err
+
+
+def test_the_language_changes_neither_the_verdicts_word_nor_the_files(cli, tmp_path):
+    said, written = {}, {}
+    for language in ("en", "zh"):
+        out = tmp_path / language
+        said[language] = cli("compare", *SIDES.split(), "-out", out, "--lang", language).out
+        written[language] = [x.read_bytes() for x in (*out.glob("*.csv"), out / "report.json")]
+    assert said["zh"].startswith("DIVERGE") and "已写入" in said["zh"]
+    assert written["en"] == written["zh"]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opdiff.core.boxes import read_boxes
 from opdiff.core.errors import OpdiffError
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
@@ -15,7 +16,6 @@ from opdiff.formats import names, overflow_records
 from opdiff.formats.graphs import read_graph, write_graph
 from opdiff.formats.runs import read_file, read_run
 from opdiff.tools import inspect, relayout
-from opdiff.tools.boxes import read_boxes
 from tests.formats import samples
 from tests.formats.samples import TIME, dump, numbers, on_device
 from tests.fuzz import capture_targets

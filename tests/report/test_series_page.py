@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from opdiff.api.report import load_report, report
+from opdiff.api.report import load_report, rebuild_report
 from opdiff.core.errors import OpdiffError
 from opdiff.core.options import Options
 from opdiff.report import notebook
@@ -49,11 +49,11 @@ def test_a_series_is_loaded_and_rebuilt_elsewhere_with_working_links(
     visit, expect, small, tmp_path
 ):
     assert load_report(tmp_path) == small
-    page = visit(report(tmp_path, tmp_path / "elsewhere").files["html"])
+    page = visit(rebuild_report(tmp_path, tmp_path / "elsewhere").files["html"])
     page.click("text=Open its report")
     expect(page.locator(".operator h3")).to_have_text(CULPRIT)
     with pytest.raises(OpdiffError, match="one step and rank"):
-        report(tmp_path, model_explorer=tmp_path / "nodes.json")
+        rebuild_report(tmp_path, model_explorer=tmp_path / "nodes.json")
 
 
 def test_junit_has_a_case_for_each_cell(small):

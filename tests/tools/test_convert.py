@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from opdiff.compat.plugins import PluginError, find_plugins
+from opdiff.core import boxes
 from opdiff.core.tensor import Tensor
-from opdiff.tools import boxes
 from opdiff.tools.convert import convert
 from tests.formats.samples import TIME, board_bytes, dump, numbers, old_record, on_device, raw
 from tests.support import DATA, extra, needs_shared, vendor

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from opdiff.core import boxes
 from opdiff.core.errors import OpdiffError
-from opdiff.tools import boxes
 from opdiff.tools.inspect import inspect
 from opdiff.tools.load import load
 from tests.formats.samples import TIME, dump, numbers, on_device

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike
 from opdiff.core.graph import Graph
-from opdiff.core.options import Keywords, options_of
+from opdiff.core.messages import Message
+from opdiff.core.options import Keywords
 from opdiff.core.result import Comparison
 from opdiff.engine.workers import Progress, workers
+from opdiff.pipeline.checks import checked_options
 from opdiff.pipeline.comparison import compare_on
 from opdiff.pipeline.sources import holds_several_runs
 
@@ -40,7 +42,7 @@ def compare(
     `reference`, one is captured from `model`. Reports are written only if `out` is given.
     `options` are the fields of `opdiff.Options`.
     """
-    chosen = options_of(graph, options)
+    chosen = checked_options(actual, reference, graph, out, options)
     if scheduler:  # its workers have another current folder
         actual, reference = os.path.abspath(actual), reference and os.path.abspath(reference)
     with workers(jobs, scheduler) as pool:
@@ -67,7 +69,7 @@ def compare_series(
     """
     from opdiff.pipeline import series
 
-    chosen = options_of(graph, options)
+    chosen = checked_options(actual, reference, graph, out, options)
     matches = series.matching_runs(actual, reference, steps, ranks)
     with workers(jobs, scheduler) as pool:
         return series.compare_runs(pool, matches, actual, reference, out, chosen, progress)
@@ -95,10 +97,7 @@ def compare_any(
 
     is_selected = steps is not None or ranks is not None
     if is_selected and (not reference or os.path.isfile(actual)):
-        raise OpdiffError(
-            "--steps and --ranks choose among two trees of runs, -m and -g, without -op or -map. "
-            "For one step, give its own folder."
-        )
+        raise OpdiffError(Message("checks.steps_need_trees"))
     if reference and (is_selected or all(map(holds_several_runs, (reference, actual)))):
         return compare_series(
             actual, reference, out, graph, steps=steps, ranks=ranks,
@@ -109,7 +108,10 @@ def compare_any(
             actual, reference, graph, out,
             jobs=jobs, scheduler=scheduler, progress=progress, **options,
         )  # fmt: skip
-    chosen, source = options_of(graph, options), os.path.abspath(reference)
+    chosen, source = (
+        checked_options(actual, reference, graph, out, options),
+        os.path.abspath(reference),
+    )
 
     def member(run: Path, folder: Path) -> Comparison:
         junit = chosen.junit and folder / Path(chosen.junit).name

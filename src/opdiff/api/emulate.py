@@ -7,18 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from opdiff.core.arguments import check_choice, listed
 from opdiff.core.dtypes import BY_NAME
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, publish
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
 from opdiff.emulation.random_inputs import random_inputs
 from opdiff.formats import keep_dtype
+from opdiff.formats.acl_config import MODES
 from opdiff.frameworks.inputs import Given, gather
 
 if TYPE_CHECKING:
     from opdiff.emulation.planting import Planted
 
 PRECISIONS = ("float16", "bfloat16")
+OVERFLOWS = ("saturate", "inf")
+FUSIONS = ("all", "basic", "off")
 
 
 @dataclass(frozen=True)
@@ -62,13 +67,16 @@ def emulate(
     from opdiff.emulation.prediction import predict
     from opdiff.frameworks.onnx_model import OnnxModel
 
-    if precision not in PRECISIONS:
-        raise OpdiffError(f"Cannot emulate {precision}. Choose {' or '.join(PRECISIONS)}.")
+    check_choice("precision", precision, PRECISIONS)
+    check_choice("overflow", overflow, OVERFLOWS)
+    check_choice("fusion", fusion, FUSIONS)
+    check_choice("dump", dump or "all", MODES)
+    faults, layers = listed(faults), listed(layers or ())
     if seed < 0:
-        raise OpdiffError(f"The seed {seed} is negative. Give 0 or more.")
+        raise OpdiffError(Message("emulate.seed", seed=seed))
     dumps = bool(dump or layers or faults or int8)
     if dumps and Path(out).resolve() == Path(model).parent.resolve():
-        raise OpdiffError(f"{out}: holds the model. Write the emulated run to another folder.")
+        raise OpdiffError(Message("emulate.holds_model", out=out))
     loaded = OnnxModel.load(model)
     random = random_inputs(loaded.inputs, inputs or {}, shapes or {}, seed)
     feeds = gather(loaded.inputs, {**random, **(inputs or {})}, shapes=shapes).arrays

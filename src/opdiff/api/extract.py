@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike
 from opdiff.core.graph import Graph
-from opdiff.core.options import Keywords, options_of
+from opdiff.core.messages import Message
+from opdiff.core.options import Keywords
 from opdiff.engine.workers import workers
+from opdiff.pipeline.checks import checked_options
 from opdiff.pipeline.comparison import compare_on, load_original
 from opdiff.pipeline.sources import read_and_plan, reference_folder
 from opdiff.tools.reproducer import Reproducer, save_reproducer
@@ -30,15 +32,13 @@ def extract(
 
     `op` is a compiled operator or one of its original nodes; by default, the first culprit.
     """
-    chosen = options_of(graph, options)
+    chosen = checked_options(actual, reference, graph, out, options)
     with reference_folder(actual, reference, None, chosen) as source:
         if not op:
             with workers() as pool:
                 result = compare_on(pool, actual, source, None, chosen)
             if not result.culprits:
-                raise OpdiffError(
-                    f"There is no culprit. Name an operator with -op. {result.summary}"
-                )
+                raise OpdiffError(Message("extract.no_culprit", summary=result.summary))
             op = result.culprits[0].op
         planned = read_and_plan(actual, source, chosen)
         return save_reproducer(planned, op, load_original(chosen, planned.reference), out)

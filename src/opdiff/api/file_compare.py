@@ -9,6 +9,7 @@ from opdiff.compat import columns
 from opdiff.core.elements import TensorComparison
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, publish_timed
+from opdiff.core.messages import Message
 from opdiff.core.precision import coarsest, precision_of
 from opdiff.core.run import OpRecord
 from opdiff.core.tensor import Tensor, Unreadable
@@ -44,14 +45,18 @@ def file_compare(
     try:
         view, other, remark = shapes.align(ours, (), theirs)
     except Unpaired as why:
-        raise OpdiffError(f"{actual} cannot be compared with {reference}. {why.reason}") from None
+        raise OpdiffError(
+            Message(
+                "single_op.files_unpaired", actual=actual, reference=reference, reason=why.reason
+            )
+        ) from None
     stats = measure(view, other)
     dtypes = ours.dtype, theirs.dtype
     exact = all(dtype.kind in ("int", "bool") for dtype in dtypes)
     divergence = judge(stats, tolerances[coarsest(map(precision_of, dtypes))], exact)
     verdict: Verdict = "diverge" if divergence else "agree"
     if stats.is_void:
-        verdict, remark = "inconclusive", "Both sides hold nothing but NaN."
+        verdict, remark = "inconclusive", Message("single_op.only_nan")
     is_dump = len(lone_files.held(records[0])) > 1
     name = f"{records[0].name}:{which[0]}:{which[1]}" if is_dump else records[0].name
     result = TensorComparison(verdict, divergence or remark, name, view.shape, stats)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from opdiff.compat.mapping import Pairs, list_pairs, side_of
 from opdiff.core.files import PathLike
-from opdiff.core.options import Keywords, options_of
+from opdiff.core.options import Keywords
+from opdiff.pipeline.checks import checked_options, refuse_junit
 from opdiff.pipeline.sources import read_and_plan
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ def map_tensors(
     **options: Unpack[Keywords],
 ) -> Pairs:
     """Every operator, with each dumped tensor's file and its reference's. No values are read."""
-    settled = options_of(graph, options)._replace(max_elements=0)
+    settled = checked_options(actual, reference, graph, out, options)
+    refuse_junit(settled)
+    settled = settled._replace(max_elements=0, use_model=False)
     planned = read_and_plan(side_of(actual, True), side_of(reference, False), settled)
     return list_pairs(planned, settled, out)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder
+from opdiff.core.messages import Message
 from opdiff.core.result import Comparison
 from opdiff.core.series import Series
 from opdiff.report import html_file, json_file
@@ -20,7 +21,7 @@ def load_report(path: PathLike) -> Comparison | Series:
     return json_file.load(_source(path))
 
 
-def report(
+def rebuild_report(
     path: PathLike,
     out: PathLike | None = None,
     *,
@@ -34,10 +35,7 @@ def report(
     files = {}
     if isinstance(result, Series):
         if model_explorer:
-            raise OpdiffError(
-                f"{source}: holds many steps, and Model Explorer shows one. "
-                "Give the report.json in the folder of one step and rank."
-            )
+            raise OpdiffError(Message("rebuild.many_steps", source=source))
         shown = linked(result, source.parent, folder)
     elif model_explorer:
         files["model_explorer"] = write_named(model_explorer, node_data(result))

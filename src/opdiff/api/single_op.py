@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 from opdiff.core.elements import ElementComparison
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike
-from opdiff.core.options import Keywords, options_of
+from opdiff.core.messages import Message
+from opdiff.core.options import Keywords
 from opdiff.pairing.lone_files import which_tensor
+from opdiff.pipeline.checks import checked_options, refuse_junit
 from opdiff.pipeline.single_op import compare_tensor
 from opdiff.pipeline.sources import read_and_plan, reference_folder
 
@@ -39,12 +41,15 @@ def compare_op(
     Files are written only if `out` is given. `options` are the fields of `opdiff.Options`.
     """
     if not 1 <= top <= _MOST_TOP:
-        raise OpdiffError(f"The number of worst elements (-n) must be from 1 to {_MOST_TOP:,}.")
+        raise OpdiffError(Message("single_op.top", most_top=_MOST_TOP))
     if not 1 <= max_lines <= MAX_LINES:
-        raise OpdiffError(f"The rows of a detail file (-ml) must be from 1 to {MAX_LINES:,}.")
+        raise OpdiffError(Message("single_op.max_lines", max_lines=MAX_LINES))
     which = which_tensor(input, output) or ("output", 0)
-    # Its coordinates need the whole tensor, and the operator is already chosen.
-    settled = options_of(graph, options)._replace(max_elements=0, select=None, id_range=None)
+    settled = checked_options(actual, reference, graph, out, options)
+    refuse_junit(settled)
+    if settled.select is not None or settled.id_range is not None:
+        raise OpdiffError(Message("checks.op_alone"))
+    settled = settled._replace(max_elements=0)  # its coordinates need the whole tensor
     with reference_folder(actual, reference, out, settled) as source:
         planned, lines = read_and_plan(actual, source, settled), max_lines if details else 0
         return compare_tensor(planned, op, which, out, settled, top, lines, jobs)

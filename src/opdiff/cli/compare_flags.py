@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import re
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opdiff.cli.console import Exit
 from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message
 from opdiff.core.precision import PRECISIONS
 
 if TYPE_CHECKING:
@@ -44,6 +44,10 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
         "--model", metavar="PATH", help="the original model: to replay it, and without -g to run it"
     )
     parser.add_argument(
+        "--no-model", dest="use_model", action="store_false",
+        help="do not replay the model that the reference was captured from",
+    )  # fmt: skip
+    parser.add_argument(
         "-out", "--out", "--output", dest="out", default=".", metavar="DIR",
         help="where to write (default: here)",
     )  # fmt: skip
@@ -51,24 +55,8 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
 
 
 def source_options(args: argparse.Namespace) -> dict[str, Any]:
-    if args.model:
-        _check_model(args)
-    names = ("graph", "quant_rules", "reference_graph", "plugins", "model")
-    # Scripts pass an empty string for a file that they do not have.
-    return {name: getattr(args, name) or None for name in names} | {"merge_slices": not args.ffts}
-
-
-def _check_model(args: argparse.Namespace) -> None:
-    if args.reference and not args.model.lower().endswith(".onnx"):
-        raise OpdiffError(
-            f"{args.model}: only an .onnx model can be replayed. Leave out --model, or leave out "
-            "-g to make the reference from the model."
-        )
-    if not args.reference and Path(args.out).resolve().is_relative_to(Path(args.actual).resolve()):
-        raise OpdiffError(
-            f"{args.out}: is inside {args.actual}, where the reference made from the model would "
-            "pass for a second run. Give -out a folder outside it."
-        )
+    names = ("graph", "quant_rules", "reference_graph", "plugins", "model", "use_model")
+    return {name: getattr(args, name) for name in names} | {"merge_slices": not args.ffts}
 
 
 def add_tolerance(group: argparse._ActionsContainer) -> None:
@@ -84,7 +72,7 @@ def _share(text: str) -> float:
     try:
         return float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:
-        raise argparse.ArgumentTypeError(f"give 0.05 or 5%, for example; not {text}") from None
+        raise argparse.ArgumentTypeError(Message("cli.share", text=text)) from None
 
 
 def add_judging(parser: argparse.ArgumentParser) -> None:
@@ -143,35 +131,23 @@ def single_op_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def check_modes(args: argparse.Namespace) -> None:
-    """A flag that would silently do nothing is refused."""
+    """A flag that the chosen verb does not take would silently do nothing, so it is refused."""
     if not args.op_name and single_op_options(args):
-        raise OpdiffError(
-            "-i, -o, -n, -ml and --ignore_single_op_result need an operator, -op. "
-            "The output folder is -out."
-        )
-    if args.op_name and (args.mapping or args.range or args.select):
-        raise OpdiffError("-op chooses one operator, so it cannot go with -map, -r or -s.")
-    is_whole = not (args.op_name or args.mapping)
-    if args.junit and not is_whole:
-        raise OpdiffError("--junit reports a whole comparison, so it cannot go with -op or -map.")
-    has_trees = is_whole and args.reference and not Path(args.actual).is_file()
-    if (args.steps or args.ranks) and not has_trees:
-        raise OpdiffError(
-            "--steps and --ranks choose among two trees of runs, -m and -g, without -op or -map. "
-            "For one step, give its own folder."
-        )
+        raise OpdiffError(Message("cli.needs_op"))
+    if args.op_name and args.mapping:
+        raise OpdiffError(Message("checks.op_alone"))
+    if (args.steps or args.ranks) and (args.op_name or args.mapping):
+        raise OpdiffError(Message("checks.steps_need_trees"))
 
 
 def comparison_options(args: argparse.Namespace) -> dict[str, Any]:
-    if args.max_cmp_size < 0:
-        raise OpdiffError("-max must be a number of elements, or 0 for all.")
     ids = [x for x in _integers("-s", args.select or "") if x is not None]
     return source_options(args) | {
         "precision": args.precision,
         "tolerance": args.tolerance,
         "min_coverage": args.min_coverage,
         "select": ids if args.select else None,
-        "id_range": _id_range(args.range) if args.range else None,
+        "id_range": tuple(_integers("-r", args.range)) if args.range else None,
         "max_elements": args.max_cmp_size,
         "metrics": args.algorithm,
         "metric_options": _metric_options(args.algorithm_options or ""),
@@ -187,13 +163,7 @@ def _integers(flag: str, text: str) -> list[int | None]:
     try:
         return [int(part) if part.strip() else None for part in text.split(",")]
     except ValueError:
-        raise OpdiffError(f"{flag} takes whole numbers and commas, not {text}.") from None
-
-
-def _id_range(text: str) -> tuple[int | None, ...]:
-    if len(parts := _integers("-r", text)) != 3:
-        raise OpdiffError(f"-r takes start,end,step, such as 1,20,1 or 5,,; not {text}.")
-    return tuple(parts)
+        raise OpdiffError(Message("cli.integers", flag=flag, text=text)) from None
 
 
 def _metric_options(text: str) -> dict[str, dict[str, str]]:
@@ -202,7 +172,7 @@ def _metric_options(text: str) -> dict[str, dict[str, str]]:
         name, _, settings = entry.partition(":")
         pairs = [setting.partition("=") for setting in settings.split(",")]
         if not all(key.strip() and equals for key, equals, _ in pairs):
-            raise OpdiffError(f"-a takes Name:key=value,key=value;Name2:key=value, not {entry}.")
+            raise OpdiffError(Message("cli.metric_options", entry=entry))
         options[name.strip()] = {key.strip(): value.strip() for key, _, value in pairs}
     return options
 
@@ -218,9 +188,7 @@ class Numbers:
             range(int(x[1]), int(x[3] or (sys.maxsize if x[2] else x[1])) + 1) for x in parts if x
         ]
         if len(self._ranges) < len(parts):
-            raise argparse.ArgumentTypeError(
-                f"give numbers and ranges, as in 0,5,10-20; not {text}"
-            )
+            raise argparse.ArgumentTypeError(Message("cli.numbers", text=text))
 
     def __contains__(self, number: object) -> bool:
         return any(number in each for each in self._ranges)

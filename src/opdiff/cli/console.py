@@ -1,11 +1,15 @@
 """Printing and exit codes, shared by the commands."""
 
+import os
 import re
 import sys
 from enum import Enum
 
+from opdiff.core.messages import Language, worded
+
 # Names come from strangers' files, and a terminal obeys control characters.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_language: Language = "en"
 
 
 class Exit(Enum):
@@ -24,9 +28,24 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def language() -> Language:
+    return _language
+
+
+def use_language(chosen: Language | None = None) -> None:
+    """By default the locale's, from the first of POSIX's variables that is set."""
+    global _language
+    locale = next(filter(None, map(os.environ.get, ("LC_ALL", "LC_MESSAGES", "LANG"))), "")
+    _language = chosen or ("zh" if locale.startswith("zh") else "en")
+
+
+def in_words(text: str) -> str:
+    return worded(text, _language)
+
+
 def say(text: str = "") -> None:
-    print(printable(text))
+    print(printable(in_words(text)))
 
 
 def complain(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+    print(printable(in_words(text)), file=sys.stderr)

@@ -6,6 +6,7 @@ from argparse import ArgumentParser
 from collections.abc import Iterable
 
 from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message
 
 
 def add_input_flags(parser: ArgumentParser) -> None:
@@ -31,7 +32,7 @@ def named_values(texts: Iterable[str]) -> dict[str, str]:
     for text in texts:
         name, value = text.split("=", 1) if "=" in text and not os.path.isfile(text) else ("", text)
         if name in table:
-            raise OpdiffError(f"{name or 'An input without a name'} is given twice. Drop one.")
+            raise OpdiffError(Message("cli.given_twice", name=name or Message("cli.unnamed_input")))
         table[name] = os.path.expanduser(value)  # a shell leaves ~ alone after =
     return table
 
@@ -40,5 +41,5 @@ def named_shapes(texts: Iterable[str]) -> dict[str, tuple[int, ...]]:
     table = named_values(texts)
     for text in table.values():
         if not re.fullmatch(r"[0-9]{1,12}([,x] ?[0-9]{1,12})*", text):
-            raise OpdiffError(f"--shape {text}: expected extents, as in --shape ids=1,128.")
+            raise OpdiffError(Message("cli.shape_flag", text=text))
     return {name: tuple(map(int, re.split("[,x]", text))) for name, text in table.items()}

@@ -9,9 +9,10 @@ from importlib import import_module
 from typing import NoReturn
 
 from opdiff import __version__
-from opdiff.cli.console import Exit, complain
-from opdiff.cli.parser import Parser
+from opdiff.cli.console import Exit, complain, use_language
+from opdiff.cli.parser import LanguageFlag, Parser
 from opdiff.core.errors import OpdiffError, nearest
+from opdiff.core.messages import Message
 
 COMMANDS = {
     "compare": "find the operator that makes a run differ from its reference",
@@ -32,28 +33,26 @@ COMMANDS = {
 
 def main(argv: Sequence[str], prog: str = "opdiff") -> int:
     """Run one command line and return its exit code."""
+    use_language()
     try:
         args = _parser(prog, argv).parse_args(argv)
         outcome: Exit = args.run(args)
     except KeyboardInterrupt:
-        complain(f"{prog}: interrupted.")
+        complain(Message("cli.interrupted", prog=prog))
         return 130
     except BrokenPipeError:
         raise
     except (OpdiffError, OSError) as error:
-        complain(f"{prog}: {error}")
+        complain(Message("cli.error", prog=prog, error=error))
         return 2
     except MemoryError:
-        complain(f"{prog}: out of memory. Select fewer operators, or use a larger machine.")
+        complain(Message("cli.out_of_memory", prog=prog))
         return 2
     except Exception as error:
         if os.environ.get("OPDIFF_DEBUG"):
             raise
         # Python's own exit code for this, 1, would read as "diverges".
-        complain(
-            f"{prog}: internal error: {type(error).__name__}: {error}\n"
-            "Please report it, with the traceback that OPDIFF_DEBUG=1 shows."
-        )
+        complain(Message("cli.internal", prog=prog, name=type(error).__name__, error=error))
         return 2
     return outcome.vendor_code if prog == "msaccucmp" else outcome.code
 
@@ -72,12 +71,16 @@ def _parser(prog: str, argv: Sequence[str]) -> Parser:
         if name in argv[:1]:
             module = import_module(f"opdiff.cli.commands.{name.replace('-', '_')}")
             module.configure(command)
+            command.add_argument(
+                "--lang", choices=("en", "zh"), action=LanguageFlag,
+                help="the language of messages (default: the locale's)",
+            )  # fmt: skip
             command.epilog = f"example:\n{module.EXAMPLE}"
             command.set_defaults(run=module.run)
     if not argv:
         parser.exit(2, parser.format_help())
     if argv[0] not in COMMANDS and not argv[0].startswith("-"):
-        parser.error(f"there is no command {argv[0]}.{nearest(argv[0], COMMANDS)}".rstrip("."))
+        parser.error(Message("cli.no_command", name=argv[0]), nearest(argv[0], COMMANDS))
     return parser
 
 

@@ -4,8 +4,16 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from opdiff.cli.console import complain
+from opdiff.cli.console import complain, use_language
 from opdiff.core.errors import nearest
+from opdiff.core.messages import Message, sentences
+
+
+class LanguageFlag(argparse.Action):
+    """Takes effect at once, so that a mistake later in the line is worded in that language."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: Any = None) -> None:
+        use_language(value)
 
 
 class Parser(argparse.ArgumentParser):
@@ -19,12 +27,14 @@ class Parser(argparse.ArgumentParser):
         self._words = args
         parsed, unknown = super().parse_known_args(args, namespace)
         if unknown:
-            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+            self.error(Message("cli.unrecognized", words=" ".join(unknown)))
         return parsed, unknown
 
-    def error(self, message: str) -> NoReturn:
-        complain(f"{self.prog}: {message}.{self._hint(message)}")
-        complain(f"{self.epilog}\n`{self.prog} --help` lists the choices.")
+    def error(self, message: str, hint: str = "") -> NoReturn:
+        complain(Message("cli.mistake", prog=self.prog, message=message))
+        if hint := hint or self._hint(message):
+            complain(hint)
+        complain(Message("cli.see_help", epilog=self.epilog, prog=self.prog))
         self.exit(2)
 
     def _hint(self, message: str) -> str:
@@ -32,7 +42,7 @@ class Parser(argparse.ArgumentParser):
         # argparse reads -model as -m odel, so its message may not name the mistyped flag.
         for word in (word.partition("=")[0] for word in self._words):
             if word.startswith("-") and word not in flags and (close := nearest(word, flags)):
-                return f"\n{word} is not a flag.{close}"
+                return sentences(Message("cli.not_a_flag", word=word), close)
         if message.startswith("argument -o/") and "-out" in flags:
-            return " The output folder is -out."
+            return Message("cli.out_flag")
         return ""

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from opdiff.cli.console import in_words
+
 _PATIENCE = 0.3  # seconds; importing rich would slow a quicker job noticeably
 _FRAME = 0.1  # seconds between redraws
 
@@ -15,6 +17,7 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
     if not sys.stderr.isatty():
         yield None
         return
+    label = in_words(label)
     due = time.monotonic() + _PATIENCE
     bar: Any = None
 
@@ -37,5 +40,6 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
     waiting = f"{label}..."
     print(waiting, end="\r", file=sys.stderr, flush=True)
     with ExitStack() as stack:
-        stack.callback(print, " " * len(waiting), end="\r", file=sys.stderr, flush=True)
+        # A Chinese character is two columns wide.
+        stack.callback(print, "  " * len(waiting), end="\r", file=sys.stderr, flush=True)
         yield update

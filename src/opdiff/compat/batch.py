@@ -38,7 +38,7 @@ def compare_batch(
         try:
             result = compare(run, folder / own)
         except OpdiffError as error:
-            members.append(Member(run, None, error.args[0]))
+            members.append(Member(run, None, error.message))
             continue
         prefix = f"{run.parts[-4]}_{run.parts[-3]}_{run.name}" if _is_step(run) else own
         table = Path(result.files["csv"]).read_bytes()

@@ -8,6 +8,7 @@ from opdiff.core.dtypes import FLOAT16
 from opdiff.core.elements import TensorComparison
 from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.layouts import show
+from opdiff.core.messages import Message, sentences
 from opdiff.core.stats import Stats
 
 NOT_COMPUTED = "NaN"
@@ -73,7 +74,15 @@ def overflows(stats: Stats) -> str:
 
 
 def headline(tensor: TensorComparison) -> str:
-    return f"{tensor.verdict.upper()}: {tensor.name} {show(tensor.shape)}. {tensor.reason}".rstrip()
+    return sentences(
+        Message(
+            "compat.headline",
+            verdict=tensor.verdict.upper(),
+            name=tensor.name,
+            shape=show(tensor.shape),
+        ),
+        tensor.reason,
+    )
 
 
 def named(word: str, custom: Collection[str]) -> str | None:
@@ -97,8 +106,11 @@ def choose(
         else:
             unknown.append(word)
     if not chosen:
+        unknown = unknown or ['""']
         raise OpdiffError(
-            f"No metric is named {', '.join(unknown) or 'at all'}. Give numbers from 0 to 9, or "
-            f"names.{nearest(unknown[0], (*METRICS, *custom)) if unknown else ''}"
+            sentences(
+                Message("compat.no_metric", unknown=unknown),
+                nearest(unknown[0], (*METRICS, *custom)),
+            )
         )
     return list(dict.fromkeys(chosen)), unknown

@@ -13,6 +13,7 @@ import numpy as np
 from opdiff.compat.columns import NOT_COMPUTED, named
 from opdiff.compat.plugins import Plugin
 from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Comparison
 from opdiff.engine.workers import Workers
 from opdiff.pairing.plan import Plan, Row
@@ -37,7 +38,7 @@ def with_custom_metrics(
     compared = [number for number, tensor in enumerate(tensors) if tensor.stats]
     tasks = (partial(_cells, plan.rows[number], plugins, arguments) for number in compared)
     for number, (cells, messages) in zip(compared, workers.run(tasks), strict=True):
-        reason = " ".join(filter(None, (tensors[number].reason, *messages)))
+        reason = sentences(tensors[number].reason, *messages)
         tensors[number] = replace(tensors[number], custom=cells, reason=reason)
     return replace(result, tensors=tuple(tensors))
 
@@ -58,9 +59,9 @@ def _cells(
             args.shape_type = ShapeType.Scalar if sides[0].size == 1 else ShapeType.Tensor
             answer = plugin(*(side.astype(dtype).ravel() for side in sides), args)
             if not isinstance(answer, tuple | list) or len(answer) != 2:
-                raise OpdiffError(f"plug-in alg_{name} must return a value and a message.")
+                raise OpdiffError(Message("compat.metric_answer", name=name))
             cells[name] = str(answer[0])
             messages.append(str(answer[1] or ""))
         except OpdiffError as error:
-            messages.append(str(error))
+            messages.append(error.message)
     return cells, messages

@@ -13,6 +13,7 @@ from opdiff.compat.csv_file import Columns
 from opdiff.core.dtypes import Array, widened
 from opdiff.core.elements import ElementComparison, Elements
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Language, Message, worded
 
 if TYPE_CHECKING:
     import polars as pl
@@ -89,18 +90,22 @@ def top_file(table: Table, worst: Elements | None) -> str:
     return "".join(f"{','.join(row)}\n" for row in table.cells(worst))
 
 
-def screen(result: ElementComparison, legacy: bool, with_overflow: bool) -> str:
+def screen(
+    result: ElementComparison, legacy: bool, with_overflow: bool, language: Language = "en"
+) -> str:
     tensor = result.tensor
     table = Table(tensor.shape, result.axes, legacy)
     lines = [headline(tensor)]
     if with_overflow:
-        lines.append(f"Reaches the limit of float16: {overflows(tensor.stats)}")
-    for kind, worst in (("absolute", result.worst_absolute), ("relative", result.worst_relative)):
-        lines += [f"\nLargest {kind} errors:", _aligned(table.cells(worst))]
+        lines.append(Message("compat.reaches_limit", answer=overflows(tensor.stats)))
+    lines += ["", Message("compat.largest_absolute"), _aligned(table.cells(result.worst_absolute))]
+    lines += ["", Message("compat.largest_relative"), _aligned(table.cells(result.worst_relative))]
     paths = list(tensor.files.values())
     if len(paths) > _FILES_SHOWN:
-        paths[2:-3] = [f"{len(paths) - 5:,} more detail files"]
-    return "\n".join([*lines, "", *(f"Wrote {path}" for path in paths)])
+        paths[2:-3] = [Message("compat.more_files", count=len(paths) - 5)]
+    lines.append("")
+    lines += [Message("cli.wrote", path=path) for path in paths]
+    return "\n".join(worded(line, language) for line in lines)
 
 
 def _aligned(rows: list[list[str]]) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from opdiff.core.dtypes import BOOL, BY_NAME
 from opdiff.core.errors import DamagedFile, import_extra
 from opdiff.core.files import PathLike
+from opdiff.core.messages import Message
 from opdiff.core.run import OpRecord, Run
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats.dump import COPY_AGAIN, shape_fault
@@ -46,7 +47,9 @@ def read_run(path: PathLike) -> Hdf5Run:
         with h5py.File(path, "r") as file:
             file.visititems(visit)
     except _H5PY_ERRORS as error:
-        raise DamagedFile(f"{path}: cannot be read as HDF5 ({error}). {COPY_AGAIN}") from error
+        raise DamagedFile(
+            Message("compat.not_hdf5", path=path, error=error, copy_again=COPY_AGAIN)
+        ) from error
 
     calls: dict[tuple[int, str], dict[str, dict[int, Tensor | Unreadable]]] = {}
     datasets = {}
@@ -57,7 +60,7 @@ def read_run(path: PathLike) -> Hdf5Run:
             datasets[f"{op}/{int(order)}", role, len(slots)] = f"/{name}"
             slots[len(slots)] = found[name]
     if not calls:
-        raise DamagedFile(f"{path}: holds no tensor at a path like /Add/0/output/result.")
+        raise DamagedFile(Message("compat.hdf5_empty", path=path))
     ops = [
         OpRecord(f"{op}/{order}", op, path, order, slots["input"], slots["output"], True)
         for (order, op), slots in sorted(calls.items())
@@ -75,11 +78,11 @@ def _tensor(path: str, dataset: Any, is_strided: bool) -> Tensor | Unreadable:
     where = f"{os.path.basename(path)}: {dataset.name}"
     dtype, shape = BY_NAME.get(dataset.dtype.name), dataset.shape
     if dtype is None or shape is None:
-        return Unreadable(f"{where} holds no numbers.", damaged=False)
+        return Unreadable(Message("compat.hdf5_no_numbers", where=where), damaged=False)
     if dataset.external or dataset.is_virtual:
-        return Unreadable(f"{where} keeps its values in other files, which opdiff does not open.")
+        return Unreadable(Message("compat.hdf5_external", where=where))
     if fault := shape_fault(shape):
-        return Unreadable(f"{where} {fault}.")
+        return Unreadable(Message("compat.hdf5_shape", where=where, fault=fault))
     if _number(dataset, "DataType") == _BOOL and dtype.bits == 8:
         dtype = BOOL
     strides = _strides(dataset) if is_strided else None
@@ -110,4 +113,8 @@ def _fetch(path: str, name: str, strides: tuple[int, ...] | None) -> bytes:
             array = np.ndarray(array.shape, array.dtype, array.data, strides=steps)
         return array.tobytes()
     except _H5PY_ERRORS as error:
-        raise DamagedFile(f"{path}: {name} cannot be read ({error}). {COPY_AGAIN}") from error
+        raise DamagedFile(
+            Message(
+                "compat.hdf5_unreadable", path=path, name=name, error=error, copy_again=COPY_AGAIN
+            )
+        ) from error

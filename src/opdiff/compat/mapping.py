@@ -10,6 +10,7 @@ from opdiff.compat import csv_file
 from opdiff.compat.csv_file import Mapped
 from opdiff.compat.tables import csv_columns
 from opdiff.core.files import PathLike, output_folder, publish_timed
+from opdiff.core.messages import Message
 from opdiff.core.options import Options
 from opdiff.core.run import Run
 from opdiff.formats.runs import find_runs
@@ -44,5 +45,5 @@ def side_of(path: PathLike | None, is_device: bool) -> PathLike | Run:
     if path is None:
         return Run("", [], is_device)
     if os.path.isdir(path) and not find_runs(path) and not any(Path(path).glob("*.npy")):
-        return Run(os.fspath(path), [], is_device, notes=(f"{path} holds no tensors.",))
+        return Run(os.fspath(path), [], is_device, notes=(Message("compat.no_tensors", path=path),))
     return path

@@ -17,6 +17,7 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike
 from opdiff.core.graph import TensorInfo
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor
 from opdiff.formats.dump import spelled_layout
 
@@ -40,7 +41,9 @@ class Plugin(NamedTuple):
             return function(*args)
         except (Exception, SystemExit) as error:
             cause = f"{type(error).__name__}: {error}"
-            raise PluginError(f"plug-in {os.path.basename(self.path)} failed: {cause}") from error
+            raise PluginError(
+                Message("compat.plugin_failed", name=os.path.basename(self.path), cause=cause)
+            ) from error
 
 
 class Plugins(NamedTuple):
@@ -89,10 +92,7 @@ def find_plugins(folder: PathLike | None) -> Plugins:
         pairs[spelled_layout(source) or source, spelled_layout(target) or target] = plugin
     found = Plugins(pairs, _listed(root / "algorithm", "alg_", "compare"))
     if not (found.layouts or found.metrics):
-        raise OpdiffError(
-            f"{folder}: holds no plug-in. Give the folder that holds "
-            "format_convert/convert_X_to_Y.py or algorithm/alg_X.py."
-        )
+        raise OpdiffError(Message("compat.no_plugin", folder=folder))
     return found
 
 
@@ -123,15 +123,19 @@ def convert(plugin: Plugin, tensor: Tensor, shape: Shape, crop: bool = True) -> 
     groups = [tensor.groups] if "_to_FRACTAL_Z" in name and tensor.groups > 1 else []
     result = plugin(list(tensor.shape), list(shape), tensor.stored().ravel(), *groups)
     if not isinstance(result, np.ndarray) or result.dtype.name not in BY_NAME:
-        raise PluginError(f"plug-in {name} must return an array of numbers.")
+        raise PluginError(Message("compat.plugin_no_array", name=name))
     if not (crop and shape):
         return result
     if layouts.squeezed(result.shape) == layouts.squeezed(shape):
         return result.reshape(shape)
     if result.ndim != len(shape) or any(map(int.__lt__, result.shape, shape)):
         raise PluginError(
-            f"plug-in {name} returned {layouts.show(result.shape)}, "
-            f"which does not hold {layouts.show(shape)}."
+            Message(
+                "compat.plugin_shape",
+                name=name,
+                returned=layouts.show(result.shape),
+                shape=layouts.show(shape),
+            )
         )
     return result[tuple(map(slice, shape))]
 
@@ -143,5 +147,5 @@ def _logical_bytes(plugin: Plugin, tensor: Tensor, shape: Shape) -> bytes:
     is_exact = dtype.kind in ("int", "bool")
     if is_exact and not np.array_equal(dtype.decode(encoded, result.size), result.ravel()):
         name = os.path.basename(plugin.path)
-        raise PluginError(f"plug-in {name} returned values that {dtype} cannot hold.")
+        raise PluginError(Message("compat.plugin_values", name=name, dtype=dtype))
     return encoded.tobytes()

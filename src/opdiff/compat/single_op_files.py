@@ -15,6 +15,7 @@ from opdiff.compat.element_files import Table
 from opdiff.core.elements import Elements
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import output_folder, publish, publishing, read_text, stamp
+from opdiff.core.messages import Message
 from opdiff.core.view import View
 
 EARLIER = "earlier"
@@ -44,9 +45,7 @@ class SingleOpFiles:
         sources = {os.path.realpath(path) for path in inputs} if earlier else ()
         for path in earlier:
             if os.path.realpath(path) in sources:
-                raise OpdiffError(
-                    f"{path}: is an input, yet named like a result. Give another -out."
-                )
+                raise OpdiffError(Message("single_op.input_named_as_result", path=path))
         if earlier:
             written = stamp(max(path.lstat().st_mtime for path in earlier))
             kept = tempfile.mkdtemp(prefix=f"{written}_", dir=output_folder(self._folder / EARLIER))

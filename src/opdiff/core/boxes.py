@@ -1,19 +1,25 @@
-"""Boxes: the parts of a tensor that replay and the probes look at."""
+"""Boxes: parts of a tensor, read one at a time so that memory does not grow with its size."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
-import numpy as np
-
+from opdiff.core import cancel
 from opdiff.core.dtypes import Array, widened
-from opdiff.core.layouts import Shape
-from opdiff.core.view import View
+from opdiff.core.layouts import Recipe, Shape
+from opdiff.core.view import View, block, covering_dims, last_cut
 
 Box = tuple[slice, ...]
+BOX_ELEMENTS = 1 << 20  # fits the cache
 
 
 def whole(shape: Shape) -> Box:
     return tuple(slice(0, extent) for extent in shape)
+
+
+def origin(box: Box) -> Shape:
+    return tuple(part.start for part in box)
 
 
 def extents(box: Box) -> Shape:
@@ -22,7 +28,7 @@ def extents(box: Box) -> Shape:
 
 def read(view: View, box: Box) -> Array:
     """Narrow floats are widened, so that arithmetic on them does not round."""
-    return widened(view.read(tuple(part.start for part in box), extents(box)))
+    return widened(view.read(origin(box), extents(box)))
 
 
 def sample(shape: Shape, centre: Sequence[int], budget: int) -> Box:
@@ -42,9 +48,47 @@ def slab(shape: Shape, centre: Sequence[int], budget: int) -> Box:
 
 
 def slabs(shape: Shape, budget: int) -> Iterator[Box]:
-    sizes = _slab_sizes(shape, budget)
-    for cell in np.ndindex(*(-(-n // size) for n, size in zip(shape, sizes, strict=True))):
-        yield _aligned(shape, sizes, [i * size for i, size in zip(cell, sizes, strict=True)])
+    """Boxes that cover the tensor in its logical order."""
+    return _grid(shape, _slab_sizes(shape, budget))
+
+
+def read_boxes(view: View, target: Recipe | None = None) -> Iterator[tuple[Shape, Array]]:
+    """Each box's start and values. Boxes lie in long runs in both `view` and `target`."""
+    shape, recipes = view.shape, (view.recipe, target or view.recipe)
+    if 0 in shape:
+        return
+    at_once = view.tensor.fetch or any(recipe.fold for recipe in recipes)
+    box = shape if at_once else _long_runs(recipes, BOX_ELEMENTS)
+    for part in _grid(shape, box):
+        cancel.check()
+        yield origin(part), view.read(origin(part), extents(part))
+
+
+@lru_cache(maxsize=1024)
+def _long_runs(recipes: tuple[Recipe, ...], budget: int) -> Shape:
+    """Halve, again and again, the axis that keeps the shortest run longest."""
+    box = recipes[0].shape
+    blocks = [math.lcm(*(block(r.dims, axis) for r in recipes)) for axis in range(len(box))]
+    while math.prod(box) > budget:
+        halves = [
+            (*box[:axis], -(-extent // (2 * step)) * step, *box[axis + 1 :])
+            for axis, (extent, step) in enumerate(zip(box, blocks, strict=True))
+            if extent > step
+        ]
+        if not halves:
+            break
+        box = max(halves, key=lambda half: min(_run_length(r, half) for r in recipes))
+    return box
+
+
+def _run_length(recipe: Recipe, box: Shape) -> int:
+    covering = covering_dims(recipe.dims, box)
+    return math.prod(dim.extent for dim in covering[last_cut(recipe.dims, covering) :])
+
+
+def _grid(shape: Shape, sizes: Sequence[int]) -> Iterator[Box]:
+    for corner in itertools.product(*map(range, itertools.repeat(0), shape, sizes)):
+        yield _aligned(shape, sizes, corner)
 
 
 def _slab_sizes(shape: Shape, budget: int) -> list[int]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TypedDict
 
-from opdiff.core.errors import nearest
 from opdiff.core.files import PathLike
 from opdiff.core.graph import Graph
 
@@ -14,7 +13,7 @@ class Options(NamedTuple):
     graph: PathLike | Graph | None = None  # -f
     quant_rules: PathLike | None = None  # -q
     reference_graph: PathLike | None = None  # -cf
-    model: PathLike | None = None
+    model: PathLike | None = None  # by default, the one that the reference was captured from
     plugins: PathLike | None = None  # -c
     precision: str | None = None
     tolerance: float | None = None
@@ -28,8 +27,9 @@ class Options(NamedTuple):
     columns: Literal["current", "legacy"] = "current"
     overflow_column: bool = False
     advisor: bool = False
-    save_suspects: bool = False  # -p 1, for HDF5 files
     junit: PathLike | None = None
+    save_suspects: bool = False  # -p 1, for HDF5 files
+    use_model: bool = True  # False is --no-model
 
 
 class Keywords(TypedDict, total=False):
@@ -53,12 +53,4 @@ class Keywords(TypedDict, total=False):
     advisor: bool
     save_suspects: bool
     junit: PathLike | None
-
-
-def options_of(graph: PathLike | Graph | None, keywords: Keywords) -> Options:
-    for name in keywords:
-        if name not in Options._fields:
-            raise TypeError(
-                f"There is no option {name!r}. {nearest(name, Options._fields).strip()}"
-            )
-    return Options(graph, **keywords)
+    use_model: bool

@@ -34,6 +34,14 @@ class OpRecord(NamedTuple):
     damage: str | None = None  # why not even the header could be read
 
 
+class ModelFiles(NamedTuple):
+    """Where the model that made a reference lies."""
+
+    path: str
+    weights: str | None = None  # Caffe's
+    checksums: Mapping[str, str] = {}  # of each file that it needs, by path, as they were then
+
+
 @dataclass(frozen=True)
 class Run:
     path: str
@@ -43,6 +51,7 @@ class Run:
     inputs_from_device: bool = False  # captured from the inputs in a device's dump
     is_quantised: bool = False  # .quant files
     notes: tuple[str, ...] = ()  # what a reader of any comparison with this run must be told
+    model: ModelFiles | None = None
 
     def find(self, name: str) -> OpRecord | None:
         """The record of the operator whose true name is `name`."""

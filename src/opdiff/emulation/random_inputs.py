@@ -10,6 +10,7 @@ from opdiff.core import limits
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
 from opdiff.frameworks.inputs import Declared, Given
 
 _OPEN_EXTENT = 32  # for a dynamic axis other than the first
@@ -27,13 +28,13 @@ def random_inputs(
             continue
         stated = next((shapes[name] for name in spellings if name in shapes), each.shape)
         if stated is None:
-            raise OpdiffError(f"The model gives {each.name} no shape. Add --shape or --input.")
+            raise OpdiffError(Message("emulate.no_shape", name=each.name))
         shape = [
             extent if isinstance(extent, int) else _OPEN_EXTENT if axis else 1
             for axis, extent in enumerate(stated)
         ]
         if not 0 < np.prod(shape, dtype=float) <= limits.ELEMENTS:
-            raise OpdiffError(f"{each.name} cannot have the shape {shape}. Check --shape.")
+            raise OpdiffError(Message("emulate.bad_shape", name=each.name, shape=str(shape)))
         values = (
             rng.standard_normal(shape) if each.dtype.kind == "f" else rng.integers(2, size=shape)
         )

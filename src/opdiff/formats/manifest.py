@@ -5,6 +5,7 @@ Every later release must open these. Adding a key needs no new version; changing
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,8 @@ import orjson
 from opdiff.core.dtypes import BY_NAME, DType
 from opdiff.core.errors import DamagedFile, OpdiffError
 from opdiff.core.graph import Graph, Op, Port, TensorInfo
-from opdiff.core.run import OpRecord, Run, Slots
+from opdiff.core.messages import Message
+from opdiff.core.run import ModelFiles, OpRecord, Run, Slots
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats.documents import checked, read_json
 from opdiff.formats.loose import read_npy
@@ -32,15 +34,17 @@ def read_run(folder: Path) -> Run:
     path = folder / NAME
     document = read_json(path)
     try:
-        version = checked(checked(document, dict, "the file").get("version"), int, "version")
+        version = checked(checked(document, dict, NAME).get("version"), int, "version")
         if version > VERSION:
-            raise OpdiffError(
-                f"{path}: has version {version}, and this opdiff reads up to {VERSION}. "
-                "Upgrade opdiff, or capture again with this one."
-            )
+            raise OpdiffError(Message("manifest.newer", path=path, version=version, most=VERSION))
         return _run(folder, document)
     except DamagedFile as error:
-        raise DamagedFile(f"{path}: {error}. Copy it again, or capture again.") from error
+        raise DamagedFile(Message("manifest.damaged", path=path, error=error)) from error
+
+
+def read_model(folder: Path) -> ModelFiles | None:
+    """Without opening any tensor's file."""
+    return _model_files(folder, checked(read_json(folder / NAME), dict, NAME).get("model_files"))
 
 
 def encode(ops: list[dict[str, Any]], **facts: object) -> bytes:
@@ -53,17 +57,17 @@ def _run(folder: Path, document: dict[str, Any]) -> Run:
     opened: dict[str, Tensor | Unreadable] = {}  # an input is usually its producer's file
     records, ops = [], {}
     for position, entry in enumerate(checked(document.get("ops"), list, "ops")):
-        name = checked(checked(entry, dict, "an operator").get("name"), str, "an operator's name")
+        name = checked(checked(entry, dict, "ops[]").get("name"), str, "ops[].name")
         if name in ops:
-            raise DamagedFile(f"it lists {name} twice")
-        kind = checked(entry.get("type", ""), str, f"the type of {name}")
+            raise DamagedFile(Message("manifest.twice", name=name))
+        kind = checked(entry.get("type", ""), str, f"{name}.type")
         inputs, outputs = (
-            _slots(folder, checked(entry.get(key, []), list, f"the {key} of {name}"), opened)
+            _slots(folder, checked(entry.get(key, []), list, f"{name}.{key}"), opened)
             for key in ("inputs", "outputs")
         )
         if inputs or outputs:
             records.append(OpRecord(name, kind, str(folder), position, inputs, outputs, True))
-        producers = checked(entry.get("producers", []), list, f"the producers of {name}")
+        producers = checked(entry.get("producers", []), list, f"{name}.producers")
         infos = (TensorInfo(),) * (max(outputs, default=-1) + 1)
         ops[name] = Op(name, kind, position, tuple(map(_port, producers)), infos)
     model = checked(document.get("model", ""), str, "model")
@@ -75,15 +79,31 @@ def _run(folder: Path, document: dict[str, Any]) -> Run:
         is_device=False,
         graph=Graph(model, ops, path=str(folder / NAME)) if has_dataflow else None,
         inputs_from_device=document.get("inputs_from_device") is True,
-        notes=tuple(checked(note, str, "a note") for note in notes),
+        notes=tuple(checked(note, str, "notes") for note in notes),
+        model=_model_files(folder, document.get("model_files")),
     )
+
+
+def _model_files(folder: Path, entry: object) -> ModelFiles | None:
+    def place(path: str) -> str:
+        return os.path.normpath(folder.resolve() / path)
+
+    match entry:
+        case None:
+            return None
+        case {"path": str(path), "weights": str() | None as weights, "checksums": dict(sums)} if (
+            sums
+        ):
+            checksums = {place(file): str(value) for file, value in sums.items()}
+            return ModelFiles(place(path), weights and place(weights), checksums)
+    raise DamagedFile(Message("manifest.bad_model_files"))
 
 
 def _port(entry: object) -> Port:
     match entry:
         case [str(op), int(slot)] if slot >= 0:
             return Port(op, slot)
-    raise DamagedFile("a producer is not a name and an output number")
+    raise DamagedFile(Message("manifest.producer"))
 
 
 def _slots(folder: Path, entries: list[Any], opened: dict[str, Tensor | Unreadable]) -> Slots:
@@ -99,7 +119,7 @@ def _slots(folder: Path, entries: list[Any], opened: dict[str, Tensor | Unreadab
             case {"unusable": str(reason)}:
                 slots[slot] = Unreadable(reason, damaged=entry.get("damaged") is True)
             case _:
-                raise DamagedFile("a tensor has neither a file nor a reason")
+                raise DamagedFile(Message("manifest.tensor"))
     return slots
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +19,8 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, publish, publishing
 from opdiff.core.graph import OUTPUT_TYPE, Port
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
+from opdiff.core.run import ModelFiles
 from opdiff.formats import manifest, names
 from opdiff.formats.folder import find_dumps
 
@@ -48,7 +51,7 @@ class Recording:
     def save(self, op: str, slot: int, values: object) -> Entry:
         """Write an array to a file of its own."""
         if not isinstance(values, np.ndarray) or values.dtype.name not in BY_NAME:
-            return unusable(f"{op}: output {slot} is not a tensor of numbers.")
+            return unusable(Message("manifest.not_numbers", op=op, slot=slot))
         dtype = BY_NAME[values.dtype.name]
         return self.save_bytes(op, slot, dtype, values.shape, dtype.encode(values))
 
@@ -101,7 +104,11 @@ class Recording:
 
 @contextmanager
 def recording(
-    out: PathLike, framework: str, model: str, inputs_from_device: bool = False
+    out: PathLike,
+    framework: str,
+    model: str,
+    inputs_from_device: bool = False,
+    files: ModelFiles | None = None,
 ) -> Iterator[Recording]:
     """The manifest comes last. A failed recording is removed, lest half pass for the whole."""
     written = Recording(output_folder(out))
@@ -112,6 +119,7 @@ def recording(
             list(written.ops.values()),
             framework=framework,
             model=_as_utf8(model),
+            model_files=files and _seen_from(written.folder, files),
             inputs_from_device=inputs_from_device,
             notes=[_as_utf8(note) for note in written.notes],
         )
@@ -122,13 +130,25 @@ def recording(
         raise
 
 
+def _seen_from(folder: Path, model: ModelFiles) -> dict[str, object]:
+    """Relative paths, so that a model and its reference can be moved together."""
+
+    def place(path: str) -> str:
+        # The last link is kept: in a model hub's cache, only it has the model's name.
+        real = Path(path).parent.resolve() / Path(path).name
+        return _as_utf8(Path(os.path.relpath(real, folder.resolve())).as_posix())
+
+    return {
+        "path": place(model.path),
+        "weights": model.weights and place(model.weights),
+        "checksums": {place(path): value for path, value in model.checksums.items()},
+    }
+
+
 def _refuse_dumps(folder: Path) -> None:
     """A manifest would hide them, and the reference would then be compared with itself."""
     if parent := find_dumps(folder):
-        raise OpdiffError(
-            f"{folder}: holds dumps, in {parent}, which a reference saved here would hide. "
-            "Choose another output folder."
-        )
+        raise OpdiffError(Message("manifest.would_hide", folder=folder, parent=parent))
 
 
 def _listed(slots: Mapping[int, Entry]) -> list[Entry | None]:

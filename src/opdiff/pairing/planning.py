@@ -12,6 +12,7 @@ from typing import NamedTuple
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike
 from opdiff.core.graph import Graph, TensorInfo
+from opdiff.core.messages import Message
 from opdiff.core.options import Options
 from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor
@@ -38,10 +39,7 @@ def plan_comparison(
     """`convert` gives the plain form of a tensor whose layout is not built in."""
     is_reference = not (is_compiled(ours) or ours.is_quantised)
     if is_reference and os.path.isdir(ours.path) and (dumps := find_dumps(ours.path)):
-        raise OpdiffError(
-            f"{ours.path}: holds reference arrays, which hide the device's dumps in {dumps}. "
-            "Give -m a folder with the dumps alone."
-        )
+        raise OpdiffError(Message("sources.hidden_dumps", path=ours.path, dumps=dumps))
 
     def graph(path: PathLike | Graph | None, run: Run | None) -> Graph | None:
         return (
@@ -52,10 +50,9 @@ def plan_comparison(
     if compiled and (gone := compiled_away(compiled, ours)):
         if theirs.is_device:
             raise OpdiffError(
-                f"{ours.path}: holds {gone}, which {compiled.path} compiled away, so it is a "
-                "reference. Give the device's dumps to -m, and the reference to -g."
+                Message("sources.swapped", path=ours.path, gone=gone, compiled_path=compiled.path)
             )
-        note = "Both sides are references, so they were paired by name and not by the graph."
+        note = Message("sources.two_references")
         ours, compiled = replace(ours, notes=(*ours.notes, note)), None
     plan = pair(
         ours,
@@ -76,7 +73,7 @@ def _selected(plan: Plan, options: Options) -> Plan:
         ids |= groups.ids_in_range(plan.graph, *options.id_range)
     chosen = groups.select_groups(plan.graph, plan.groups, ids)
     rows = [row for row in plan.rows if plan.groups[row.op] in chosen]
-    note = f"Only {len(chosen)} selected groups of operators were compared."
+    note = Message("sources.selected", count=len(chosen))
     return replace(plan, rows=rows, absent=(), notes=(*plan.notes, note))
 
 
@@ -88,7 +85,7 @@ def _cut(plan: Plan, limit: int) -> Plan:
 
     if limit <= 0:
         return plan
-    note = f"Only the first {limit:,} elements of each tensor were compared."
+    note = Message("sources.cut", limit=limit)
     rows = list(map(head, plan.rows))
     is_cut = any(map(operator.is_not, rows, plan.rows))
     return replace(plan, rows=rows, notes=(*plan.notes, note), is_cut=is_cut)

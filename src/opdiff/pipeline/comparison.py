@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from opdiff.compat import columns
 from opdiff.compat.tables import write_tables
 from opdiff.core.files import PathLike, output_folder
+from opdiff.core.messages import Message
 from opdiff.core.options import Options
 from opdiff.core.result import Comparison
 from opdiff.core.run import Run
@@ -54,7 +55,7 @@ def compare_on(
 
             arguments = options.metric_options or {}
             result = with_custom_metrics(result, planned.plan, custom, arguments, pool)
-    notes = [f"No metric is named {word}, so it has no column." for word in unknown]
+    notes = [Message("compat.no_column", word=word) for word in unknown]
     result = replace(result, notes=(*result.notes, *notes))
     files = {}
     if folder is not None:
@@ -67,9 +68,9 @@ def compare_on(
 
 def load_original(options: Options, reference: Run) -> Original | None:
     """Only ONNX models can be replayed; the others serve for capture."""
-    if options.model is None or not str(options.model).lower().endswith(".onnx"):
+    if reference.model is None or not reference.model.path.lower().endswith(".onnx"):
         return None
     from opdiff.diagnosis.replay.original import Original
     from opdiff.frameworks.onnx_model import OnnxModel
 
-    return Original(OnnxModel.load(options.model), reference)
+    return Original(OnnxModel.load(reference.model.path), reference)

@@ -6,6 +6,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Container
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from opdiff import __version__
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder
 from opdiff.core.graph import Graph
+from opdiff.core.messages import Message
 from opdiff.core.options import Options
 from opdiff.core.result import Comparison
 from opdiff.core.run import Run
@@ -22,6 +24,7 @@ from opdiff.core.series import Cell, Series
 from opdiff.diagnosis.tolerances import Settings
 from opdiff.engine import checkpoints
 from opdiff.engine.workers import Progress, Workers
+from opdiff.formats import manifest
 from opdiff.formats.graphs import read_graph
 from opdiff.formats.runs import find_runs, read_run
 from opdiff.pairing.trees import Match, Place, match_trees
@@ -52,7 +55,7 @@ def compare_runs(
     Settings(chosen.precision, chosen.tolerance, chosen.min_coverage).checked()
     # Workers on other machines have another current folder.
     paths: dict[str, Any] = {name: os.path.abspath(x) for name, x in _paths(chosen).items()}
-    each = chosen._replace(junit=None, metrics=tuple(chosen.metrics), **paths)
+    each = chosen._replace(junit=None, **paths)
     each = each._replace(metric_options=each.metric_options or None)  # one spelling, for resuming
     folder = output_folder(out)
     finished: list[_Finished] = []
@@ -80,10 +83,7 @@ def matching_runs(
     every = match_trees(ours, theirs)
     is_one_step = len({(match.place.step, match.place.rank) for match in every}) == 1
     if is_one_step and ours[0].resolve() == theirs[0].resolve():  # it holds both sides
-        raise OpdiffError(
-            f"{actual}: is both sides, so each run in it would be compared with itself. "
-            "Give -m the folder of the device's dumps, and -g that of the reference."
-        )
+        raise OpdiffError(Message("trees.both_sides", actual=actual))
     matches = [
         match
         for match in every
@@ -93,8 +93,13 @@ def matching_runs(
     if not any(match.actual and match.reference for match in matches):
         sides = [_extent([x.place for x in every if x[side]]) for side in (1, 2)]
         raise OpdiffError(
-            f"No selected run is in both trees. {actual} has {sides[0]}; "
-            f"{reference} has {sides[1]}."
+            Message(
+                "trees.none_shared",
+                actual=actual,
+                ours=sides[0],
+                reference=reference,
+                theirs=sides[1],
+            )
         )
     return matches
 
@@ -106,9 +111,16 @@ def _paths(options: Options) -> dict[str, PathLike]:
 
 def _extent(places: list[Place]) -> str:
     if not places:
-        return "no runs"
+        return Message("trees.no_runs")
     steps, graphs, ranks = (sorted(set(values)) for values in zip(*places, strict=True))
-    return f"steps {steps[0]}-{steps[-1]} and ranks {ranks[0]}-{ranks[-1]} of {graphs[:5]}"
+    return Message(
+        "trees.extent",
+        first_step=steps[0],
+        last_step=steps[-1],
+        first_rank=ranks[0],
+        last_rank=ranks[-1],
+        graphs=repr(graphs[:5]),
+    )
 
 
 def _compare_pair(pool: Workers, root: Path, options: Options, match: Match) -> _Finished:
@@ -118,11 +130,11 @@ def _compare_pair(pool: Workers, root: Path, options: Options, match: Match) -> 
     )
     if actual is None or reference is None:
         return _Finished(
-            failed(f"Only the {'actual' if actual else 'reference'} tree has this run.")
+            failed(Message("trees.only_actual") if actual else Message("trees.only_reference"))
         )
     name = f"steps/{_folder_name(graph)}/step{step}/rank{rank}"
     folder = output_folder(root / name)
-    sources = [actual, reference, *_paths(options).values()]
+    sources = [actual, reference, *_paths(options).values(), *_recorded_model(reference, options)]
     inputs = checkpoints.fingerprint(sources, (__version__, options))
 
     def key() -> str:
@@ -134,13 +146,22 @@ def _compare_pair(pool: Workers, root: Path, options: Options, match: Match) -> 
         run = read_run(actual, options.merge_slices)
         result = compare_on(pool, run, reference, folder, _with_graph(options, run))
     except OpdiffError as error:
-        return _Finished(failed(str(error)))
+        return _Finished(failed(error.message))
     done = _summarised(result, match.place, name)
     if "damaged" not in result.coverage.skipped:  # a file may only have been out of reach
         checkpoints.remember(
             folder / ".finished", key(), {"cell": asdict(done.cell), "depth": done.depth}
         )
     return done
+
+
+def _recorded_model(reference: Path, options: Options) -> list[str]:
+    """Its files decide a result too, so a finished pair is compared again when they change."""
+    if options.use_model and not options.model and (reference / manifest.NAME).is_file():
+        with suppress(OpdiffError):  # the comparison reports it
+            model = manifest.read_model(reference)
+            return list(model.checksums) if model else []
+    return []
 
 
 def _with_graph(options: Options, run: Run) -> Options:
@@ -185,25 +206,40 @@ def _summarised(result: Comparison, place: Place, folder: str) -> _Finished:
 def _concluded(finished: list[_Finished], folder: Path, actual: str, reference: str) -> Series:
     cells = tuple(done.cell for done in finished)
     resumed = sum(done.is_resumed for done in finished)
-    notes = [f"{resumed} of {len(cells)} pairs of runs were already finished."] if resumed else []
+    notes = [Message("trees.resumed", resumed=resumed, total=len(cells))] if resumed else []
     series = Series(
-        "agree", f"All {len(cells)} pairs of runs agree.", None, (), (), actual, reference, cells
+        "agree",
+        Message("trees.all_agree", total=len(cells)),
+        None,
+        (),
+        (),
+        actual,
+        reference,
+        cells,
     )
     open_cells = [cell for cell in cells if cell.verdict == "inconclusive"]
     if diverging := [done for done in finished if done.cell.verdict == "diverge"]:
         # Collectives spread a fault to every rank within its step, but only further along.
         first = min(diverging, key=lambda done: (done.cell.step, done.depth)).cell
         culprits = json_file.load(folder / first.folder / "report.json").culprits
-        where = f", at {culprits[0].op}: {culprits[0].title}" if culprits else ""
-        summary = f"The runs first part at step {first.step}, on rank {first.rank}{where}."
+        where = (
+            Message("trees.at_culprit", op=culprits[0].op, title=culprits[0].title)
+            if culprits
+            else ""
+        )
+        summary = Message("trees.first_part", step=first.step, rank=first.rank, where=where)
         series = replace(series, verdict="diverge", summary=summary, first=first, culprits=culprits)
         if earlier := sum(cell.step <= first.step for cell in open_cells):
-            notes.append(f"{earlier} pairs of runs up to that step could not be judged.")
+            notes.append(Message("trees.earlier_open", earlier=earlier))
     elif open_cells:
         cell = open_cells[0]
-        summary = (
-            f"{len(open_cells)} of {len(cells)} pairs of runs could not be judged, the first at "
-            f"step {cell.step}, on rank {cell.rank}. {cell.summary}"
+        summary = Message(
+            "trees.open",
+            count=len(open_cells),
+            total=len(cells),
+            step=cell.step,
+            rank=cell.rank,
+            summary=cell.summary,
         )
         series = replace(series, verdict="inconclusive", summary=summary)
     return replace(series, notes=tuple(notes))

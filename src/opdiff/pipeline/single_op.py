@@ -10,6 +10,7 @@ from opdiff.compat.single_op_files import SingleOpFiles
 from opdiff.core.elements import ElementComparison, Elements, TensorComparison
 from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.files import PathLike, output_folder
+from opdiff.core.messages import Message, sentences
 from opdiff.core.options import Options
 from opdiff.core.run import mangle
 from opdiff.diagnosis.flow import Flow
@@ -57,7 +58,9 @@ def compare_tensor(
     group = [x for x in plan.graph.ops.values() if plan.groups[x.name] == plan.groups[op]]
     originals = tuple(dict.fromkeys(name for x in group for name in x.original_names))
     found = absolute.range, relative.range, absolute.worst, relative.worst
-    result = ElementComparison(tensor, tuple(x.name for x in group), originals, axes, *found)
+    result = ElementComparison(
+        tensor, tuple(x.name for x in group), originals, axes, *found, plan.notes
+    )
     if not files:
         return result
     files.write("_absolute_error_topn.csv", element_files.top_file(table, absolute.worst))
@@ -76,8 +79,8 @@ def _named(plan: Plan, name: str) -> str:
     if len(alike) == 1:
         return alike[0]
     if fused := [op.name for op in ops.values() if name in op.original_names]:
-        raise OpdiffError(f"{name} was compiled into {', '.join(fused)}. Give that name to -op.")
-    raise OpdiffError(f"No operator is named {name}.{nearest(name, ops)}")
+        raise OpdiffError(Message("single_op.fused", name=name, fused=fused))
+    raise OpdiffError(sentences(Message("single_op.no_such_op", name=name), nearest(name, ops)))
 
 
 def _row(plan: Plan, op: str, which: Which) -> Row:
@@ -86,9 +89,15 @@ def _row(plan: Plan, op: str, which: Which) -> Row:
         if (row.direction, row.slot) == which:
             return row
     if held := [f"{row.direction} {row.slot}" for row in rows if row.direction]:
-        raise OpdiffError(f"The dump of {op} has no {which[0]} {which[1]}, only {', '.join(held)}.")
+        raise OpdiffError(
+            Message("single_op.no_such_tensor", op=op, role=which[0], slot=which[1], held=held)
+        )
     raise OpdiffError(
-        f"{op} cannot be compared. {rows[0].reason if rows else 'It was not dumped.'}"
+        Message(
+            "single_op.not_compared",
+            name=op,
+            reason=rows[0].reason if rows else Message("single_op.not_dumped"),
+        )
     )
 
 
@@ -104,7 +113,7 @@ def _judged(
         flow = Flow(replace(plan, rows=rows), measure_rows(rows, pool), settings)
     reading, stats = flow.readings.get(0), flow.outcomes[0].stats
     if not (reading and stats and row.actual):
-        raise OpdiffError(f"{name} cannot be compared. {flow.rows[0].reason}")
+        raise OpdiffError(Message("single_op.not_compared", name=name, reason=flow.rows[0].reason))
     if reading.divergence:
         return TensorComparison("diverge", reading.divergence, name, row.actual.shape, stats)
     return TensorComparison("agree", row.reason, name, row.actual.shape, stats)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from opdiff.compat.runs import read_run
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, vacated
+from opdiff.core.messages import Message
 from opdiff.core.options import Options
-from opdiff.core.run import Run
+from opdiff.core.run import ModelFiles, Run
+from opdiff.formats.checksums import is_unchanged
 from opdiff.formats.runs import find_runs
 from opdiff.pairing.planning import Planned, plan_comparison
 
@@ -22,11 +25,29 @@ def read_and_plan(actual: PathLike | Run, reference: PathLike | Run, options: Op
     )
     if os.path.isfile(ours.path) and os.path.isfile(theirs.path) and not options.graph:
         ours, theirs = _named_alike(ours, theirs)
+    theirs = _with_model(theirs, options)
     if not options.plugins:
         return plan_comparison(ours, theirs, options)
     from opdiff.compat.plugins import find_plugins
 
     return plan_comparison(ours, theirs, options, find_plugins(options.plugins).as_stated)
+
+
+def _with_model(reference: Run, options: Options) -> Run:
+    """The reference with the model to replay: the one given, or else its own if unchanged."""
+    if not options.use_model:
+        return replace(reference, model=None)
+    if options.model:
+        return replace(reference, model=ModelFiles(os.fspath(options.model)))
+    for path, recorded in reference.model.checksums.items() if reference.model else ():
+        if not os.path.isfile(path):
+            note = Message("sources.model_gone", path=path)
+        elif not is_unchanged(path, recorded):
+            note = Message("sources.model_changed", path=path)
+        else:
+            continue
+        return replace(reference, model=None, notes=(*reference.notes, note))
+    return reference
 
 
 def _named_alike(actual: Run, reference: Run) -> tuple[Run, Run]:
@@ -47,14 +68,11 @@ def reference_folder(
     actual: PathLike | Run, reference: PathLike | None, out: PathLike | None, options: Options
 ) -> Iterator[PathLike]:
     """`reference`, or a capture of the model on the device's inputs, which `out` keeps."""
-    if reference is not None:
+    if reference:
         yield reference
         return
     if options.model is None:
-        raise OpdiffError(
-            "Give the reference tensors with -g, or the model with --model. "
-            "To look for overwritten memory alone, give the dumps to -g too."
-        )
+        raise OpdiffError(Message("sources.no_reference"))
     import tempfile
 
     from opdiff.tools.capture import capture

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, publish, read_text, set_aside
+from opdiff.core.messages import Message
 from opdiff.core.options import Options
 from opdiff.core.result import Comparison
 from opdiff.core.series import Series
@@ -53,7 +54,7 @@ def write_junit(result: Comparison | Series, path: PathLike) -> Path:
 def write_named(path: PathLike, content: bytes) -> Path:
     """Write a file whose name the user chose."""
     if os.path.isdir(path):
-        raise OpdiffError(f"{path}: is a folder. Give the name of a file to write.")
+        raise OpdiffError(Message("rebuild.is_folder", path=path))
     output_folder(Path(path).parent)
     return publish(Path(path), content)
 

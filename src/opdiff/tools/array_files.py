@@ -10,13 +10,13 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from opdiff.core import cancel
+from opdiff.core.boxes import read_boxes
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import import_extra
 from opdiff.core.files import publishing
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import region
 from opdiff.formats import names, overflow_records
-from opdiff.tools.boxes import read_boxes
 from opdiff.tools.relayout import Relayout
 
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|]')

@@ -12,11 +12,13 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike
 from opdiff.core.graph import Graph
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
 from opdiff.core.run import Run
 from opdiff.formats.graphs import read_graph
 from opdiff.formats.recording import Recording, recording
 from opdiff.formats.runs import read_run
 from opdiff.frameworks.inputs import Declared, Given, gather
+from opdiff.frameworks.model_files import model_files
 
 _TENSORFLOW_SUFFIXES = (".pb", ".keras", ".h5", ".hdf5")
 _CAFFE_SUFFIXES = (".prototxt", ".caffemodel")
@@ -58,11 +60,12 @@ def capture(
     """
     run = inputs_from if isinstance(inputs_from, Run | None) else read_run(inputs_from)
     if run and Path(out).resolve() == Path(run.path).resolve():
-        raise OpdiffError(f"{out}: holds the device's dumps. Choose another output folder.")
+        raise OpdiffError(Message("capture.holds_dumps", out=out))
     compiled = graph if isinstance(graph, Graph | None) else read_graph(graph, run)
     loaded = _load(Path(model), Path(weights) if weights else None)
     feeds, from_device = gather(loaded.inputs, inputs, run, compiled, shapes)
-    with recording(out, loaded.framework, Path(model).name, from_device) as written:
+    files = model_files(loaded.framework, Path(model), Path(weights) if weights else None)
+    with recording(out, loaded.framework, Path(model).name, from_device, files) as written:
         loaded.write(feeds, written)
     return Capture(
         written.folder,
@@ -78,7 +81,7 @@ def capture(
 def _load(path: Path, weights: Path | None) -> _Model:
     suffix = path.suffix.lower()
     if not path.exists():
-        raise OpdiffError(f"{path}: no such file. Check the path of the model.")
+        raise OpdiffError(Message("capture.no_model", path=path))
     if suffix in _CAFFE_SUFFIXES or weights:
         from opdiff.frameworks.caffe_capture import CaffeCapture
 
@@ -91,7 +94,4 @@ def _load(path: Path, weights: Path | None) -> _Model:
         from opdiff.frameworks.onnx_capture import OnnxCapture
 
         return OnnxCapture(path)
-    raise OpdiffError(
-        f"{path}: expected the original model: .onnx, a frozen .pb, a SavedModel folder, .keras, "
-        ".h5 or .prototxt. A PyTorch model is recorded from Python, with opdiff.record."
-    )
+    raise OpdiffError(Message("capture.unknown_model", path=path))

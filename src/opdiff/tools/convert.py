@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from opdiff.compat.plugins import PluginError, Plugins, find_plugins
+from opdiff.core.boxes import read_boxes
 from opdiff.core.errors import DamagedFile, LayoutError, OpdiffError, import_extra, nearest
 from opdiff.core.files import PathLike, output_folder, publish
 from opdiff.core.layouts import TILED, Shape
+from opdiff.core.messages import Message, sentences
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.engine.workers import Progress, workers
 from opdiff.formats import names, tree
@@ -19,7 +21,6 @@ from opdiff.formats.dump import LAYOUTS, Dump, shape_fault, spelled_layout
 from opdiff.pairing.lone_files import which_tensor
 from opdiff.tools import array_files, relayout
 from opdiff.tools.array_files import TYPES
-from opdiff.tools.boxes import read_boxes
 
 FILE_TYPES = tuple(TYPES)
 FAILED_LIST = "convert_failed_file_list.txt"
@@ -72,7 +73,7 @@ def convert(
     """
     paths = [os.fspath(p) for p in ([dumps] if isinstance(dumps, str | os.PathLike) else dumps)]
     if file_type not in TYPES:
-        raise OpdiffError(f"{file_type!r} is not a file type. Choose from {', '.join(TYPES)}.")
+        raise OpdiffError(Message("convert.file_type", file_type=file_type, types=list(TYPES)))
     if file_type == "pt":
         import_extra("torch", "torch")
     request = Request(
@@ -84,7 +85,7 @@ def convert(
     )
     sources = [source for path in paths for source in _sources(path, Path(out), request)]
     if not sources:
-        raise OpdiffError(f"{', '.join(paths)}: holds no dumps, nor does any folder below it.")
+        raise OpdiffError(Message("convert.no_dumps", paths=paths))
     for folder in dict.fromkeys([Path(out), *(folder for _, folder in sources)]):
         output_folder(folder)
     size = sum(os.path.getsize(path) for path, _ in sources if os.path.isfile(path))
@@ -106,7 +107,7 @@ def convert(
 def _layout(name: str) -> str:
     if layout := spelled_layout(name):
         return layout
-    raise OpdiffError(f"{name!r} is not a layout.{nearest(name, LAYOUTS)}")
+    raise OpdiffError(sentences(Message("convert.layout", name=name), nearest(name, LAYOUTS)))
 
 
 def _shape(
@@ -115,9 +116,9 @@ def _shape(
     if not shape:
         return None
     if not layout or len(paths) != 1 or os.path.isdir(paths[0]):
-        raise OpdiffError("A shape (-s) needs a layout (-f) and a single dump file.")
+        raise OpdiffError(Message("convert.shape_alone"))
     if min(shape) < 1 or shape_fault(shape):
-        raise OpdiffError(f"{list(shape)} is not a shape. Give positive extents, like 1,3,224,224.")
+        raise OpdiffError(Message("convert.shape", shape=str(list(shape))))
     return tuple(shape)
 
 
@@ -162,7 +163,7 @@ def convert_file(path: str, folder: Path, request: Request) -> list[Saved | Fail
     try:
         dump = read_dump(path, name.thread if name else None)
     except DamagedFile as error:
-        return [Failure(path, None, str(error))]
+        return [Failure(path, None, error.message)]
     is_record = name is not None and name.kind == "overflow"
     outcomes: list[Saved | Failure] = []
     for role, slot, tensor in _selected(dump, request):
@@ -177,12 +178,21 @@ def convert_file(path: str, folder: Path, request: Request) -> list[Saved | Fail
             else:
                 outcomes.append(Saved(_save_area(tensor, role, slot, folder, request)))
         except (LayoutError, PluginError) as error:
-            reason = f"{os.path.basename(path)}: {role} {slot}: {str(error).rstrip('.')}."
+            # A plug-in's failure is a whole sentence already.
+            end = "" if error.message.endswith(".") else Message("convert.full_stop")
+            reason = Message(
+                "convert.failed",
+                file=os.path.basename(path),
+                role=role,
+                slot=slot,
+                error=error,
+                end=end,
+            )
             outcomes.append(Failure(path, f"{role}:{slot}", reason))
             if request.file_type == "msnpy" and isinstance(tensor, Tensor):
                 outcomes.append(_save_tensor(tensor, stem, folder, request._replace(layout=None)))
         except DamagedFile as error:
-            outcomes.append(Failure(path, f"{role}:{slot}", str(error)))
+            outcomes.append(Failure(path, f"{role}:{slot}", error.message))
     return outcomes
 
 
@@ -190,7 +200,9 @@ def _selected(dump: Dump, request: Request) -> Iterator[tuple[str, int, Tensor |
     parts = {"input": dump.inputs, "output": dump.outputs}
     if request.only:
         role, slot = request.only
-        absent = Unreadable(f"There is no {role} {slot}: the dump has {len(parts[role])}, from 0.")
+        absent = Unreadable(
+            Message("convert.no_such_tensor", role=role, slot=slot, count=len(parts[role]))
+        )
         yield role, slot, parts[role].get(slot, absent)
         return
     if not request.layout:

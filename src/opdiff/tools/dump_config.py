@@ -11,11 +11,14 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+from opdiff.core.arguments import check_choice, listed
 from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.files import PathLike, output_folder, publish
 from opdiff.core.graph import CONSTANT_TYPES, Graph, Op, TensorInfo
+from opdiff.core.messages import Message, sentences
 from opdiff.formats import acl_config
-from opdiff.formats.acl_config import MODES, acl_json
+from opdiff.formats.acl_config import MODES as MODES
+from opdiff.formats.acl_config import acl_json
 from opdiff.formats.graphs import read_graph
 from opdiff.tools.dump_config_check import Remark, check_file
 
@@ -59,12 +62,15 @@ def dump_config(
 
     `layers` are names or shell patterns. `around` adds operators within `depth` steps of each.
     """
-    if target not in TARGETS or mode not in MODES or depth < 0:
-        raise OpdiffError(f"Expected a target of {TARGETS}, a mode of {MODES} and a depth from 0.")
+    check_choice("target", target, TARGETS)
+    check_choice("mode", mode, MODES)
+    layers, types, around = listed(layers), listed(types), listed(around)
+    if depth < 0:
+        raise OpdiffError(Message("dump_config.depth", depth=depth))
     if not re.fullmatch(r"[0-9]+([|-][0-9]+)*", steps):
-        raise OpdiffError(f"Steps {steps!r}: expected numbers and ranges, as in 0|3-5.")
+        raise OpdiffError(Message("dump_config.steps", steps=steps))
     if graph is None and (target != "tensorflow" or layers or types or around):
-        raise OpdiffError("Give the compiled graph: the .om file, or ATC's JSON of it.")
+        raise OpdiffError(Message("dump_config.no_graph"))
     compiled = None if graph is None else read_graph(graph)
     chosen = choose(compiled, layers, types, around, depth) if compiled else None
     name = compiled.name if compiled else ""
@@ -74,7 +80,7 @@ def dump_config(
         text = tensorflow_setup(chosen, where, mode, steps)
     else:
         if not name:
-            raise OpdiffError(f"{graph}: does not name its model. Give the .om file or ATC's JSON.")
+            raise OpdiffError(Message("dump_config.no_name", graph=graph))
         folder = output_folder(out)
         where = os.fspath(dump_path or (folder / "npu_dumps").resolve())
         # A path with no parent here is the device's, and is not ours to build.
@@ -117,13 +123,15 @@ def choose(
         typed = [op.name for op in graph.ops.values() if op.type.casefold() == kind.casefold()]
         if not typed:
             known = {op.type for op in graph.ops.values()}
-            raise OpdiffError(f"{graph.path} has no operator of type {kind}.{nearest(kind, known)}")
+            raise OpdiffError(
+                sentences(
+                    Message("dump_config.no_type", path=graph.path, kind=kind), nearest(kind, known)
+                )
+            )
         chosen.update(typed)
     layers = acl_config.layers_for(graph, chosen)
     if not any(acl_config.runs_on_device(graph.ops[name]) for name in layers):
-        raise OpdiffError(
-            "None of the chosen operators runs on the device. Choose their consumers."
-        )
+        raise OpdiffError(Message("dump_config.not_on_device"))
     return layers
 
 
@@ -139,7 +147,12 @@ def _named(graph: Graph, pattern: str) -> list[str]:
         )
     ]
     if not found:
-        raise OpdiffError(f"{graph.path} has no operator {pattern}.{nearest(pattern, graph.ops)}")
+        raise OpdiffError(
+            sentences(
+                Message("dump_config.no_operator", path=graph.path, pattern=pattern),
+                nearest(pattern, graph.ops),
+            )
+        )
     return found
 
 

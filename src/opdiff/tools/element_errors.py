@@ -9,10 +9,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from opdiff.core import cancel
+from opdiff.core.boxes import extents, origin, slabs
 from opdiff.core.dtypes import Array
 from opdiff.core.elements import Elements, Range
 from opdiff.core.layouts import Shape
-from opdiff.core.view import View, block
+from opdiff.core.view import View
 
 PIECE = 1 << 19
 
@@ -22,7 +23,7 @@ def walk(actual: View, reference: View) -> Iterator[Elements]:
     shape, first = actual.shape, 0
     if 0 in shape:
         return
-    boxes = list(_boxes(shape, actual, reference))
+    boxes = [(origin(box), extents(box)) for box in slabs(shape, PIECE)]
     for ours, theirs in zip(_read(actual, boxes), _read(reference, boxes), strict=True):
         cancel.check()
         index = np.arange(first, first + ours.size)
@@ -66,26 +67,11 @@ class Extremes:
         return np.concatenate([places[keys > least], places[keys == least][-count:]])
 
 
-def _boxes(shape: Shape, *views: View) -> Iterator[tuple[Shape, Shape]]:
-    """Starts and extents, cut along the first axis that allows it."""
-    if not shape:
-        yield (), ()
-        return
-    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= PIECE)
-    rest = shape[axis + 1 :]
-    step = PIECE // math.prod(rest)
-    whole = math.lcm(*(block(view.recipe.dims, axis) for view in views))
-    step = step // whole * whole or step
-    for *outer, start in itertools.product(*map(range, shape[:axis]), range(0, shape[axis], step)):
-        extents = (*[1] * axis, min(step, shape[axis] - start), *rest)
-        yield (*outer, start, *[0] * len(rest)), extents
-
-
 def _read(view: View, boxes: list[tuple[Shape, Shape]]) -> Iterator[Array]:
     if not (view.tensor.fetch or view.recipe.fold):
         return (view.read(*box).ravel() for box in boxes)
     # These are computed whole at every read.
-    ends = itertools.accumulate(math.prod(extents) for _, extents in boxes[:-1])
+    ends = itertools.accumulate(math.prod(sizes) for _, sizes in boxes[:-1])
     return iter(np.split(view.read().ravel(), list(ends)))
 
 

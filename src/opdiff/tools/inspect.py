@@ -13,17 +13,19 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from opdiff.compat.runs import read_run
-from opdiff.core import layouts
+from opdiff.core.arguments import listed
 from opdiff.core.dtypes import Array
-from opdiff.core.errors import DamagedFile, LayoutError, OpdiffError, nearest
+from opdiff.core.errors import DamagedFile, OpdiffError, nearest
 from opdiff.core.files import PathLike
 from opdiff.core.graph import Graph, Op, TensorInfo
 from opdiff.core.layouts import Shape, show
+from opdiff.core.messages import Message, sentences
 from opdiff.core.run import OpRecord, Run, mangle
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.core.view import View
 from opdiff.engine.workers import workers
 from opdiff.formats import graphs, runs
+from opdiff.pairing.shapes import logical_view, stored_view
 from opdiff.tools.value_range import ValueRange, value_range
 
 _WORTH_THREADS = 1 << 16  # elements in an average tensor
@@ -80,13 +82,13 @@ def inspect(
     slice in NumPy's notation, such as "0,:3" or "...", to read from each tensor.
     """
     path = os.fspath(path)
-    names, types = ([text] if isinstance(text, str) else text for text in (names, types))
+    names, types = listed(names), listed(types)
     index = None if values is None else parse_index(values)
     wanted = {("input", slot) for slot in inputs} | {("output", slot) for slot in outputs}
     source = _read(path)
     if isinstance(source, Graph):
         if index is not None:
-            raise OpdiffError(f"{path}: is a graph, which has no values. Inspect its dumps.")
+            raise OpdiffError(Message("inspect.graph_values", path=path))
         described = []
         for op in select(path, [*source.ops.values()], names, types):
             rows = (row for row in graph_rows(op) if not wanted or row[:2] in wanted)
@@ -113,7 +115,7 @@ def _read(path: str) -> Graph | Run:
     if has_graphs and not runs.find_runs(path):
         return graphs.read_graph(path)
     if not os.path.exists(path):
-        raise OpdiffError(f"{path}: does not exist. Give a dump, a .npy, a folder or a graph.")
+        raise OpdiffError(Message("inspect.missing", path=path))
     return read_run(path)
 
 
@@ -125,13 +127,17 @@ def select(
         pattern, known = _pattern(types, ""), {op.type for op in ops}
         if not (ops := [op for op in ops if pattern.match(op.type)]):
             raise OpdiffError(
-                f"{path}: no operator is of type {' or '.join(types)}.{nearest(types[0], known)}"
+                sentences(
+                    Message("inspect.no_type", path=path, types=types), nearest(types[0], known)
+                )
             )
     if names:
         pattern, known = _pattern([*map(mangle, names)], "*"), {op.name for op in ops}
         if not (ops := [op for op in ops if pattern.match(mangle(op.name))]):
             raise OpdiffError(
-                f"{path}: no operator is named like {' or '.join(names)}.{nearest(names[0], known)}"
+                sentences(
+                    Message("inspect.no_name", path=path, names=names), nearest(names[0], known)
+                )
             )
     return ops
 
@@ -164,24 +170,13 @@ def graph_rows(op: Op) -> Iterator[TensorRow]:
             )
 
 
-def logical_view(tensor: Tensor) -> View | None:
-    """None where the padding and axis order cannot be undone."""
-    is_plain = tensor.layout in layouts.PLAIN or tensor.layout in layouts.UNTILED
-    try:
-        if is_plain or tensor.origin_shape is not None:
-            return View(tensor, tensor.recipe())
-    except LayoutError:
-        pass
-    return View(tensor, layouts.plain(tensor.shape)) if is_plain else None
-
-
 def tensor_row(
     role: str, slot: int, tensor: Tensor | Unreadable, measure: bool, index: Index | None
 ) -> TensorRow:
     if isinstance(tensor, Unreadable):
         return TensorRow(role, slot, problem=tensor.reason, is_damaged=tensor.damaged)
     logical = logical_view(tensor)
-    view = logical or View(tensor, layouts.plain(tensor.shape))
+    view = logical or stored_view(tensor)
     row = TensorRow(
         role,
         slot,
@@ -190,15 +185,15 @@ def tensor_row(
         tensor.shape,
         logical.shape if logical else None,
         str(tensor.origin) if tensor.origin else None,
-        problem=None if logical else "as stored, with padding: its logical shape is not known",
+        problem=None if logical else Message("inspect.as_stored"),
     )
     try:
         row = row._replace(range=value_range(view) if measure else None)
         return row if index is None else row._replace(values=read_slice(view, index))
     except DamagedFile as error:
-        return row._replace(problem=str(error), is_damaged=True)
+        return row._replace(problem=error.message, is_damaged=True)
     except IndexError as error:
-        return row._replace(problem=str(error))
+        return row._replace(problem=error.args[0])
 
 
 def parse_index(text: str) -> Index:
@@ -217,7 +212,7 @@ def parse_index(text: str) -> Index:
             return index
     except (TypeError, ValueError):
         pass
-    raise OpdiffError(f"{text!r} is not a slice. Write it as in NumPy, such as 0,:3,...,-1.")
+    raise OpdiffError(Message("inspect.slice", text=text))
 
 
 def read_slice(view: View, index: Index) -> Array:
@@ -229,7 +224,7 @@ def read_slice(view: View, index: Index) -> Array:
     try:
         picks = [range(extent)[part] for extent, part in zip(shape, parts, strict=True)]
     except (IndexError, ValueError):
-        raise IndexError(f"the slice is outside {show(shape)}") from None
+        raise IndexError(Message("inspect.outside", shape=show(shape))) from None
     spans = [range(pick, pick + 1) if isinstance(pick, int) else pick for pick in picks]
     kept = [len(pick) for pick in picks if isinstance(pick, range)]
     if not all(spans):
@@ -237,6 +232,6 @@ def read_slice(view: View, index: Index) -> Array:
     starts = tuple(min(span[0], span[-1]) for span in spans)
     extents = tuple(abs(span[-1] - span[0]) + 1 for span in spans)
     if math.prod(extents) > _SHOWN_ELEMENTS:
-        raise IndexError(f"the slice spans over {_SHOWN_ELEMENTS:,} values; choose a smaller one")
+        raise IndexError(Message("inspect.too_many", shown_elements=_SHOWN_ELEMENTS))
     box = view.read(starts, extents)
     return np.asarray(box[tuple(slice(None, None, span.step) for span in spans)]).reshape(kept)

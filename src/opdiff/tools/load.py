@@ -8,9 +8,11 @@ from opdiff.core.dtypes import Array
 from opdiff.core.errors import DamagedFile, LayoutError, OpdiffError, nearest
 from opdiff.core.files import PathLike
 from opdiff.core.layouts import show
+from opdiff.core.messages import Message, sentences
 from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor, Unreadable
-from opdiff.tools.inspect import logical_view, slots_of
+from opdiff.pairing.shapes import logical_view
+from opdiff.tools.inspect import slots_of
 
 _KEY = re.compile(r"(?:(.*):)?(input|output):([0-9]+)", re.DOTALL)
 
@@ -28,7 +30,12 @@ class Tensors(Mapping[str, Array]):
 
     def __getitem__(self, key: str) -> Array:
         if (full := self._full_key(key)) not in self._tensors:
-            raise KeyError(f"{self._run.path} has no tensor {key}.{nearest(full, self._tensors)}")
+            raise KeyError(
+                sentences(
+                    Message("inspect.no_tensor", path=self._run.path, key=key),
+                    nearest(full, self._tensors),
+                )
+            )
         tensor = self._tensors[full]
         if isinstance(tensor, Unreadable):
             raise (DamagedFile if tensor.damaged else OpdiffError)(tensor.reason)
@@ -37,8 +44,12 @@ class Tensors(Mapping[str, Array]):
         if view := logical_view(tensor):
             return view.read()
         raise LayoutError(
-            f"{full}: no logical shape is known that fits {tensor.layout} {show(tensor.shape)}. "
-            "Load it with stored=True, or run `opdiff convert` with -f and -s."
+            Message(
+                "inspect.no_logical_shape",
+                full=full,
+                layout=tensor.layout,
+                shape=show(tensor.shape),
+            )
         )
 
     def __contains__(self, key: object) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from opdiff.core.errors import DamagedFile, OpdiffError
 from opdiff.core.files import PathLike, output_folder, publish_timed
+from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats import device_ops, tree
 from opdiff.formats.containers import read_dump
@@ -49,7 +50,7 @@ class OverflowAnalysis:
 def overflow(dumps: PathLike, out: PathLike, top_n: int = 1) -> OverflowAnalysis:
     """Decode the `top_n` earliest overflow records under `dumps`, with their operators' tensors."""
     if top_n < 1:
-        raise OpdiffError(f"The number of records must be at least 1, not {top_n}.")
+        raise OpdiffError(Message("overflow.top_n", top_n=top_n))
     files = sorted(f for path, names, _ in tree.walk(dumps) for f in list_files(path, names)[0])
     records = [file for file in files if file.name.kind == "overflow"]
     if not records:
@@ -73,13 +74,13 @@ def explain(record: Listed, dumps: list[Listed], folder: Path) -> Overflow:
                 raise DamagedFile(payload.reason)
             found.units.update(array_files.save_record(payload, slot, folder)[1].overflowed)
     except DamagedFile as error:
-        return found._replace(problems=(str(error),))
+        return found._replace(problems=(error.message,))
     name = os.path.basename(record.path)
     if not found.units:
-        return found._replace(problems=(f"{name}: no unit in it reports an overflow.",))
+        return found._replace(problems=(Message("overflow.no_unit", name=name),))
     dump = _dump_of(record, [*found.units.values()][-1], dumps)
     if dump is None:
-        return found._replace(problems=(f"{name}: no dump of its task lies beside or below it.",))
+        return found._replace(problems=(Message("overflow.no_dump", name=name),))
     op = device_ops.read_op(dump).op
     tensors, problems = [], [op.damage] if op.damage else []
     for role, slot, tensor in slots_of(op):

@@ -1,17 +1,22 @@
 """`opdiff.record`."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from opdiff.core.errors import import_extra
 from opdiff.core.files import PathLike
 from opdiff.formats.recording import recording
 
+if TYPE_CHECKING:
+    import torch
+
 
 @contextmanager
-def record(model: Any, out: PathLike) -> Iterator[Path]:
+def record(model: torch.nn.Module, out: PathLike) -> Iterator[Path]:
     """Save a PyTorch model's weights, and each module's inputs, outputs and gradients, in `out`.
 
         with opdiff.record(model, "cpu_step"):

@@ -7,6 +7,7 @@ from opdiff.compat.plugins import Plugin
 from opdiff.core import layouts
 from opdiff.core.errors import LayoutError
 from opdiff.core.layouts import PLAIN, TILED, UNTILED, Recipe, Shape, show
+from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
 
@@ -35,8 +36,7 @@ def plan(tensor: Tensor, layout: str, shape: Shape | None, plugin: Plugin | None
     for name in (tensor.layout, layout):
         if not (name in PLAIN or name in TILED or name in UNTILED):
             raise LayoutError(
-                f"layout {name} is not built in; give -c with a plug-in "
-                f"format_convert/convert_{tensor.layout}_to_{layout}.py"
+                Message("convert.needs_plugin", name=name, layout=tensor.layout, target=layout)
             )
     is_tiled = tensor.layout in TILED
     source = View(tensor, _untiling(tensor, layout, shape) if is_tiled else _named_axes(tensor))
@@ -50,7 +50,14 @@ def plan(tensor: Tensor, layout: str, shape: Shape | None, plugin: Plugin | None
         layout = layout if is_tiled or layout in UNTILED else tensor.layout
     if shape and not (is_tiled and layout in TILED) and target.stored_shape != shape:
         if layouts.squeezed(target.stored_shape) != layouts.squeezed(shape):
-            raise LayoutError(f"it is {show(target.stored_shape)} in {layout}, not {show(shape)}")
+            raise LayoutError(
+                Message(
+                    "convert.other_shape",
+                    found=show(target.stored_shape),
+                    layout=layout,
+                    wanted=show(shape),
+                )
+            )
         target = target._replace(stored_shape=shape)
     return Relayout(source, target, layout)
 
@@ -81,7 +88,7 @@ def _padded(tensor: Tensor) -> Shape:
     tiled, stored = TILED[tensor.layout], tensor.shape
     axes = tiled.pattern.split()
     if tiled.fold or len(stored) < len(axes):
-        raise LayoutError("its header has no original shape; give it with -s")
+        raise LayoutError(Message("convert.no_origin"))
     extents: dict[str, int] = {}
     for axis, extent in zip(axes, stored[-len(axes) :], strict=True):
         extents[axis[0]] = extents.get(axis[0], 1) * extent
@@ -91,7 +98,7 @@ def _padded(tensor: Tensor) -> Shape:
 
 def _transposition(shape: Shape, letters: str, layout: str) -> Recipe:
     if not set(letters) <= set(layout):
-        raise LayoutError(f"its axes are {letters}, which {layout} does not have")
+        raise LayoutError(Message("convert.other_axes", letters=letters, layout=layout))
     dims = layouts.plain(shape).dims
     ordered = tuple(dims[letters.index(letter)] for letter in layout if letter in letters)
     return Recipe(shape, tuple(dim.extent for dim in ordered), ordered, letters)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, publish
+from opdiff.core.messages import Message
 from opdiff.formats.prototxt import Field, Network, Span, quoted, read_network
 
 
@@ -35,7 +36,7 @@ def remove_inplace(prototxt: PathLike, out: PathLike | None = None) -> InplaceRe
     if target.is_dir() or target.suffix.lower() != ".prototxt":
         target /= f"new_{source.name}"
     if target.exists() and target.samefile(source):
-        raise OpdiffError(f"{target}: is the input, which is never changed. Choose another name.")
+        raise OpdiffError(Message("convert.same_file", target=target))
     output_folder(target.parent)
     return InplaceRemoval(publish(target, content), tuple(tops))
 

@@ -13,6 +13,7 @@ from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.files import PathLike, output_folder, publish, publishing, vacated
 from opdiff.core.graph import Op
+from opdiff.core.messages import Message, sentences
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.tolerances import Settings
 from opdiff.metrics.jobs import Outcome
@@ -28,7 +29,7 @@ class Reproducer:
     op: str
     folder: str
     files: tuple[str, ...]
-    notes: tuple[str, ...]  # what is missing from it
+    notes: tuple[str, ...]  # what is missing from it, and what a reader must know
 
 
 def save_reproducer(
@@ -37,18 +38,18 @@ def save_reproducer(
     operator = _find(planned, name)
     flow = Flow(planned.plan, [Outcome()] * len(planned.plan.rows), Settings())
     if operator.name not in flow.ports:
-        raise OpdiffError(f"No dump holds an output of {operator.name}. Dump it, then extract it.")
+        raise OpdiffError(Message("extract.not_dumped", name=operator.name))
     folder = output_folder(vacated(output_folder(out) / "reproducer"))
-    tensors, notes = [], []
+    tensors, notes = [], [*planned.reference.notes]
     for slot in flow.input_slots(operator):
         if (number := flow.input_row(operator, slot)) is None:
-            notes.append(f"Input {slot} was not dumped.")
+            notes.append(Message("extract.input_not_dumped", slot=slot))
         else:
             tensors.append(_save(flow.rows[number], folder, f"input_{slot}"))
     for port in flow.ports[operator.name]:
         tensors.append(_save(flow.rows[flow.witness[port]], folder, f"output_{port.slot}"))
     if original and not _save_subgraph(flow, operator, original, folder):
-        notes.append("Its nodes could not be cut out of the model, so there is no subgraph.")
+        notes.append(Message("extract.no_subgraph"))
     publish(folder / "operator.json", _description(operator, tensors))
     files = tuple(sorted(path.name for path in folder.iterdir()))
     return Reproducer(operator.name, str(folder), files, tuple(notes))
@@ -59,7 +60,9 @@ def _find(planned: Planned, name: str) -> Op:
     owners = {original: op for op in ops.values() for original in op.original_names}
     if found := ops.get(name) or owners.get(name):
         return found
-    raise OpdiffError(f"No operator is named {name}.{nearest(name, [*ops, *owners])}")
+    raise OpdiffError(
+        sentences(Message("single_op.no_such_op", name=name), nearest(name, [*ops, *owners]))
+    )
 
 
 def _save(row: Row, folder: Path, name: str) -> dict[str, Any]:

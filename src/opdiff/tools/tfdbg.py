@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from opdiff.core import arguments
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, publish
 from opdiff.core.graph import Port
+from opdiff.core.messages import Message
 from opdiff.core.run import mangle
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats import notes, tf_nodes
@@ -22,15 +24,12 @@ from opdiff.formats.recording import Entry, file_name, recording, unusable
 from opdiff.formats.tfdbg_listing import Listed, Listing, read_listing
 from opdiff.formats.tree import list_folder, numeric_order
 
-_NO_TYPES = (
-    "Commands do not name operator types, so tensors that TensorFlow's optimiser fused cannot be "
-    "told apart. Give opdiff tfdbg the listing as well."
-)
+_NO_TYPES = Message("tfdbg.no_types")
 _NAME_LENGTH = 200
 _INDEXED = re.compile(r"([0-9]{1,9})\.[0-9]{9,20}")
 _NAMED = re.compile(r"(.+)\.([0-9]{1,4})\.[0-9]{0,20}")
-_MISFIT = "its size is not the one in the listing"
-_UNLISTED = "it matches no tensor"
+_MISFIT = Message("tfdbg.misfit")
+_UNLISTED = Message("tfdbg.unlisted")
 
 
 class Skipped(NamedTuple):
@@ -75,7 +74,7 @@ def tfdbg_commands(listing: PathLike, out: PathLike = ".") -> TfdbgCommands:
     """Write `tfdbg_commands.txt`, which saves each usable tensor of an `lt` listing."""
     parsed = read_listing(listing)
     if not parsed.tensors:
-        raise OpdiffError(f"{listing}: already holds commands. To name their files, add --files.")
+        raise OpdiffError(Message("tfdbg.holds_commands", listing=listing))
     lines, skipped, numbered = commands(parsed.tensors, time.time_ns() // 1000)
     path = publish(output_folder(out) / "tfdbg_commands.txt", "".join(f"{x}\n" for x in lines))
     return TfdbgCommands(path, len(lines), numbered, tuple(skipped), _notes(parsed))
@@ -88,9 +87,9 @@ def tfdbg_rename(
 
     `sources` are the listing, the commands, or both. Without `out`, nothing is written.
     """
-    parsed = [read_listing(source) for source in sources]
+    parsed = [read_listing(source) for source in arguments.listed(sources)]
     if sum(bool(each.tensors) for each in parsed) > 1:
-        raise OpdiffError("Give one listing only: that of the step whose tensors were saved.")
+        raise OpdiffError(Message("tfdbg.one_listing"))
     listing = Listing(
         [row for each in parsed for row in each.tensors],
         [command for each in parsed for command in each.commands],
@@ -99,11 +98,11 @@ def tfdbg_rename(
     saved = sorted((name for name in found if not name.startswith(".")), key=numeric_order)
     plan = namings(listing, Path(files), saved)
     if not any(each.tensor for each in plan):
-        raise OpdiffError(f"{files}: no .npy file here can be told to hold a listed tensor.")
+        raise OpdiffError(Message("tfdbg.nothing_listed", files=files))
     if out is None:
         return TfdbgRenaming(tuple(plan), None, _notes(listing))
     if Path(out).resolve() == Path(files).resolve():
-        raise OpdiffError(f"{out}: holds tfdbg's own files. Choose another output folder.")
+        raise OpdiffError(Message("tfdbg.same_folder", out=out))
     return TfdbgRenaming(tuple(plan), _write(plan, listing, out), _notes(listing))
 
 
@@ -118,12 +117,19 @@ def _write(plan: Sequence[Naming], listing: Listing, out: PathLike) -> Path:
         ):
             slots = outputs.setdefault(port.op, {})
             if each.values is None:
-                slots[port.slot] = unusable(f"{each.file}: {each.problem}.", each.damaged)
+                slots[port.slot] = unusable(_reason(each), each.damaged)
             else:
                 slots[port.slot] = written.save(*port, each.values.read())
             written.add(port.op, each.type, slots)
         written.notes += _notes(listing)
     return written.folder
+
+
+def _reason(naming: Naming) -> str:
+    """A reader's own complaint is a whole sentence, and names the file."""
+    if naming.problem and naming.problem.startswith(f"{naming.file}: "):
+        return naming.problem
+    return Message("tfdbg.problem", file=naming.file, problem=naming.problem)
 
 
 def _notes(listing: Listing) -> tuple[str, ...]:
@@ -139,7 +145,7 @@ def commands(tensors: Sequence[Listed], timestamp: int) -> Commands:
     for listed, name in zip(tensors, names, strict=True):
         reason = tf_nodes.why_unusable(listed.port, listed.type)
         if ">" in listed.port.op:
-            reason = "has a > in its name, which tfdbg would take for a file to write"
+            reason = Message("tfdbg.redirect")
         if reason:
             skipped.append(Skipped(str(listed.port), reason))
             continue
@@ -157,12 +163,9 @@ def namings(listing: Listing, folder: Path, files: Sequence[str]) -> list[Naming
     found = [_naming(folder, file, finder.candidates(file), listed) for file in files]
     by_number = [each for each in found if finder.goes_by_number(each.file)]
     if misfit := next((each for each in by_number if each.problem in (_MISFIT, _UNLISTED)), None):
-        raise OpdiffError(
-            f"{folder / misfit.file}: does not fit that line of the listing, so no number can be "
-            "trusted. Give the file of pt commands that made these files."
-        )
+        raise OpdiffError(Message("tfdbg.numbers_untrusted", path=folder / misfit.file))
     claims = Counter(each.tensor for each in found if not each.problem)
-    twice = "another file holds the same tensor; keep the files of one step only"
+    twice = Message("tfdbg.twice")
     return [
         each._replace(problem=twice, values=None, damaged=True)
         if not each.problem and claims[each.tensor] > 1
@@ -176,17 +179,17 @@ def _naming(
 ) -> Naming:
     if len(candidates) != 1:
         rivals = notes.some(list(map(str, candidates)))
-        return Naming(file, None, problem=f"it could be any of {rivals}" if rivals else _UNLISTED)
+        return Naming(
+            file, None, problem=Message("tfdbg.rivals", rivals=rivals) if rivals else _UNLISTED
+        )
     (port,) = candidates
     row = listed.get(port)
     naming = Naming(file, tf_nodes.true_port(port), tf_nodes.plain_type(row.type) if row else "")
     if reason := tf_nodes.why_unusable(port, row.type if row else ""):
-        return naming._replace(problem=f"it {reason}")
+        return naming._replace(problem=Message("tfdbg.it", reason=reason))
     values = read_npy(folder, file)
     if isinstance(values, Unreadable):
-        return naming._replace(
-            problem=values.reason.removeprefix(f"{file}: ").rstrip("."), damaged=values.damaged
-        )
+        return naming._replace(problem=values.reason, damaged=values.damaged)
     if row and not row.could_hold(values.nbytes):
         return naming._replace(problem=_MISFIT, damaged=True)
     return naming._replace(values=values)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from opdiff.core import layouts
+from opdiff.core.boxes import read_boxes
 from opdiff.core.dtypes import widened
 from opdiff.core.view import View
-from opdiff.tools.boxes import read_boxes
 
 _SPECIAL = (np.isnan, np.isposinf, np.isneginf)
 

@@ -3,6 +3,7 @@ from argparse import ArgumentParser, Namespace
 from opdiff.cli.console import Exit, complain, say
 from opdiff.cli.input_flags import add_input_flags, named_shapes, named_values
 from opdiff.core.layouts import show
+from opdiff.core.messages import Message
 from opdiff.tools.capture import capture
 
 EXAMPLE = """\
@@ -40,10 +41,14 @@ def run(args: Namespace) -> Exit:
         weights=args.weights,
     )
     for name, shape in result.inputs.items():
-        say(f"Input {name} {show(shape)}")
-    say(f"Saved {result.tensors:,} tensors ({result.nbytes / 2**20:,.1f} MiB) in {result.folder}")
+        say(Message("cli.input", name=name, shape=show(shape)))
+    say(
+        Message(
+            "cli.captured", tensors=result.tensors, mib=result.nbytes / 2**20, folder=result.folder
+        )
+    )
     if result.inputs_from_device:
-        say("The inputs are the device's own, so a comparison will not check preprocessing.")
+        say(Message("cli.device_inputs"))
     for note in result.notes:
         complain(note)
     return Exit.DONE

@@ -3,9 +3,10 @@ import os
 
 from opdiff.cli import compare_flags
 from opdiff.cli.compare_flags import EXITS, Numbers
-from opdiff.cli.console import Exit, complain, say
+from opdiff.cli.console import Exit, complain, language, say
 from opdiff.cli.progress import progress_bar
 from opdiff.core.batch import Batch
+from opdiff.core.messages import Message
 from opdiff.core.result import Comparison
 from opdiff.core.series import Series
 from opdiff.report import terminal
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> Exit:
 
 
 def show(result: Comparison) -> Exit:
-    say(terminal.screen(result))
+    say(terminal.screen(result, language()))
     return EXITS[result.verdict]
 
 
@@ -44,7 +45,7 @@ def _whole(args: argparse.Namespace) -> Exit:
     from opdiff.api.compare import compare_any
     from opdiff.compat import csv_file
 
-    with progress_bar("Comparing") as progress:
+    with progress_bar(Message("cli.comparing")) as progress:
         result = compare_any(
             args.actual,
             args.reference,
@@ -59,7 +60,7 @@ def _whole(args: argparse.Namespace) -> Exit:
     if isinstance(result, Batch):
         return _show_batch(result)
     if isinstance(result, Series):
-        say(terminal.series_screen(result))
+        say(terminal.series_screen(result, language()))
         return EXITS[result.verdict]
     if os.path.isfile(args.actual) and len(result.tensors) == 1 and result.tensors[0].stats:
         say(csv_file.metric_lines(result.tensors[0]))
@@ -82,12 +83,13 @@ def _map(args: argparse.Namespace) -> Exit:
     options = compare_flags.comparison_options(args)
     pairs = map_tensors(args.actual, args.reference, out=args.out, **options)
     for note in pairs.notes:
-        say(f"Note: {note}")
+        say(Message("cli.note", note=note))
     for reason in pairs.damage:
         complain(reason)
     dumped = [tensor for tensor in pairs.tensors if tensor.name]
     paired = sum(tensor.reference is not None for tensor in dumped)
-    say(f"{paired:,} of {len(dumped):,} dumped tensors have a reference.\nWrote {pairs.path}")
+    say(Message("cli.mapped", paired=paired, dumped=len(dumped)))
+    say(Message("cli.wrote", path=pairs.path))
     return Exit.INCONCLUSIVE if pairs.damage else Exit.DONE
 
 
@@ -99,5 +101,5 @@ def _single_op(args: argparse.Namespace) -> Exit:
     result = compare_op(
         args.actual, args.reference, args.op_name, out=args.out, jobs=args.jobs, **options
     )
-    say(element_files.screen(result, args.columns == "legacy", args.overflow_detection))
+    say(element_files.screen(result, args.columns == "legacy", args.overflow_detection, language()))
     return EXITS[result.tensor.verdict]

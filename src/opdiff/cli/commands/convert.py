@@ -3,6 +3,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 from opdiff.cli.console import Exit, complain, say
 from opdiff.cli.progress import progress_bar
+from opdiff.core.messages import Message, sentences
 from opdiff.tools.convert import FILE_TYPES, convert
 
 EXAMPLE = "  opdiff convert -d npu_dumps -f NCHW -out arrays"
@@ -25,7 +26,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Exit:
     dumps = args.dump_file
-    with progress_bar("Converting") as progress:
+    with progress_bar(Message("cli.converting")) as progress:
         result = convert(
             dumps if os.path.exists(dumps) else [p.strip() for p in dumps.split(",") if p.strip()],
             args.out,
@@ -41,12 +42,14 @@ def run(args: Namespace) -> Exit:
     for failure in result.failures[:_FAILURES_SHOWN]:
         complain(failure.reason)
     if result.padded:
-        complain(
-            f"Files that keep their padding, as their dumps state no original shape: "
-            f"{len(result.padded)}, such as {result.padded[0].name}. -s removes it."
+        complain(Message("cli.padded", count=len(result.padded), name=result.padded[0].name))
+    failed = Message("cli.failed", count=len(result.failures)) if result.failures else ""
+    say(
+        sentences(
+            Message("cli.converted", folder=os.path.abspath(args.out), count=len(result.files)),
+            failed,
         )
-    failed = f" Failed: {len(result.failures)}." if result.failures else ""
-    say(f"Files written to {os.path.abspath(args.out)}: {len(result.files)}.{failed}")
+    )
     if not result.failures:
         return Exit.DONE
     return Exit.INCONCLUSIVE if result.files else Exit.FAILED
@@ -56,4 +59,4 @@ def _shape(text: str) -> list[int]:
     try:
         return [int(extent) for extent in text.strip("[]() ").split(",")]
     except ValueError:
-        raise ArgumentTypeError(f"{text!r} is not a shape like 1,3,224,224") from None
+        raise ArgumentTypeError(Message("cli.shape", text=text)) from None

@@ -3,6 +3,7 @@ from argparse import ArgumentParser, Namespace
 from opdiff.api.demo import demo
 from opdiff.cli.commands.compare import show
 from opdiff.cli.console import Exit, complain, say
+from opdiff.core.messages import Message
 
 EXAMPLE = "  opdiff demo"
 
@@ -21,16 +22,14 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Exit:
     done = demo(args.out, healthy=args.healthy)
-    say(f"Ran a small network on an emulated float16 device. Its files are in {done.folder}")
+    say(Message("cli.demo_ran", folder=done.folder))
     if done.planted:
-        say(f"Planted a fault: {done.planted.op} never computes the last tiles of its output.")
+        say(Message("cli.demo_planted", op=done.planted.op))
     say()
     show(done.result)
     say()
     if not done.is_right:
-        complain("The comparison got this wrong. Please report it.")
+        complain(Message("cli.demo_wrong"))
         return Exit.FAILED
-    say(
-        "The planted fault was caught." if done.planted else "No fault was planted, and none found."
-    )
+    say(Message("cli.demo_caught") if done.planted else Message("cli.demo_healthy"))
     return Exit.DONE

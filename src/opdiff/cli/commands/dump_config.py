@@ -2,6 +2,7 @@ import shlex
 from argparse import ArgumentParser, Namespace
 
 from opdiff.cli.console import Exit, complain, say
+from opdiff.core.messages import Message
 from opdiff.tools.dump_config import MODES, TARGETS, check_dump_config, dump_config
 
 EXAMPLE = """\
@@ -34,9 +35,16 @@ def run(args: Namespace) -> Exit:
     if args.check:
         findings = check_dump_config(args.check, graph)
         for is_fault, text in findings:
-            say(f"{'Fault' if is_fault else 'Note'}: {text}")
+            say(Message("cli.fault", text=text) if is_fault else Message("cli.note", note=text))
         faults = sum(finding.is_fault for finding in findings)
-        say(f"{args.check}: {faults or 'no'} fault{'' if faults == 1 else 's'} found.")
+        if faults > 1:
+            say(Message("cli.faults", check=args.check, faults=faults))
+        else:
+            say(
+                Message("cli.one_fault", check=args.check)
+                if faults
+                else Message("cli.no_faults", check=args.check)
+            )
         return Exit.DIVERGES if faults else Exit.DONE
     result = dump_config(
         graph,
@@ -51,17 +59,18 @@ def run(args: Namespace) -> Exit:
         steps=args.steps,
     )
     if result.files:
-        say(f"Wrote {' and '.join(map(str, result.files))} for the model {result.model_name}.")
-        say(f"Dumps go to {result.dump_path}")
+        say(Message("cli.wrote_config", files=result.files, model_name=result.model_name))
+        say(Message("cli.dump_path", dump_path=result.dump_path))
         if not result.dump_path_exists:
-            say(f"Create it on the device first: mkdir -p -- {shlex.quote(result.dump_path)}")
+            say(Message("cli.make_dump_path", path=shlex.quote(result.dump_path)))
     else:
         say(result.text.rstrip())
     if size := result.size:
-        beyond = f", and {size.unknown} tensors of unknown size" if size.unknown else ""
+        beyond = Message("cli.unknown_sizes", unknown=size.unknown) if size.unknown else ""
         # Beside TensorFlow's lines, standard output stays valid Python.
         (say if result.files else complain)(
-            f"Expect about {size.nbytes / 2**20:,.1f} MiB a step from {size.operators:,} "
-            f"operators{beyond}."
+            Message(
+                "cli.dump_size", mib=size.nbytes / 2**20, operators=size.operators, beyond=beyond
+            )
         )
     return Exit.DONE

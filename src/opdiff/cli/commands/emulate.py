@@ -1,10 +1,11 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
-from opdiff.api.emulate import PRECISIONS, Emulation, emulate
-from opdiff.cli.console import Exit, say
+from opdiff.api.emulate import FUSIONS, OVERFLOWS, PRECISIONS, Emulation, emulate
+from opdiff.cli.console import Exit, in_words, say
 from opdiff.cli.input_flags import add_input_flags, named_shapes, named_values
 from opdiff.core.layouts import show
+from opdiff.core.messages import Message
 
 EXAMPLE = """\
   opdiff emulate model.onnx --input image=cat.npy
@@ -19,13 +20,13 @@ def configure(parser: ArgumentParser) -> None:
     )
     parser.add_argument(
         "--overflow",
-        choices=("saturate", "inf"),
+        choices=OVERFLOWS,
         default="saturate",
         help="what the chip makes of a result that is too large; default: %(default)s",
     )
     parser.add_argument(
         "--fusion",
-        choices=("all", "basic", "off"),
+        choices=FUSIONS,
         default="basic",
         help="basic, the default and the worse case, leaves spelled-out LayerNorm and GELU unfused",
     )
@@ -76,37 +77,49 @@ def run(args: Namespace) -> Exit:
     )
     _show_prediction(result)
     for name in result.random_inputs:
-        say(f"Input {name} {show(result.inputs[name])} was random; use --input for real data.")
+        say(Message("cli.random_input", name=name, shape=show(result.inputs[name])))
     for fault in result.planted:
-        effect = f"error {fault.error:.3g}" if fault.is_beyond_rounding else "lost in rounding"
-        say(f"Planted {fault.kind} ({fault.variant}) in {fault.op}: {effect}.")
+        effect = (
+            Message("cli.planted_error", error=fault.error)
+            if fault.is_beyond_rounding
+            else Message("cli.planted_lost")
+        )
+        say(
+            Message(
+                "cli.planted", kind=fault.kind, variant=fault.variant, op=fault.op, effect=effect
+            )
+        )
     if result.dump_folder:
-        say(f"Wrote npu/, reference/, graph.json and model.onnx in {result.dump_folder}")
+        say(Message("cli.wrote_run", dump_folder=result.dump_folder))
     return Exit.DIVERGES if result.broken else Exit.DONE
 
 
 def _show_prediction(result: Emulation) -> None:
     hazards = result.out_of_range
     if not result.broken:
-        but = ", until a fault is planted" if result.planted else ""
-        say(f"In emulation, the model's outputs hold in {result.precision}{but}.")
-        harmless = [f"{name}: {reason}" for name, reason in hazards.items()]
-        _list("Out of range, without harm to them:", harmless, most=3)
+        but = Message("cli.until_planted") if result.planted else ""
+        say(Message("cli.holds", precision=result.precision, but=but))
+        harmless = [_about(name, reason) for name, reason in hazards.items()]
+        _list(Message("cli.harmless"), harmless, most=3)
         return
-    reasons = [f"{name}: {reason}" for name, reason in result.broken.items()]
-    _list(f"In emulation, {result.precision} breaks the model's outputs:", reasons)
+    reasons = [_about(name, reason) for name, reason in result.broken.items()]
+    _list(Message("cli.breaks", precision=result.precision), reasons)
     if not result.keep_file:
-        say("They differ even with every node in float32. Look for random operators.")
+        say(Message("cli.differs_in_float32"))
         return
-    kept = [f"{name}: {hazards[name]}" if name in hazards else name for name in result.keep]
-    _list(f"They hold with these nodes in float32 ({result.runs} emulated runs):", kept)
-    say(f"Add to the atc command: --keep_dtype={result.keep_file}")
+    kept = [_about(name, hazards[name]) if name in hazards else name for name in result.keep]
+    _list(Message("cli.holds_with", runs=result.runs), kept)
+    say(Message("cli.keep_dtype", keep_file=result.keep_file))
+
+
+def _about(name: str, reason: str) -> str:
+    return Message("cli.about", name=name, reason=reason)
 
 
 def _list(title: str, lines: Sequence[str], most: int = 10) -> None:
     if lines:
         say(title)
     for line in lines[:most]:
-        say(f"  {line}")
+        say(f"  {in_words(line)}")
     if len(lines) > most:
-        say(f"  and {len(lines) - most} more")
+        say(Message("cli.more", count=len(lines) - most))

@@ -2,6 +2,7 @@ import argparse
 
 from opdiff.cli import compare_flags
 from opdiff.cli.console import Exit, say
+from opdiff.core.messages import Message
 
 EXAMPLE = "  opdiff extract -m npu_dumps -g reference -f graph.json --model model.onnx -op conv1"
 
@@ -19,7 +20,7 @@ def run(args: argparse.Namespace) -> Exit:
 
     options = compare_flags.source_options(args)
     saved = extract(args.actual, args.reference, args.out, args.op, **options)
-    say(f"Saved {saved.op} in {saved.folder}:")
+    say(Message("cli.extracted", op=saved.op, folder=saved.folder))
     for line in (*(f"  {name}" for name in saved.files), *saved.notes):
         say(line)
     return Exit.DONE

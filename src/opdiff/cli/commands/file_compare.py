@@ -4,6 +4,7 @@ from opdiff.api.file_compare import file_compare
 from opdiff.cli import compare_flags
 from opdiff.cli.console import Exit, say
 from opdiff.compat import columns
+from opdiff.core.messages import Message
 
 EXAMPLE = "  opdiff file_compare -m npu.npy -g reference.npy -out result"
 
@@ -30,5 +31,5 @@ def run(args: Namespace) -> Exit:
     say(columns.headline(result))
     say(columns.listing(result.stats, columns.FILE_METRICS).rstrip())
     for path in result.files.values():
-        say(f"Wrote {path}")
+        say(Message("cli.wrote", path=path))
     return compare_flags.EXITS[result.verdict]

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opdiff.cli.console import Exit, complain, say
+from opdiff.cli.console import Exit, complain, in_words, say
 from opdiff.core.layouts import show
+from opdiff.core.messages import Message
 from opdiff.tools.inspect import Inspection, Operator, TensorRow, inspect
 
 EXAMPLE = """\
@@ -53,7 +54,7 @@ def run(args: Namespace) -> Exit:
         jobs=args.jobs,
     )
     with np.printoptions(threshold=sys.maxsize if args.full else _VALUES_SHOWN, linewidth=96):
-        say("\n".join(_lines(result, has_ranges=result.model is None and not args.headers)))
+        say("\n".join(map(in_words, _lines(result, result.model is None and not args.headers))))
     for note in result.notes:
         complain(note)
     is_damaged = any(op.damage or any(t.is_damaged for t in op.tensors) for op in result.operators)
@@ -69,18 +70,24 @@ def _lines(result: Inspection, has_ranges: bool) -> Iterator[str]:
     def aligned(cells: list[str]) -> str:
         return f"  {'  '.join(map(str.ljust, cells, widths))}".rstrip()
 
-    model = "" if result.model is None else f"model {result.model}, "
-    shown = "" if len(table) == result.total else f"{len(table)} of "
-    yield f"{result.path}: {model}{shown}{result.total} operator{'s' * (result.total != 1)}"
+    model = "" if result.model is None else Message("cli.model", name=result.model)
+    count = (
+        Message("cli.one_operator")
+        if result.total == 1
+        else Message("cli.operators", total=result.total)
+    )
+    if len(table) != result.total:
+        count = Message("cli.some_of", shown=len(table), count=count)
+    yield Message("cli.inspected", path=result.path, model=model, count=count)
     yield aligned(headings)
     for op, rows in zip(result.operators, table, strict=True):
         yield _title(op)
         if op.damage:
-            yield f"  {op.damage}"
+            yield f"  {in_words(op.damage)}"
         for row, cells in zip(op.tensors, rows, strict=True):
             yield aligned(cells)
             if row.problem:
-                yield f"    {row.problem}"
+                yield f"    {in_words(row.problem)}"
             if row.values is not None:
                 yield textwrap.indent(np.array2string(row.values), "    ")
 
@@ -89,7 +96,11 @@ def _title(op: Operator) -> str:
     title = f"{op.name} ({op.type})" if op.type else op.name
     if op.originals in (None, (op.name,)):
         return title
-    return f"{title} {'from ' + ', '.join(op.originals) if op.originals else 'inserted'}"
+    return (
+        Message("cli.compiled_from", title=title, originals=op.originals)
+        if op.originals
+        else Message("cli.inserted", title=title)
+    )
 
 
 def _cells(row: TensorRow, has_ranges: bool) -> list[str]:

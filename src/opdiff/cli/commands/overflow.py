@@ -1,6 +1,7 @@
 from argparse import ArgumentParser, Namespace
 
 from opdiff.cli.console import Exit, complain, say
+from opdiff.core.messages import Message
 from opdiff.tools.overflow import overflow
 
 EXAMPLE = "  opdiff overflow -d npu_dumps -out result -n 3"
@@ -16,10 +17,17 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Exit:
     result = overflow(args.dump_path, args.out, args.top_n)
     if not result.total:
-        say(f"{args.dump_path} holds no overflow records (files named Opdebug.Node_OpDebug.*).")
+        say(Message("cli.no_overflow", dump_path=args.dump_path))
         return Exit.DONE
     say(result.summary)
-    say(f"Records decoded: {len(result.overflows)} of {result.total}. See {result.summary_path}.")
+    say(
+        Message(
+            "cli.decoded",
+            count=len(result.overflows),
+            total=result.total,
+            summary_path=result.summary_path,
+        )
+    )
     problems = [problem for found in result.overflows for problem in found.problems]
     for problem in problems:
         complain(problem)

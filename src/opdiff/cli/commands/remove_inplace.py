@@ -1,6 +1,7 @@
 from argparse import ArgumentParser, Namespace
 
 from opdiff.cli.console import Exit, say
+from opdiff.core.messages import Message
 from opdiff.tools.remove_inplace import remove_inplace
 
 EXAMPLE = "  opdiff remove-inplace -i deploy.prototxt    # writes new_deploy.prototxt"
@@ -24,5 +25,5 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Exit:
     result = remove_inplace(args.input_file_path, args.out)
-    say(f"Wrote {result.path}. In-place tops renamed: {len(result.tops)}.")
+    say(Message("cli.renamed_tops", path=result.path, count=len(result.tops)))
     return Exit.DONE

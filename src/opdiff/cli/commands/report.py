@@ -1,6 +1,7 @@
 from argparse import ArgumentParser, Namespace
 
 from opdiff.cli.console import Exit, say
+from opdiff.core.messages import Message
 
 EXAMPLE = "  opdiff report result/report.json --model-explorer node_data.json"
 
@@ -14,10 +15,12 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Exit:
-    from opdiff.api.report import report
+    from opdiff.api.report import rebuild_report
 
-    result = report(args.path, args.out, junit=args.junit, model_explorer=args.model_explorer)
-    say(f"{result.verdict.upper()}: {result.summary}")
+    result = rebuild_report(
+        args.path, args.out, junit=args.junit, model_explorer=args.model_explorer
+    )
+    say(Message("cli.verdict", verdict=result.verdict.upper(), summary=result.summary))
     for path in result.files.values():
-        say(f"Wrote {path}")
+        say(Message("cli.wrote", path=path))
     return Exit.DONE

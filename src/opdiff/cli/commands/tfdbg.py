@@ -2,6 +2,7 @@ from argparse import ArgumentParser, Namespace
 
 from opdiff.cli.console import Exit, complain, say
 from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message
 from opdiff.tools.tfdbg import tfdbg_commands, tfdbg_rename
 
 EXAMPLE = """\
@@ -26,16 +27,13 @@ def run(args: Namespace) -> Exit:
 
 def _write_commands(args: Namespace) -> Exit:
     if args.sources[1:]:
-        raise OpdiffError("Commands are made from one listing. To name saved files, add --files.")
+        raise OpdiffError(Message("tfdbg.one_listing_for_commands"))
     result = tfdbg_commands(args.sources[0], args.out or ".")
     for name, reason in result.skipped:
-        say(f"Left out: {name} {reason}.")
-    say(f"Wrote {result.count} commands to {result.path}. Paste them into tfdbg.")
+        say(Message("tfdbg.left_out", name=name, reason=reason))
+    say(Message("tfdbg.wrote_commands", count=result.count, path=result.path))
     if result.numbered:
-        say(
-            f"{result.numbered} files get numbers, as their names would collide or be too long. "
-            "Afterwards, run this command again with --files FOLDER -out REFERENCE."
-        )
+        say(Message("tfdbg.numbered", numbered=result.numbered))
     for note in result.notes:
         complain(note)
     return Exit.DONE
@@ -45,14 +43,19 @@ def _rename(args: Namespace) -> Exit:
     result = tfdbg_rename(args.sources, args.files, args.out)
     for each in result.plan:
         say(
-            f"{each.file}  "
-            + (f"left out: {each.problem}" if each.problem else f"-> {each.tensor}")
+            Message("tfdbg.file_left_out", file=each.file, problem=each.problem)
+            if each.problem
+            else f"{each.file}  -> {each.tensor}"
         )
-    count = f"{sum(not each.problem for each in result.plan)} of {len(result.plan)} files"
+    count = Message(
+        "tfdbg.count",
+        usable=sum(not each.problem for each in result.plan),
+        total=len(result.plan),
+    )
     if result.folder:
-        say(f"Copied {count} to {result.folder}, under their right names.")
+        say(Message("tfdbg.copied", count=count, folder=result.folder))
     else:
-        say(f"Nothing was written. Add -out DIR to copy {count} there under their right names.")
+        say(Message("tfdbg.dry_run", count=count))
     for note in result.notes:
         complain(note)
     unsettled = any(each.damaged or each.tensor is None for each in result.plan)
