@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Port
+from opdiff.core.messages import Message, worded
 from opdiff.formats import manifest
 from opdiff.formats.recording import recording
 from opdiff.formats.runs import read_run
@@ -97,3 +98,12 @@ def test_a_second_recording_loses_nothing_and_a_failed_one_leaves_nothing(tmp_pa
     write(tmp_path, {"a": np.zeros(1)})
     assert arrays(tmp_path) == {"a:0": 0}
     assert {path.read_bytes() for path in tmp_path.iterdir()} > before
+
+
+def test_notes_and_reasons_can_still_be_worded_in_chinese_when_read_back(tmp_path):
+    with recording(tmp_path, "onnx", "net") as written:
+        written.add_arrays("words", "Constant", {0: "no array"})
+        written.notes += [Message("cli.device_inputs"), "plain"]
+    run = manifest.read_run(tmp_path)
+    assert "不是数值张量" in worded(run.ops[0].outputs[0].reason, "zh")
+    assert "预处理" in worded(run.notes[0], "zh") and run.notes[1] == "plain"

@@ -6,13 +6,14 @@ Every later release must open these. Adding a key needs no new version; changing
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import orjson
 
+from opdiff.core import stored_messages
 from opdiff.core.dtypes import BY_NAME, DType
 from opdiff.core.errors import DamagedFile, OpdiffError
 from opdiff.core.graph import Graph, Op, Port, TensorInfo
@@ -55,6 +56,9 @@ def encode(ops: list[dict[str, Any]], **facts: object) -> bytes:
 
 def _run(folder: Path, document: dict[str, Any]) -> Run:
     opened: dict[str, Tensor | Unreadable] = {}  # an input is usually its producer's file
+    said = stored_messages.restored({"": checked(document.get("messages", {}), dict, "messages")})[
+        ""
+    ]
     records, ops = [], {}
     for position, entry in enumerate(checked(document.get("ops"), list, "ops")):
         name = checked(checked(entry, dict, "ops[]").get("name"), str, "ops[].name")
@@ -62,7 +66,7 @@ def _run(folder: Path, document: dict[str, Any]) -> Run:
             raise DamagedFile(Message("manifest.twice", name=name))
         kind = checked(entry.get("type", ""), str, f"{name}.type")
         inputs, outputs = (
-            _slots(folder, checked(entry.get(key, []), list, f"{name}.{key}"), opened)
+            _slots(folder, checked(entry.get(key, []), list, f"{name}.{key}"), opened, said)
             for key in ("inputs", "outputs")
         )
         if inputs or outputs:
@@ -79,7 +83,7 @@ def _run(folder: Path, document: dict[str, Any]) -> Run:
         is_device=False,
         graph=Graph(model, ops, path=str(folder / NAME)) if has_dataflow else None,
         inputs_from_device=document.get("inputs_from_device") is True,
-        notes=tuple(checked(note, str, "notes") for note in notes),
+        notes=tuple(said.get(checked(note, str, "notes"), note) for note in notes),
         model=_model_files(folder, document.get("model_files")),
     )
 
@@ -106,7 +110,12 @@ def _port(entry: object) -> Port:
     raise DamagedFile(Message("manifest.producer"))
 
 
-def _slots(folder: Path, entries: list[Any], opened: dict[str, Tensor | Unreadable]) -> Slots:
+def _slots(
+    folder: Path,
+    entries: list[Any],
+    opened: dict[str, Tensor | Unreadable],
+    said: Mapping[str, str],
+) -> Slots:
     slots: dict[int, Tensor | Unreadable] = {}
     for slot, entry in enumerate(entries):
         match entry:
@@ -117,7 +126,9 @@ def _slots(folder: Path, entries: list[Any], opened: dict[str, Tensor | Unreadab
                     opened[file] = _narrowed(read_npy(folder, file), entry.get("dtype"))
                 slots[slot] = opened[file]
             case {"unusable": str(reason)}:
-                slots[slot] = Unreadable(reason, damaged=entry.get("damaged") is True)
+                slots[slot] = Unreadable(
+                    said.get(reason, reason), damaged=entry.get("damaged") is True
+                )
             case _:
                 raise DamagedFile(Message("manifest.tensor"))
     return slots

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from opdiff.core import stored_messages
 from opdiff.core.dtypes import BFLOAT16, BY_NAME, Array, DType
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, publish, publishing
@@ -96,6 +97,13 @@ class Recording:
     def add_results(self, ports: Sequence[Port]) -> None:
         self.add(self.free_name(f"Node_{OUTPUT_TYPE}"), OUTPUT_TYPE, {}, ports)
 
+    def texts(self) -> Iterator[str]:
+        """What a reader may be told."""
+        yield from self.notes
+        for op in self.ops.values():
+            entries = filter(None, (*op["inputs"], *op["outputs"]))
+            yield from (entry["unusable"] for entry in entries if "unusable" in entry)
+
     def free_name(self, name: str) -> str:
         while name in self.ops:
             name += "_"
@@ -122,6 +130,7 @@ def recording(
             model_files=files and _seen_from(written.folder, files),
             inputs_from_device=inputs_from_device,
             notes=[_as_utf8(note) for note in written.notes],
+            messages=stored_messages.of_texts(x for x in written.texts() if x == _as_utf8(x)),
         )
         publish(written.folder / manifest.NAME, content)
     except BaseException:

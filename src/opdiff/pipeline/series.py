@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opdiff import __version__
+from opdiff.core import stored_messages
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder
 from opdiff.core.graph import Graph
@@ -141,7 +142,9 @@ def _compare_pair(pool: Workers, root: Path, options: Options, match: Match) -> 
         return checkpoints.fingerprint([folder / "report.json", folder / "report.html"], inputs)
 
     if known := checkpoints.recall(folder / ".finished", key()):
-        return _Finished(Cell(**known["cell"]), known["depth"], is_resumed=True)
+        cell, said = Cell(**known["cell"]), stored_messages.restored(known["messages"])
+        summary = said.get("summary", {}).get(cell.summary, cell.summary)
+        return _Finished(replace(cell, summary=summary), known["depth"], is_resumed=True)
     try:
         run = read_run(actual, options.merge_slices)
         result = compare_on(pool, run, reference, folder, _with_graph(options, run))
@@ -149,9 +152,9 @@ def _compare_pair(pool: Workers, root: Path, options: Options, match: Match) -> 
         return _Finished(failed(error.message))
     done = _summarised(result, match.place, name)
     if "damaged" not in result.coverage.skipped:  # a file may only have been out of reach
-        checkpoints.remember(
-            folder / ".finished", key(), {"cell": asdict(done.cell), "depth": done.depth}
-        )
+        known = {"cell": asdict(done.cell), "depth": done.depth}
+        known["messages"] = stored_messages.of_result(done.cell)
+        checkpoints.remember(folder / ".finished", key(), known)
     return done
 
 

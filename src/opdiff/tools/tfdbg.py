@@ -117,19 +117,14 @@ def _write(plan: Sequence[Naming], listing: Listing, out: PathLike) -> Path:
         ):
             slots = outputs.setdefault(port.op, {})
             if each.values is None:
-                slots[port.slot] = unusable(_reason(each), each.damaged)
+                slots[port.slot] = unusable(
+                    Message("tfdbg.problem", file=each.file, problem=each.problem), each.damaged
+                )
             else:
                 slots[port.slot] = written.save(*port, each.values.read())
             written.add(port.op, each.type, slots)
         written.notes += _notes(listing)
     return written.folder
-
-
-def _reason(naming: Naming) -> str:
-    """A reader's own complaint is a whole sentence, and names the file."""
-    if naming.problem and naming.problem.startswith(f"{naming.file}: "):
-        return naming.problem
-    return Message("tfdbg.problem", file=naming.file, problem=naming.problem)
 
 
 def _notes(listing: Listing) -> tuple[str, ...]:
@@ -189,7 +184,8 @@ def _naming(
         return naming._replace(problem=Message("tfdbg.it", reason=reason))
     values = read_npy(folder, file)
     if isinstance(values, Unreadable):
-        return naming._replace(problem=values.reason, damaged=values.damaged)
+        said = values.reason.values if isinstance(values.reason, Message) else {}
+        return naming._replace(problem=said.get("cause", values.reason), damaged=values.damaged)
     if row and not row.could_hold(values.nbytes):
         return naming._replace(problem=_MISFIT, damaged=True)
     return naming._replace(values=values)
