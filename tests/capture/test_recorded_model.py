@@ -70,6 +70,7 @@ def test_a_changed_or_missing_file_is_noted_and_not_used(project, loads, name, s
     for notes in (
         result.notes,
         opdiff.extract(*SIDES[:2], "out", "conv2", graph=SIDES[2]).notes,
+        opdiff.compare_op(*SIDES[:2], "conv2relu2", SIDES[2]).notes,
     ):
         assert any(name in note and words in note for note in notes)
 

@@ -103,7 +103,7 @@ def screen(
     paths = list(tensor.files.values())
     if len(paths) > _FILES_SHOWN:
         paths[2:-3] = [Message("compat.more_files", count=len(paths) - 5)]
-    lines.append("")
+    lines += ["", *(Message("cli.note", note=note) for note in result.notes)]
     lines += [Message("cli.wrote", path=path) for path in paths]
     return "\n".join(worded(line, language) for line in lines)
 

@@ -28,8 +28,8 @@ def model_files(framework: str, path: Path, weights: Path | None) -> ModelFiles:
 def _external_weights(path: Path) -> Iterator[Path]:
     from onnx import ModelProto, TensorProto
 
-    from opdiff.frameworks.onnx_weights import _tensors
+    from opdiff.frameworks.onnx_weights import stored_tensors
 
-    for tensor in _tensors(ModelProto.FromString(path.read_bytes()).graph):
+    for tensor in stored_tensors(ModelProto.FromString(path.read_bytes()).graph):
         if tensor.data_location == TensorProto.EXTERNAL:
             yield from (path.parent / x.value for x in tensor.external_data if x.key == "location")

@@ -58,7 +58,9 @@ def compare_tensor(
     group = [x for x in plan.graph.ops.values() if plan.groups[x.name] == plan.groups[op]]
     originals = tuple(dict.fromkeys(name for x in group for name in x.original_names))
     found = absolute.range, relative.range, absolute.worst, relative.worst
-    result = ElementComparison(tensor, tuple(x.name for x in group), originals, axes, *found)
+    result = ElementComparison(
+        tensor, tuple(x.name for x in group), originals, axes, *found, plan.notes
+    )
     if not files:
         return result
     files.write("_absolute_error_topn.csv", element_files.top_file(table, absolute.worst))
