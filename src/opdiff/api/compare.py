@@ -93,8 +93,6 @@ def compare_any(
     Two trees of runs give a `Series`. Several runs, a folder of graphs and one reference give a
     `Batch`. Anything else gives a `Comparison`.
     """
-    from opdiff.compat.batch import batch_runs, compare_batch
-
     is_selected = steps is not None or ranks is not None
     if is_selected and (not reference or os.path.isfile(actual)):
         raise OpdiffError(Message("checks.steps_need_trees"))
@@ -103,7 +101,12 @@ def compare_any(
             actual, reference, out, graph, steps=steps, ranks=ranks,
             jobs=jobs, scheduler=scheduler, progress=progress, **options,
         )  # fmt: skip
-    if not (reference and (runs := batch_runs(actual, reference, graph))):
+    runs = []
+    if isinstance(graph, str | os.PathLike) and os.path.isdir(graph):
+        from opdiff.compat import batch
+
+        runs = batch.batch_runs(actual)
+    if not (reference and runs):
         return compare(
             actual, reference, graph, out,
             jobs=jobs, scheduler=scheduler, progress=progress, **options,
@@ -118,4 +121,4 @@ def compare_any(
         return compare_on(pool, run, source, folder, chosen._replace(junit=junit), progress)
 
     with workers(jobs, scheduler) as pool:
-        return compare_batch(runs, out, member)
+        return batch.compare_batch(runs, out, member)

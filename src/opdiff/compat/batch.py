@@ -14,12 +14,9 @@ from opdiff.core.result import Comparison
 from opdiff.formats.runs import find_runs
 
 
-def batch_runs(actual: PathLike, reference: PathLike | None, graph: object) -> list[Path]:
-    """The last step of each device and model, or nothing if these paths ask for no batch."""
-    has_graphs = isinstance(graph, str | os.PathLike) and os.path.isdir(graph)
-    if not (reference and has_graphs and os.path.isdir(actual)):
-        return []
-    runs = find_runs(actual)
+def batch_runs(actual: PathLike) -> list[Path]:
+    """The last step of each device and model, or nothing if `actual` holds only one run."""
+    runs = find_runs(actual) if os.path.isdir(actual) else []
     if len(runs) < 2:
         return []
     return list({run.parent if _is_step(run) else run: run for run in runs}.values())

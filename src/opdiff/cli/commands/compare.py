@@ -1,15 +1,20 @@
+from __future__ import annotations
+
 import argparse
 import os
+from typing import TYPE_CHECKING
 
 from opdiff.cli import compare_flags
 from opdiff.cli.compare_flags import EXITS, Numbers
 from opdiff.cli.console import Exit, complain, language, say
 from opdiff.cli.progress import progress_bar
-from opdiff.core.batch import Batch
 from opdiff.core.messages import Message
 from opdiff.core.result import Comparison
 from opdiff.core.series import Series
 from opdiff.report import terminal
+
+if TYPE_CHECKING:
+    from opdiff.core.batch import Batch
 
 EXAMPLE = "  opdiff compare -m npu_dumps -g reference -f graph.json -out result"
 
@@ -57,11 +62,11 @@ def _whole(args: argparse.Namespace) -> Exit:
             progress=progress,
             **compare_flags.comparison_options(args),
         )
-    if isinstance(result, Batch):
-        return _show_batch(result)
     if isinstance(result, Series):
         say(terminal.series_screen(result, language()))
         return EXITS[result.verdict]
+    if not isinstance(result, Comparison):
+        return _show_batch(result)
     if os.path.isfile(args.actual) and len(result.tensors) == 1 and result.tensors[0].stats:
         say(csv_file.metric_lines(result.tensors[0]))
     return show(result)
