@@ -7,9 +7,7 @@ with more formats: `{error:percent}`, `{index:at}`, `{names:list}` (shortened), 
 
 from __future__ import annotations
 
-import json
 import os
-import string
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, Literal
@@ -139,6 +137,8 @@ def _words(code: str, values: Mapping[str, Any], language: Language) -> str:
 def _template(
     code: str, language: Language
 ) -> list[tuple[str, str | None, str | None, str | None]]:
+    import string  # here and not above, as every command loads this module at its start
+
     topic, _, name = code.partition(".")
     return list(string.Formatter().parse(_topic(topic)[name][language]))
 
@@ -150,6 +150,8 @@ def _topic_files() -> list[str]:
 
 @cache
 def _topic(name: str) -> dict[str, dict[str, str]]:
+    import json
+
     with open(os.path.join(CATALOGUE, f"{name}.json"), "rb") as file:
         topic: dict[str, dict[str, str]] = json.load(file)
     return topic
