@@ -7,7 +7,7 @@ WAYS = {"alone": "Dumps alone", "model": "With the model"}
 
 def answers(*paths, model):
     """The result without the model, and both answers as plain data."""
-    alone = opdiff.compare(*paths, model=False)
+    alone = opdiff.compare(*paths, use_model=False)
     return alone, {"alone": _answer(alone), "model": _answer(opdiff.compare(*paths, model=model))}
 
 

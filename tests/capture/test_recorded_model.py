@@ -35,13 +35,13 @@ def project(tmp_path, monkeypatch):
 @pytest.fixture
 def loads(monkeypatch):
     """For each comparison, whether it had a model to replay."""
-    seen, load = [], comparison.load_original
+    seen, load = [], comparison.load_model
 
     def watched(*args):
         seen.append((original := load(*args)) is not None)
         return original
 
-    monkeypatch.setattr(comparison, "load_original", watched)
+    monkeypatch.setattr(comparison, "load_model", watched)
     return seen
 
 

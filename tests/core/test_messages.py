@@ -106,3 +106,23 @@ def test_a_wrapped_error_keeps_its_codes_in_another_process(move):
     error = move(OpdiffError(Message("formats.damaged", file="x", cause=cause)))
     assert str(error).startswith("x: it is truncated: it holds 3 bytes. Copy")
     assert worded(error.message, "zh").startswith("x：文件不完整：只有 3 字节。")
+
+
+def is_plain_text(node):
+    if isinstance(node, ast.BinOp | ast.BoolOp | ast.IfExp):
+        parts = [x for x in ast.iter_child_nodes(node) if x is not getattr(node, "test", None)]
+        return any(map(is_plain_text, parts))
+    if isinstance(node, ast.Call):
+        return ast.unparse(node.func) == "str"
+    is_text = isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value
+    return bool(is_text) or isinstance(node, ast.JoinedStr)
+
+
+def test_no_error_is_built_from_plain_text():
+    errors = ("OpdiffError", "DamagedFile", "LayoutError", "NotAGraph", "PluginError", "Unreadable")
+    position = {**dict.fromkeys(errors, 0), "Unpaired": 1}
+    assert not [
+        place
+        for place, name, call in CALLS
+        if name in position and any(map(is_plain_text, call.args[position[name] :][:1]))
+    ]

@@ -64,7 +64,7 @@ def test_a_layer_norm_without_its_weights_still_shows_its_epsilon(tmp_path, epsi
         return centred / np.sqrt(x.var(1, keepdims=True) + epsilon) * weight + bias
 
     run = HandMade(tmp_path).add("x", "Data", [], half(x))
-    run.add("norm", "LayerNormV9", ["x"], (half(gain * layer_norm(epsilon))[0], layer_norm(0)))
+    run.add("norm", "LayerNormV4", ["x"], (half(gain * layer_norm(epsilon))[0], layer_norm(0)))
     (culprit,) = run.compare().culprits
     assert (culprit.op, culprit.cause) == ("norm", cause)
     assert ("larger by 0.3 " in culprit.evidence) == (cause == "epsilon")

@@ -44,7 +44,7 @@ def test_after_a_tie_a_gather_may_differ_only_where_the_indices_do(tmp_path, zer
     run = HandMade(tmp_path).add("s", "Data", [], half(scores)).add("t", "Data", [], half(table))
     run.add("best", "ArgMaxV2", ["s"], (ours, theirs))
     run.add("out", "GatherNd", ["t", "best"], (half(table[ours] * (not zeroed))[0], table[theirs]))
-    assert run.compare().verdict == ("inconclusive" if zeroed else "agree")
+    assert run.compare().verdict == ("diverge" if zeroed else "agree")
 
 
 def test_a_masks_rounding_does_not_make_every_choice_a_tie(tmp_path):

@@ -23,13 +23,21 @@ def excused(result):
 
 @pytest.mark.parametrize("model", [False, True])
 @pytest.mark.parametrize("mode", ["all", "output"])
-def test_a_softmax_that_amplifies_rounding_is_not_blamed(tmp_path, mode, model):
+@pytest.mark.parametrize("is_output", [False, True])
+def test_a_softmax_that_amplifies_rounding_is_sound_and_blamed_only_for_harm(
+    tmp_path, mode, model, is_output
+):
     net = Builder()
-    emulator_of(net, [net.add("Softmax", "soft", "x")], x=normal(30, 20, mean=300)).write_run(
-        tmp_path, mode=mode
-    )
+    last = net.add("Softmax", "soft", "x")
+    if not is_output:
+        last = net.add("Add", "sum", last, normal(30, 20, seed=1))
+    emulator_of(net, [last], x=normal(30, 20, mean=300)).write_run(tmp_path, mode=mode)
     result = compared(tmp_path, model)
-    assert (result.verdict, excused(result)) == ("agree", [("soft", "amplified")])
+    assert {op.name: op.check for op in result.ops}["soft"] == "sound"
+    if is_output:
+        assert blamed(result) == [("soft", "cancellation")]
+    else:
+        assert (result.verdict, excused(result)) == ("agree", [("soft", "amplified")])
 
 
 @pytest.mark.parametrize("model", [False, True])
@@ -117,17 +125,14 @@ def test_proposals_are_compared_as_sets(tmp_path, shift, verdict):
     )
 
 
-def test_a_random_operator_is_no_culprit_and_leaves_no_answer(tmp_path):
+@pytest.mark.parametrize(("kind", "verdict"), [("Add", "agree"), ("Custom", "inconclusive")])
+def test_what_follows_a_random_operator_agrees_only_if_it_is_replayed(tmp_path, kind, verdict):
     x, ours, theirs = (normal(30, 30, seed=seed) for seed in range(3))
     run = HandMade(tmp_path).add("x", "Data", [], half(x))
     run.add("noise", "RandomStandardNormal", [], (half(ours)[0], theirs))
-    run.add("sum", "Add", ["x", "noise"], (half(x)[0] + half(ours)[0], x + theirs))
+    run.add("sum", kind, ["x", "noise"], (half(x)[0] + half(ours)[0], x + theirs))
     result = run.compare()
-    assert (result.verdict, result.culprits, excused(result)) == (
-        "inconclusive",
-        (),
-        [("noise", "random")],
-    )
+    assert (result.verdict, excused(result)) == (verdict, [("noise", "random")])
 
 
 @pytest.mark.parametrize("model", [False, True])
@@ -207,4 +212,5 @@ def test_a_mask_that_leaves_only_small_values_adds_no_error(tmp_path):
     run = HandMade(tmp_path).add("x", "Data", [], half(x))
     run.add("y", "Custom", ["x"], (half(noisy)[0], x))
     ours, theirs = (np.where(kept, side, np.float32(-1e4)) for side in (noisy, x))
-    assert run.add("masked", "MaskedFill", ["y"], (half(ours)[0], theirs)).compare().culprits == ()
+    result = run.add("masked", "MaskedFill", ["y"], (half(ours)[0], theirs)).compare()
+    assert result.ops[-1].check == "sound"

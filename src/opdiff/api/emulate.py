@@ -61,7 +61,6 @@ def emulate(
     `int8`, also write a device's dumps, its graph and the reference. These four do not affect
     the prediction.
     """
-    from opdiff.diagnosis.judge import judge_arrays
     from opdiff.emulation.emulator import Emulator
     from opdiff.emulation.planting import Fault
     from opdiff.emulation.prediction import predict
@@ -91,7 +90,7 @@ def emulate(
         wanted = [Fault.parse(text, seed + index) for index, text in enumerate(faults)]
         device = compiled(int8=True) if int8 else emulator
         planted = device.write_run(out, wanted, dump or "all", layers or None).planted
-    found = predict(emulator, judge_arrays)
+    found = predict(emulator)
     keep_file = None
     if found.keep:
         keep_file = publish(output_folder(out) / keep_dtype.NAME, keep_dtype.encode(found.keep))

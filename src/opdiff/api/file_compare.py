@@ -10,13 +10,11 @@ from opdiff.core.elements import TensorComparison
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, publish_timed
 from opdiff.core.messages import Message
-from opdiff.core.precision import coarsest, precision_of
 from opdiff.core.run import OpRecord
 from opdiff.core.tensor import Tensor, Unreadable
-from opdiff.diagnosis.judge import judge
+from opdiff.diagnosis.results import judge_alone
 from opdiff.diagnosis.tolerances import Settings
 from opdiff.formats.runs import read_file
-from opdiff.metrics.measure import measure
 from opdiff.pairing import lone_files, shapes
 from opdiff.pairing.lone_files import Which
 from opdiff.pairing.plan import Unpaired
@@ -36,7 +34,7 @@ def file_compare(
     tolerance: float | None = None,
 ) -> TensorComparison:
     """Compare two .npy files or dumps. `input` or `output` chooses among a dump's tensors."""
-    tolerances = Settings(precision, tolerance).checked().tolerances()
+    settings = Settings(precision, tolerance).checked()
     wanted = lone_files.which_tensor(input, output)
     records = read_file(actual), read_file(reference)
     which = lone_files.choose(*records, wanted)
@@ -50,13 +48,10 @@ def file_compare(
                 "single_op.files_unpaired", actual=actual, reference=reference, reason=why.reason
             )
         ) from None
-    stats = measure(view, other)
-    dtypes = ours.dtype, theirs.dtype
-    exact = all(dtype.kind in ("int", "bool") for dtype in dtypes)
-    divergence = judge(stats, tolerances[coarsest(map(precision_of, dtypes))], exact)
+    stats, divergence = judge_alone(view, other, settings)
     verdict: Verdict = "diverge" if divergence else "agree"
     if stats.is_void:
-        verdict, remark = "inconclusive", Message("single_op.only_nan")
+        verdict, remark = "inconclusive", Message("judge.only_nan")
     is_dump = len(lone_files.held(records[0])) > 1
     name = f"{records[0].name}:{which[0]}:{which[1]}" if is_dump else records[0].name
     result = TensorComparison(verdict, divergence or remark, name, view.shape, stats)

@@ -18,6 +18,11 @@ FORMAT_VERSION = 1
 Verdict = Literal["agree", "diverge", "inconclusive"]
 Status = Literal["agrees", "diverges", "not_compared"]
 Direction = Literal["input", "output"]
+Check = Literal["sound", "wrong", "unchecked"]
+# The evidence, best first: replay of the original nodes, of the compiled operator, or of a gap in
+# the dump; growth over the inputs' error; a tolerance alone.
+Basis = Literal["model", "operator", "span", "growth", "tolerance"]
+REPLAYED: tuple[Basis, ...] = ("model", "operator", "span")
 OpState = Literal["agrees", "culprit", "inherits", "excused", "not_compared"]
 Skip = Literal[
     "not_dumped",
@@ -59,6 +64,8 @@ class TensorResult:
     tolerance: float | None = None  # for `stats.relative_error`
     stats: Stats | None = None
     own_error: float | None = None  # against the operator replayed on the device's own inputs
+    floor: float | None = None  # what rounding alone does to that replay
+    replayed_share: float | None = None  # of the elements: the part that those two describe
     custom: Mapping[str, str] | None = None  # the cells of metric plug-ins
 
     @property
@@ -86,6 +93,8 @@ class OpResult:
     originals: tuple[str, ...]
     producers: tuple[str, ...]
     state: OpState
+    check: Check | None = None  # None where nothing is computed, as for a constant
+    basis: Basis | None = None
 
 
 @dataclass(frozen=True)
@@ -125,6 +134,18 @@ class Coverage:
         return self.compared / self.activations if self.activations else 0.0
 
 
+@dataclass(frozen=True)
+class Certainty:
+    """How well the operators that compute were checked."""
+
+    checked: Mapping[Basis, int]
+    unchecked: int
+    sampled: int  # of those replayed, only in part
+    smallest_fault: float | None  # the relative error that would show, in a typical operator
+    smallest_fault_anywhere: float | None  # and in the least sensitive of those checked
+    unseen: tuple[str, ...]  # operators that the reference has, and whose error no dump would show
+
+
 class Viewable:
     """What notebooks ask of a result. These are core's only calls upward, made on demand."""
 
@@ -155,6 +176,7 @@ class Comparison(Viewable):
     tensors: tuple[TensorResult, ...]  # in the CSV's order
     files: Mapping[str, str] = field(default_factory=dict, compare=False)  # written, by kind
     plots: tuple[Plots, ...] = ()  # of the culprits' tensors, and of the last wrong output
+    certainty: Certainty | None = None  # None in a report of 0.1.0
 
     def __repr__(self) -> str:
         return f"<Comparison {self.verdict}: {self.summary}>"

@@ -21,6 +21,7 @@ class Cell:
     cause: str | None
     error: float | None  # the largest relative error of any tensor
     folder: str  # of its own reports, relative to the output folder; empty if it has none
+    unseen: int = 0  # operators that the reference has, and whose error no dump would show
 
 
 @dataclass(frozen=True, repr=False)

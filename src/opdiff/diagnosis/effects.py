@@ -2,38 +2,41 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from opdiff.core import boxes
 from opdiff.core.errors import OpdiffError
 from opdiff.core.result import Finding
-from opdiff.diagnosis.culprits import Suspect
+from opdiff.diagnosis.attribution import Ruling
+from opdiff.diagnosis.findings import Culprit
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.levels import UNBOUNDED, bounded
-from opdiff.diagnosis.replay.call import Declined
+from opdiff.replay.protocol import Declined
 
 if TYPE_CHECKING:
-    from opdiff.diagnosis.replay.original import Original
+    from opdiff.replay.model import Model
 
 _TRACED = 20  # culprits; the rest are ranked by their own error, up to the outputs'
 
 
-def ranked(
-    culprits: list[Finding], suspects: list[Suspect], flow: Flow, original: Original | None
-) -> list[Finding]:
+def ranked(culprits: Sequence[Culprit], flow: Flow, model: Model | None) -> list[Finding]:
     """Past 100% of error nothing is left to spoil, and the earlier operator comes first."""
     if not culprits:
         return []
-    by_op = {suspect.port.op: suspect for suspect in suspects}
     at_most = max((end.levels.error for end in flow.last_readings), default=UNBOUNDED)
     keyed = []
-    for count, finding in enumerate(culprits):
+    for count, (finding, _, ruling) in enumerate(culprits):
         added = UNBOUNDED if finding.error is None else finding.error
         effect = None
         if count < _TRACED:
-            if original and finding.op in by_op and len(culprits) > 1:
-                effect = _propagated(flow, by_op[finding.op], original)
+            if model and ruling and len(culprits) > 1:
+                effect = _propagated(flow, ruling, model)
             if effect is None:
                 # Several culprits share the outputs' error, each by no more than it added.
                 effect = _reached(flow, finding.op, added if len(culprits) > 1 else UNBOUNDED)
@@ -43,18 +46,26 @@ def ranked(
     return [finding for _, finding in sorted(keyed, key=lambda entry: entry[0])]
 
 
-def _propagated(flow: Flow, suspect: Suspect, original: Original) -> float | None:
+def _propagated(flow: Flow, ruling: Ruling, model: Model) -> float | None:
     """This error alone, run through the rest of the model."""
-    row = flow.rows[flow.witness[suspect.port]]
+    row, own = flow.rows[flow.witness[ruling.step.port]], ruling.own
+    if not (row.actual and row.reference and row.origin in model.values) or row.skip:
+        return None
     with suppress(Declined, OpdiffError):
-        if row.actual and suspect.own and not suspect.own.source_differs:
-            return original.effect(row.origin, row.actual.read() - suspect.own.whole())
-        if row.actual and row.reference and not row.skip:
-            return original.effect(row.origin, 1.0 * row.actual.read() - row.reference.read())
+        values = row.actual.read()
+        if own and own.weight.is_wrong and values.dtype.kind == "f":
+            values = row.reference.read() + (values - own.replay.run(boxes.whole(values.shape)))
+        effects = [0.0]
+        for port, result in model.outputs_given({row.origin: values}).items():
+            if (tensor := model.reference(model.values[port])) and tensor.shape == np.shape(result):
+                expected = tensor.read().astype(np.float64)
+                size = np.linalg.norm(expected) or 1
+                effects.append(float(np.linalg.norm(result - expected) / size))
+        return max(effects) if np.isfinite(effects).all() else math.inf
     return None
 
 
 def _reached(flow: Flow, op: str, most: float) -> float | None:
     reach = flow.descendants([op])
-    errors = [min(end.levels.error, most) for end in flow.last_readings if end.row.op in reach]
+    errors = [min(end.levels.error, most) for end in flow.last_readings if end.op in reach]
     return max(errors, default=None)

@@ -8,18 +8,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opdiff.core.dtypes import Array
-from opdiff.core.graph import Op, Port
+from opdiff.core.dtypes import FLOAT16, Array
+from opdiff.core.graph import OUTPUT_TYPE, Op, Port
+from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait, traits, traits_of_any
+from opdiff.core.precision import coarsest, precision_of
+from opdiff.core.run import Run
 from opdiff.core.stats import Stats
-from opdiff.diagnosis import kinds
 from opdiff.diagnosis.judge import judge
-from opdiff.diagnosis.levels import Levels
+from opdiff.diagnosis.levels import Levels, own_allowance
 from opdiff.diagnosis.tolerances import Settings, Tolerance
 from opdiff.metrics.jobs import Outcome
 from opdiff.metrics.measure import MASK_LEVEL
 from opdiff.pairing.plan import Plan, Row
 
 _LONGEST_SPAN = 2000  # operators; past this a gap is simply wide
+_NARROW_FLOATS = ("float16", "bfloat16")
 
 
 class Reading(NamedTuple):
@@ -31,6 +35,21 @@ class Reading(NamedTuple):
     levels: Levels
     divergence: str | None
     tolerance: Tolerance
+
+    @property
+    def op(self) -> str:
+        """The operator that made the tensor, if that is known."""
+        return self.row.port.op if self.row.port else self.row.op
+
+    @property
+    def is_float(self) -> bool:
+        return self.row.actual is not None and self.row.actual.tensor.dtype.kind == "float"
+
+    @property
+    def matrix_step(self) -> float:
+        """Matrix units round float32 to TF32 or HF32, which have about float16's digits."""
+        is_float32 = self.tolerance.precision == "float32"
+        return max(self.tolerance.step, FLOAT16.roundoff * is_float32)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -82,11 +101,11 @@ class Flow:
             return row._replace(skip="damaged", reason=outcome.damage)
         if self.plan.edges_guessed and row.direction == "input" and not outcome.is_copy:
             if row.reference is None or row.paired_by_origin:
-                reason = "No graph says which operator feeds this input."
+                reason = Message("finding.unknown_producer")
                 return row._replace(port=None, skip="internal", reason=reason, reference=None)
             return row._replace(port=None)
         if outcome.stats and outcome.stats.is_void:
-            return row._replace(skip="unsupported", reason="Both sides hold nothing but NaN.")
+            return row._replace(skip="unsupported", reason=Message("judge.only_nan"))
         return row
 
     def _judged(self, row: Row, stats: Stats) -> tuple[Stats, Levels, str | None]:
@@ -95,30 +114,74 @@ class Flow:
             stats = stats.unmasked
         sides = (row.actual.tensor.dtype.kind, row.reference.tensor.dtype.kind)
         exact = "float" not in sides and "complex" not in sides and row.port not in self.plan.coded
-        return stats, Levels.of(stats), judge(stats, self.tolerances[row.precision], exact)
+        tolerance = self.tolerances[row.precision]
+        levels = Levels.of(stats, tolerance.faint(stats.reference.rms))
+        return stats, levels, judge(stats, tolerance, exact or self._holds_indices(row))
+
+    def _holds_indices(self, row: Row) -> bool:
+        """Indices that are stored as floats are still indices."""
+        op = self.graph.ops.get(row.port.op) if row.port else None
+        if not (op and row.port and traits(op.type) & Trait.RANKS):
+            return False
+        return row.port.slot == max(len(op.outputs) - 1, 0) and len(op.original_names) <= 1
+
+    def computes(self, op: Op) -> bool:
+        is_given = op.name in self.plan.constants or traits(op.type) & Trait.INPUT
+        return not is_given and op.type != OUTPUT_TYPE
+
+    def stored_precision(self, port: Port) -> str:
+        """The coarsest of the dtypes that one operator reads and writes."""
+        op = self.graph.ops[port.op]
+        numbers = [self.witness[port], *(self.input_row(op, x) for x in self.input_slots(op))]
+        views = (self.rows[number].actual for number in numbers if number is not None)
+        dtypes = [view.tensor.dtype for view in views if view]
+        dtypes += [info.dtype for info in op.outputs if info.dtype]
+        quantised = ["int8"] if op.name in self.plan.quantised else []
+        return coarsest([*map(precision_of, dtypes), *quantised])
+
+    def own_tolerance(self, port: Port) -> Tolerance:
+        """For the arithmetic inside one operator.
+
+        Fusions and unseen conversions can hide a narrow type, so the coarsest upstream counts.
+        Quantisation is never hidden, and loosens only the operators that it touches.
+        """
+        row = self.rows[self.witness[port]]
+        if row.precision in _NARROW_FLOATS:
+            return self.tolerances[row.precision]
+        upstream = "float16" if row.precision in ("int8", "float8") else row.precision
+        return self.tolerances[coarsest([upstream, self.stored_precision(port)])]
+
+    @cached_property
+    def input_allowance(self) -> Levels:
+        """An input may have been rounded on its way, to any float type that the run uses."""
+        used = {row.precision for row in self.rows} - {"int8", "float8"}
+        return own_allowance(2 * self.tolerances[coarsest(used)].step)
 
     def masks_attention(self, name: str) -> bool:
-        """Whether huge negative values here go only into a Softmax, which then tells."""
+        """Whether huge negative values here go only into the likes of Softmax, which tell."""
         if self.plan.edges_guessed or name not in self.graph.ops:
             return self.position.get(name, 0) <= self._last_softmax
-        pending, seen = [name], {name}
-        while pending:
-            consumers = [self.graph.ops[x] for x in self.graph.consumers[pending.pop()]]
-            if not consumers:
-                return False
-            for op in consumers:
-                if op.name in seen or kinds.is_a(op, kinds.SOFTMAX):
-                    continue
-                if not (kinds.MOVES_DATA.match(op.type) or kinds.CARRIES_MASK.match(op.type)):
-                    return False
-                seen.add(op.name)
-                pending.append(op.name)
-        return True
+        return name in self._masking
+
+    @cached_property
+    def _masking(self) -> set[str]:
+        found: set[str] = set()
+        takers: set[str] = set()  # operators that do no harm with a mask
+        for op in reversed(self.graph.order):
+            readers = self.graph.consumers[op.name]
+            kind = traits_of_any((op.type, *op.original_types))
+            is_product = kind & Trait.MATRIX and len(op.original_names) <= 1  # it makes no mask
+            if readers and takers.issuperset(readers) and not is_product:
+                found.add(op.name)
+            carries = op.name in found and kind & (Trait.MOVES | Trait.CARRIES_MASK)
+            if carries or kind & (Trait.IGNORES_MASK | Trait.MEASURES):
+                takers.add(op.name)
+        return found
 
     @cached_property
     def _last_softmax(self) -> int:
-        places = (n for n, op in enumerate(self.graph.order) if kinds.is_a(op, kinds.SOFTMAX))
-        return max(places, default=-1)
+        order = enumerate(self.graph.order)
+        return max((n for n, op in order if traits(op.type) & Trait.IGNORES_MASK), default=-1)
 
     def without_mask(self, name: str, actual: Array, expected: Array) -> tuple[Array, Array]:
         """Both arrays with zeros where they hold a harmless mask."""
@@ -186,25 +249,39 @@ class Flow:
 
     def has_unknown_inputs(self, op: Op) -> bool:
         """Without a graph, anything that ran earlier may have fed it."""
-        if not self.plan.edges_guessed or op.type in kinds.MODEL_INPUTS:
+        if not self.plan.edges_guessed or traits(op.type) & Trait.INPUT:
             return False
         numbers = self.inputs.get(op.name, {}).values()
         return not numbers or not all(number in self.readings for number in numbers)
 
     def descendants(self, names: Iterable[str]) -> set[str]:
         """These operators, and all that their results can reach."""
-        return set(self.first_to_reach(names))
+        return self.spread(names, set())
 
-    def first_to_reach(self, names: Iterable[str]) -> dict[str, int]:
-        """For each of their descendants, the place in `names` of the first that reaches it."""
-        found: dict[str, int] = {}
-        for place, name in enumerate(names):
-            pending = [name]
-            while pending:
-                if (each := pending.pop()) not in found:
-                    found[each] = place
-                    pending += self._followers(each)
-        return found
+    def spread(self, names: Iterable[str], reached: set[str]) -> set[str]:
+        """Add their descendants to `reached`, which holds all the descendants of its members."""
+        pending = list(names)
+        while pending:
+            if (name := pending.pop()) not in reached:
+                reached.add(name)
+                pending += self._followers(name)
+        return reached
+
+    def diverging_ops(self) -> list[str]:
+        return [x.op for x in self.readings.values() if x.divergence and x.op in self.graph.ops]
+
+    def unseen(self, reference: Run) -> list[str]:
+        """Operators that the reference has, and from which no compared tensor follows."""
+        missing = [
+            op
+            for op in self.graph.order
+            if op.name not in self.ports and self.computes(op)
+            if any(map(reference.find, (op.name, *op.original_names)))
+        ]
+        if missing and not self.plan.edges_guessed:
+            seen = self.ancestors(port.op for port in self.witness if self.reading(port))
+            missing = [op for op in missing if op.name not in seen]
+        return [op.name for op in missing]
 
     def _followers(self, name: str) -> list[str]:
         """Without a graph, whatever runs next may read its result."""
@@ -232,6 +309,9 @@ class Flow:
         if self.plan.edges_guessed:
             last = max(ops, key=lambda op: self.position[op.name], default=None)
             ends = [port for port in measured if last and port.op == last.name]
+            # In a bare folder, any tensor may be a result.
+            bare = (port for port, op in zip(measured, ops, strict=True) if not op.type)
+            ends += [x for x in bare if (reading := self.reading(x)) and reading.divergence]
         else:
             feeding = self.ancestors(p.op for op in ops for p in op.inputs)
             ends = [port for port in measured if port.op not in feeding]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from operator import truediv
 from typing import NamedTuple
 
+from opdiff.core import thresholds
 from opdiff.core.stats import Stats
 from opdiff.diagnosis.judge import slice_error
 from opdiff.metrics.slots import FAINT
@@ -20,7 +21,8 @@ class Levels(NamedTuple):
     slice: float
 
     @staticmethod
-    def of(stats: Stats) -> Levels:
+    def of(stats: Stats, faint: float = 0.0) -> Levels:
+        """A slice's error below `faint` does not count."""
         if not stats.differing:
             return NO_ERROR
         size = stats.reference.rms
@@ -28,7 +30,7 @@ class Levels(NamedTuple):
             return Levels(UNBOUNDED, UNBOUNDED, UNBOUNDED, UNBOUNDED)
         offset = abs(stats.actual.mean - stats.reference.mean) / size
         bias = max(abs((stats.gain or 0.0) - 1), offset)
-        part = slice_error(stats.worst_dense_slice, FAINT * min(size, 1))
+        part = slice_error(stats.worst_dense_slice, max(faint, FAINT * min(size, 1)))
         whole = Levels(min(stats.relative_error, UNBOUNDED), bias, stats.peak_error, part)
         return whole.joined(Levels.of(stats.unmasked)) if stats.unmasked else whole
 
@@ -46,12 +48,13 @@ class Levels(NamedTuple):
 NO_ERROR = Levels(0.0, 0.0, 0.0, 0.0)
 
 
-def own_allowance(step: float) -> Levels:
-    """The most that one sound operator adds to exact inputs, if it rounds to `step`.
-
-    A fused operator rounds several times, and a constant's rounding shows as a gain.
-    """
-    return Levels(error=3 * step, bias=1.5 * step, peak=16 * step, slice=max(64 * step, 0.05))
+def own_allowance(floor: float) -> Levels:
+    """What rounding alone may leave in a tensor, from its relative `floor`."""
+    error = thresholds.FLOORS * floor
+    peak = thresholds.by_chance(1) * error
+    return Levels(
+        error, error / 2, peak, max(thresholds.PART * peak, thresholds.GROSS / thresholds.PART)
+    )
 
 
 def bounded(error: float | None) -> float | None:

@@ -8,64 +8,80 @@ from dataclasses import replace
 
 import numpy as np
 
-from opdiff.core import boxes
+from opdiff.core import boxes, thresholds
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait, traits
 from opdiff.core.run import Run
-from opdiff.diagnosis import kinds
-from opdiff.diagnosis.causes import ranges, regions
+from opdiff.diagnosis.attribution import Ruling
+from opdiff.diagnosis.causes import ranges, regions, values
 from opdiff.diagnosis.causes.probe import Probe
 from opdiff.diagnosis.causes.search import Explanation, explain
-from opdiff.diagnosis.culprits import Suspect
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.judge import judge
-from opdiff.diagnosis.levels import UNBOUNDED, own_allowance
-from opdiff.diagnosis.phrases import percent
-from opdiff.diagnosis.replay.call import Declined
-from opdiff.diagnosis.replay.own_error import SLAB, Replay, focus, own_step
+from opdiff.diagnosis.levels import own_allowance
+from opdiff.diagnosis.replaying import focus
+from opdiff.diagnosis.steps import Step
+from opdiff.replay.own_error import OwnError
+from opdiff.replay.protocol import Declined, Replay
 
+_PROBED = 1 << 21  # elements on which causes are tested
 _LARGEST_WHOLE = 1 << 24  # elements searched for the ends of a wrong region
-_GROWTH = 3  # how much of an operator's result's error its inputs' error may explain
 
 
-def name_cause(flow: Flow, suspect: Suspect, reference: Run, search: bool) -> tuple[str, str]:
+def name_cause(flow: Flow, ruling: Ruling, reference: Run, search: bool) -> tuple[str, str]:
     """The cause and its evidence. Without `search`, no hypothesis is tried."""
-    op, own = flow.graph.ops[suspect.port.op], suspect.own
-    found, reading = None, flow.reading(suspect.port)
-    if flow.plan.is_cut and reading and not own and op.type not in kinds.MODEL_INPUTS:
-        return "unchecked", reading.divergence or _growth(suspect, reading)
+    step, own = ruling.step, ruling.own
+    found, reading, is_input = None, step.reading, step.traits & Trait.INPUT
+    if flow.plan.is_cut and reading and not own and not is_input:
+        return "unchecked", reading.divergence or _growth(step)
+    if own and own.broken_rule:
+        return "invalid_result", own.broken_rule
     with suppress(OpdiffError, Declined):
         if search:
-            found = _tested_cause(flow, suspect)
+            found = _tested_cause(flow, ruling)
         # A region says where, not why. A replay has already tried the why.
         if search and (found is None or (found.cause in regions.CAUSES and not own)):
-            found = ranges.out_of_range(flow, suspect.port, reference) or found
-    has_constants = any(port.op in flow.plan.constants for port in op.inputs)
-    if own and own.source_differs and has_constants and not (found and own.in_model):
-        lead = "It computes rightly from its dumped constants, but they do not give the reference."
-        return "constant", f"{lead} {found.evidence}" if found else lead
+            found = ranges.out_of_range(flow, step.port, reference) or found
+    has_constants = any(port.op in flow.plan.constants for port in step.op.inputs)
+    if own and own.misfits and has_constants and not (found and own.weight.is_wrong):
+        return "constant", Message("finding.constant", more=found.evidence if found else "")
     if found:
         return found.cause, found.evidence
-    if own and own.is_fault and own.levels.error < UNBOUNDED:
-        evidence = (
-            f"Replayed on the device's own inputs, it is {percent(own.levels.error)} off; "
-            f"rounding explains {percent(own.allowed.error)}."
-        )
-    elif reading and reading.divergence:
-        evidence = reading.divergence
+    if own and own.weight.is_wrong and own.error < math.inf:
+        evidence = _own_error(own)
     else:
-        evidence = _growth(suspect, reading)
+        evidence = (reading and reading.divergence) or _growth(step)
     if reading and _agrees_but_for_nan(reading):
         return "nan", evidence
-    if op.type in kinds.MODEL_INPUTS or suspect.port.slot < 0:
+    if is_input:
         return "input", evidence
-    return "constant" if op.name in flow.plan.constants else "unknown", evidence
+    return "constant" if step.op.name in flow.plan.constants else "unknown", evidence
 
 
-def _growth(suspect: Suspect, reading: Reading | None) -> str:
-    error = percent(reading.stats.relative_error or 0) if reading else "large"
-    return f"Its error is {error}, and its inputs' is {percent(suspect.inherited.error)}."
+def name_harm(flow: Flow, steepest: Ruling, reference: Run) -> tuple[str, str]:
+    """Why precision spoils a result, from the operator at which its error grew the most."""
+    step = steepest.step
+    with suppress(OpdiffError, Declined):
+        probe = _probe(flow, steepest) if step.diverges else None
+        found = probe and explain(probe, [values.overflow, values.underflow, values.coarse_step])
+        if found := found or ranges.out_of_range(flow, step.port, reference):
+            return found.cause, found.evidence
+    if step.reading and not step.diverges and not steepest.own:
+        return "unknown", ""  # only a user's reading shows it, and nothing vouches for it
+    before, after = step.inherited.error, min(step.levels.error, 1e3)
+    return "cancellation", Message("finding.amplifies", op=step.op.name, before=before, after=after)
+
+
+def _own_error(own: OwnError) -> str:
+    said = Message("finding.own_error", error=own.error, floor=own.floor, floors=own.weight.floors)
+    return said if own.share == 1 else Message("finding.in_part", share=own.share, said=said)
+
+
+def _growth(step: Step) -> str:
+    return Message("finding.growth", after=min(step.levels.error, 1e3), before=step.inherited.error)
 
 
 def _agrees_but_for_nan(reading: Reading) -> bool:
@@ -75,61 +91,64 @@ def _agrees_but_for_nan(reading: Reading) -> bool:
     return stats.actual.nan > stats.reference.nan and judge(rest, reading.tolerance) is None
 
 
-def _tested_cause(flow: Flow, suspect: Suspect) -> Explanation | None:
-    probe = _probe(flow, suspect)
+def _tested_cause(flow: Flow, ruling: Ruling) -> Explanation | None:
+    probe = _probe(flow, ruling)
     if probe is None:
         return None
-    found = explain(probe)
-    shape = probe.view.shape
+    found, shape = explain(probe), probe.view.shape
+    if probe.is_whole:
+        return found
     is_region = found is None or (found.cause in regions.CAUSES and found.cause != "tail")
-    if is_region and not probe.is_whole and math.prod(shape) <= _LARGEST_WHOLE:
-        box = boxes.whole(shape)
-        wider = _filled(
-            flow, suspect, replace(probe, box=box), _baseline(flow, suspect, probe.replay, box)
-        )
-        return explain(wider, [regions.region]) or found
-    return found
-
-
-def _probe(flow: Flow, suspect: Suspect) -> Probe | None:
-    own, op = suspect.own, flow.graph.ops[suspect.port.op]
-    reading, view = flow.reading(suspect.port), flow.rows[flow.witness[suspect.port]].actual
-    if view is None or view.tensor.dtype.kind == "complex" or not (own or reading):
-        return None
-    replay = None
-    if own and (own.in_model or not own.source_differs):
-        replay, noise = own.replay, own.allowed
-        box = boxes.slab(view.shape, own.focus, SLAB)
-    else:
-        grown = suspect.inherited.times(_GROWTH)
-        floor = own_allowance(own_step(flow, suspect.port))
-        noise = floor.joined(grown._replace(bias=grown.error / 2, slice=math.inf))
-        box = boxes.slab(view.shape, focus(view, reading), SLAB)
-    numbers = (flow.input_row(op, slot) for slot in flow.input_slots(op))
-    sources = tuple(filter(None, (flow.rows[n].actual for n in numbers if n is not None)))
-    types = {flow.graph.ops[name].type for name in (op.name, *suspect.span)}
-    computing = [x for x in types - kinds.MODEL_INPUTS if not kinds.MOVES_DATA.match(x)]
-    is_input = suspect.port.slot < 0 or bool(types & kinds.MODEL_INPUTS and not computing)
-    nothing = np.empty(0)
-    normalises = kinds.is_a(op, kinds.NORMALISES) and not suspect.span
-    probe = Probe(view, box, nothing, nothing, noise, replay, sources, is_input, normalises)
-    known = own.expected if own and replay and own.box == box else None
-    return _filled(
-        flow, suspect, probe, _baseline(flow, suspect, replay, box) if known is None else known
+    if is_region and math.prod(shape) <= _LARGEST_WHOLE:
+        wider = _filled(flow, ruling.step, replace(probe, box=boxes.whole(shape)))
+        if whole := explain(wider, [regions.region]):
+            return whole
+    share = probe.actual.size / math.prod(shape)
+    return found and found._replace(
+        evidence=Message("finding.in_part", share=share, said=found.evidence)
     )
 
 
-def _baseline(flow: Flow, suspect: Suspect, replay: Replay | None, box: Box) -> Array:
+def _probe(flow: Flow, ruling: Ruling) -> Probe | None:
+    step, own = ruling.step, ruling.own
+    view, replay = flow.rows[flow.witness[step.port]].actual, None
+    if view is None or view.tensor.dtype.kind == "complex" or not (own or step.reading):
+        return None
+    if own and own.weight.is_wrong:
+        floor = own.floor if own.floor < thresholds.GROSS else 0.0
+        replay, noise, centre = own.replay, own_allowance(max(own.step, floor)), own.weight.worst
+        if step.reading and step.reading.stats.typical_error > thresholds.GROSS:
+            centre = focus(view.shape, step.reading)
+    else:
+        grown = step.inherited.times(thresholds.GRADUAL_GROWTH)
+        rounding = flow.own_tolerance(step.port).step
+        if step.reading and step.traits & Trait.MATRIX:
+            rounding = max(rounding, step.reading.matrix_step)
+        noise = own_allowance(rounding).joined(grown._replace(bias=grown.error / 2, slice=math.inf))
+        centre = focus(view.shape, step.reading)
+    numbers = (flow.input_row(step.op, slot) for slot in flow.input_slots(step.op))
+    sources = tuple(filter(None, (flow.rows[n].actual for n in numbers if n is not None)))
+    kinds = [traits(flow.graph.ops[name].type) for name in (step.op.name, *step.span)]
+    only_moves = all(kind & (Trait.INPUT | Trait.MOVES) for kind in kinds)
+    is_input = bool(step.traits & Trait.INPUT) or (
+        only_moves and any(x & Trait.INPUT for x in kinds)
+    )
+    normalises = bool(step.traits & Trait.NORMALISES) and not step.span
+    box, nothing = boxes.slab(view.shape, centre, _PROBED), np.empty(0)
+    probe = Probe(view, box, nothing, nothing, noise, replay, sources, is_input, normalises)
+    return _filled(flow, step, probe)
+
+
+def _expected(step: Step, replay: Replay | None, box: Box) -> Array:
     if replay:
         return replay.run(box)
-    reading = flow.reading(suspect.port)
-    assert reading and reading.row.reference
-    return boxes.read(reading.row.reference, box)
+    assert step.reading and step.reading.row.reference
+    return boxes.read(step.reading.row.reference, box)
 
 
-def _filled(flow: Flow, suspect: Suspect, probe: Probe, expected: Array) -> Probe:
-    actual = boxes.read(probe.view, probe.box)
+def _filled(flow: Flow, step: Step, probe: Probe) -> Probe:
+    actual, expected = boxes.read(probe.view, probe.box), _expected(step, probe.replay, probe.box)
     dtype = np.promote_types(actual.dtype, np.float32)
     actual, expected = (np.ascontiguousarray(x, dtype) for x in (actual, expected))
-    actual, expected = flow.without_mask(suspect.port.op, actual, expected)
+    actual, expected = flow.without_mask(step.op.name, actual, expected)
     return replace(probe, box=probe.box or (slice(0, 1),), actual=actual, expected=expected)

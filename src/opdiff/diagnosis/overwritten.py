@@ -6,30 +6,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opdiff.core import boxes
+from opdiff.core import boxes, thresholds
+from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait, traits
 from opdiff.core.stats import Stats
 from opdiff.core.view import View
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.judge import judge
-from opdiff.diagnosis.replay.own_error import SAMPLE
 from opdiff.metrics.copies import same_bytes
 from opdiff.metrics.measure import measure
 from opdiff.pairing.plan import Row
 
-# These hand on a place, not a value, and its contents change by design.
-_BY_REFERENCE = (
-    "Variable",
-    "Ref",
-    "Assign",
-    "Apply",
-    "Scatter",
-    "Merge",
-    "Switch",
-    "Enter",
-    "Next",
-)
+_SAMPLE = 1 << 12
 _CHUNK = 1 << 22
-_VARIED = 16  # distinct values; masks and counters have fewer, and look alike
 
 
 def overwritten_inputs(flow: Flow) -> Iterator[tuple[int, str, Stats]]:
@@ -43,23 +32,25 @@ def overwritten_inputs(flow: Flow) -> Iterator[tuple[int, str, Stats]]:
         source = flow.rows[flow.witness[row.port]]
         if source.direction != "output" or not source.actual or not row.actual:
             continue
-        if flow.graph.ops[source.op].type.startswith(_BY_REFERENCE) or _is_in_place(flow, row):
+        if traits(flow.graph.ops[source.op].type) & Trait.BY_REFERENCE or _is_in_place(flow, row):
             continue
         if source.actual.tensor.shape != row.actual.tensor.shape and not row.actual.recipe.is_plain:
             continue
         stats = measure(View(row.actual.tensor, source.actual.recipe), source.actual)
         # Padding may hold anything. Faint differences all over come from two different steps.
         is_faint = judge(stats, flow.tolerances[source.precision]) is None
-        if not stats.differing or (is_faint and stats.differing > stats.count / 8):
+        if not stats.differing or (
+            is_faint and stats.differing > stats.count / thresholds.TELLING * 2
+        ):
             continue
         first, last = _changed_bytes(source.actual, row.actual)
         if flow.plan.edges_guessed and not _is_same_tensor(source.actual, last - first):
             continue
         reported.add(row.port)
-        evidence = (
-            f"Input {row.slot} is not what {source.op} wrote: {stats.differing:,} of "
-            f"{stats.count:,} elements changed, in bytes {first:,} to {last:,}."
-        )
+        evidence = Message(
+            "finding.overwritten", slot=row.slot, op=source.op, wrong=stats.differing,
+            count=stats.count, first=first, last=last,
+        )  # fmt: skip
         yield number, evidence, stats
 
 
@@ -67,8 +58,8 @@ def _is_same_tensor(written: View, changed_bytes: int) -> bool:
     """Addresses are reused. Only varied values that are mostly still there prove the link."""
     if changed_bytes > written.tensor.nbytes / 2:
         return False
-    part = boxes.read(written, boxes.sample(written.shape, (0,) * len(written.shape), SAMPLE))
-    return np.unique(part).size > _VARIED
+    part = boxes.read(written, boxes.sample(written.shape, (0,) * len(written.shape), _SAMPLE))
+    return np.unique(part).size > thresholds.TELLING  # masks and counters look alike
 
 
 def _is_in_place(flow: Flow, row: Row) -> bool:

@@ -4,24 +4,31 @@ from __future__ import annotations
 
 from itertools import islice
 
-from opdiff.core import boxes
+from opdiff.core import boxes, thresholds
 from opdiff.core.graph import Op, Port
-from opdiff.diagnosis import kinds
+from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.judge import judge
-from opdiff.diagnosis.replay.own_error import SLAB, focus
+from opdiff.diagnosis.replaying import focus
 from opdiff.metrics.copies import same_bytes
 from opdiff.metrics.measure import measure, measure_arrays
 
 _CHAIN = 8  # in-place layers in a row
 _MOST_SWAPS = 8
+_READ = 1 << 21  # elements
 
 
-def mix_up(flow: Flow, op: Op, result: Reading) -> str | None:
-    return _overwritten_in_place(flow, op, result) or _swapped(flow, op, result)
+def mix_up(flow: Flow, op: Op, result: Reading, is_replayed: bool) -> str | None:
+    """`is_replayed`: a replay gives the device's values, and not the reference's."""
+    if evidence := _overwritten_in_place(flow, op, result):
+        return evidence
+    if result.levels.error < thresholds.GROSS or not _consumers_agree(flow, op):
+        return None
+    return _swapped(flow, result) or (Message("excuse.contradicted") if is_replayed else None)
 
 
-def consumers_agree(flow: Flow, op: Op) -> bool:
+def _consumers_agree(flow: Flow, op: Op) -> bool:
     """Whether the operators that compute on this one's results were all compared, and agree."""
     if not flow.graph.consumers[op.name]:
         return False  # whatever merely runs next proves nothing
@@ -46,13 +53,17 @@ def _computing_consumers(flow: Flow, name: str) -> list[str]:
 def _overwritten_in_place(flow: Flow, op: Op, result: Reading) -> str | None:
     """Caffe's in-place layers, and TensorFlow's fusions, leave a later layer's values behind."""
     assert result.row.reference
+    if not result.stats.reference.std or result.stats.nonfinite_mismatches:
+        return None  # any two tensors of zeros are equal
     ours, name, is_altered = result.row.reference.tensor, op.name, False
     for _ in range(_CHAIN):
         consumers = _computing_consumers(flow, name)
-        if len(consumers) != 1 or kinds.MOVES_DATA.match(flow.graph.ops[consumers[0]].type):
+        if len(consumers) != 1 or traits(flow.graph.ops[consumers[0]].type) & Trait.MOVES:
             return None
         name = consumers[0]
-        is_altered = is_altered or kinds.is_a(flow.graph.ops[name], kinds.ALTERS_IN_PLACE)
+        later_op = flow.graph.ops[name]
+        kind = traits_of_any((later_op.type, *later_op.original_types))
+        is_altered = is_altered or bool(kind & Trait.ALTERS_IN_PLACE)
         for later in filter(None, map(flow.reading, flow.ports.get(name, ()))):
             assert later.row.reference
             theirs = later.row.reference.tensor
@@ -63,27 +74,25 @@ def _overwritten_in_place(flow: Flow, op: Op, result: Reading) -> str | None:
             # Equal references prove nothing if the layers in between had nothing to change.
             if not (is_altered or _agrees_once_rectified(result)):
                 return None
-            return f"Its reference holds the values of {later.row.origin}, which agrees."
+            return Message("excuse.in_place", other=later.row.origin)
     return None
 
 
 def _agrees_once_rectified(result: Reading) -> bool:
     assert result.row.actual and result.row.reference
     view = result.row.actual
-    if view.tensor.dtype.kind != "float" or result.stats.nonfinite_mismatches:
+    if view.tensor.dtype.kind != "float":
         return False
-    box = boxes.slab(view.shape, focus(view, result), SLAB)
+    box = boxes.slab(view.shape, focus(view.shape, result), _READ)
     ceiling = 6 if result.stats.reference.max == 6 else None  # ReLU6
     rectified = boxes.read(view, box).clip(0, ceiling)
     stats = measure_arrays(rectified, boxes.read(result.row.reference, box))
     return judge(stats, result.tolerance) is None
 
 
-def _swapped(flow: Flow, op: Op, result: Reading) -> str | None:
+def _swapped(flow: Flow, result: Reading) -> str | None:
     assert result.row.actual
     view = result.row.actual
-    if (result.stats.relative_error or 1) < 0.5 or not consumers_agree(flow, op):
-        return None
     diverging = (x for x in map(flow.reading, flow.witness) if x and x.divergence)
     others = (x for x in diverging if x.row.origin != result.row.origin)
     for other in islice(others, _MOST_SWAPS):
@@ -91,7 +100,5 @@ def _swapped(flow: Flow, op: Op, result: Reading) -> str | None:
         if reference and reference.shape == view.shape and reference.tensor.dtype.kind != "bool":
             stats = measure(view, reference)
             if stats.reference.std and judge(stats, result.tolerance) is None:
-                return (
-                    f"It agrees with the reference of {other.row.origin}, and its consumers agree."
-                )
+                return Message("excuse.swapped", other=other.row.origin)
     return None

@@ -5,81 +5,60 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from opdiff.core.graph import Graph
+from opdiff.core.messages import Message, sentences
+from opdiff.core.optypes import Trait, traits
 from opdiff.core.result import Finding, Remedy
-from opdiff.formats import acl_config
+from opdiff.formats import acl_config, keep_dtype
 
 Fix = Literal["precision", "producers", "kernel", "dump", "memory", "advice"]
-
-
-class Cause(NamedTuple):
-    title: str
-    fix: Fix
-    advice: str = ""
-
-
-_KEEP = "Keep it in float32."
-_REPORT = "Save a reproducer with `opdiff extract`, and send it to the vendor."
-_NO_ACTION = "Nothing to do."
-# fmt: off
-CAUSES = {
-    "input": Cause("the input differs", "advice",
-                   "Feed both sides the same bytes; `opdiff capture --inputs-from` does."),
-    "input_dtype": Cause("the input has another dtype", "advice",
-                         "Convert the input to the dtype that the compiled model expects."),
-    "channel_order": Cause("channels in another order", "advice",
-                           "Swap the channels on the host, or set AIPP's rbuv_swap_switch."),
-    "normalisation": Cause("normalisation missing or doubled", "advice",
-                           "Normalise once: on the host, or by AIPP's mean and variance."),
-    "layout": Cause("values in another layout", "advice",
-                    "At an input, match ATC's --input_format to the host's layout. "
-                    f"Elsewhere the compiler is at fault. {_REPORT}"),
-    "row_stride": Cause("rows at another stride", "advice",
-                        "Give the device rows at the pitch that it expects."),
-    "scale": Cause("a wrong scale", "kernel", "Check its scale and quantisation parameters."),
-    "offset": Cause("a wrong offset", "kernel", "Check its bias and zero point."),
-    "overflow": Cause("overflow", "precision", _KEEP),
-    "hidden_overflow": Cause("overflow inside the operator", "precision", _KEEP),
-    "underflow": Cause("underflow", "producers", _KEEP),
-    "constant": Cause("a constant differs from the model's", "precision",
-                      "Check that both sides have the same weights, and that they fit in float16."),
-    "cancellation": Cause("rounding error amplified", "producers",
-                          "Keep it and the operators that feed it in float32."),
-    "nan": Cause("the first NaN", "precision",
-                 "Check that its inputs are in its domain, and keep it in float32."),
-    "dirty_padding": Cause("NaN from padding", "kernel", "Its kernel must mask the padding."),
-    "clipping": Cause("values clipped", "advice",
-                      "Calibrate on data that covers the range, or do not quantise this layer."),
-    "quantisation_step": Cause("too coarse a quantisation step", "advice",
-                               "Rescale or split the tensor, or do not quantise this layer."),
-    "tail": Cause("a wrong tail", "kernel", "This is typical of a tiling bug."),
-    "range": Cause("a wrong range of elements", "kernel", "This is typical of a tiling bug."),
-    "channel": Cause("a wrong channel", "kernel", "Check its parameters for that channel."),
-    "spikes": Cause("isolated spikes", "kernel", "Run again: if they move, suspect the hardware."),
-    "resize_mode": Cause("another Resize mode", "advice",
-                         "Export the model again with a mode that the device implements."),
-    "epsilon": Cause("another epsilon", "advice",
-                     "Export the model again with an epsilon that the device keeps."),
-    "gelu_form": Cause("another form of GELU", "advice",
-                       "Export the model again with the form that the device implements."),
-    "overwritten": Cause("memory overwritten", "memory", "Compile without memory reuse."),
-    "unchecked": Cause("the error shows here, and may begin earlier", "advice",
-                       "Compare again without -max, which hides part of its inputs."),
-    "unknown": Cause("cause unknown", "kernel"),
-    # No faults:
-    "amplified": Cause("amplified noise", "advice", _NO_ACTION),
-    "tie": Cause("a tie decided the other way", "advice",
-                 "Compare choices as sets, and gradients with both sides in float32."),
-    "zero_sum": Cause("a gradient that sums to zero", "advice", _NO_ACTION),
-    "random": Cause("a random operator", "advice", "Remove the randomness from both sides."),
-    "wrong_reference": Cause("a wrong reference", "advice",
-                             "Make the reference again, with `opdiff capture`."),
+# Each cause has its title in catalogue/cause.json, and its advice in catalogue/advice.json.
+CAUSES: dict[str, Fix] = {
+    **dict.fromkeys(
+        (
+            "input",
+            "input_dtype",
+            "channel_order",
+            "normalisation",
+            "layout",
+            "row_stride",
+            "clipping",
+            "quantisation_step",
+            "resize_mode",
+            "epsilon",
+            "gelu_form",
+            "unchecked",
+            "amplified",
+            "tie",
+            "zero_sum",
+            "random",
+            "wrong_reference",
+        ),
+        "advice",
+    ),
+    **dict.fromkeys(
+        (
+            "scale",
+            "offset",
+            "dirty_padding",
+            "tail",
+            "range",
+            "channel",
+            "spikes",
+            "invalid_result",
+            "unknown",
+        ),
+        "kernel",
+    ),
+    **dict.fromkeys(("overflow", "hidden_overflow", "constant", "nan"), "precision"),
+    **dict.fromkeys(("underflow", "cancellation"), "producers"),
+    **dict.fromkeys(("overwritten",), "memory"),
 }
-# fmt: on
+_WITHOUT_ADVICE = ("invalid_result", "unknown")
 
-FILES = ("mixlist.json", "keep_dtype.cfg", "acl.json", "fusion_switch.cfg")
+FILES = ("mixlist.json", keep_dtype.NAME, "acl.json", "fusion_switch.cfg")
 _MIXLIST, _KEEP_DTYPE, _DUMP, _FUSION = FILES
 _FUSION_OFF = {"Switch": {"GraphFusion": {"ALL": "off"}, "UBFusion": {"ALL": "off"}}}
 
@@ -102,13 +81,14 @@ def with_remedies(findings: Sequence[Finding], graph: Graph) -> list[Finding]:
             "kernel": _kernel(finding),
             "memory": Remedy("", "--disable_reuse_memory=1"),
         }.get(fix, Remedy(""))
-        advice = f"{CAUSES[finding.cause].advice} {remedy.advice}".strip()
+        own = "" if finding.cause in _WITHOUT_ADVICE else Message(f"advice.{finding.cause}")
+        advice = sentences(own, remedy.advice)
         done.append(replace(finding, remedy=replace(remedy, advice=advice)))
     return done
 
 
 def _fix(finding: Finding, graph: Graph) -> Fix:
-    fix = CAUSES[finding.cause].fix
+    fix = CAUSES[finding.cause]
     if not graph.name:  # nothing says that ATC compiled it
         return "advice" if fix != "memory" else fix
     return "dump" if finding.span and fix == "kernel" else fix
@@ -117,12 +97,11 @@ def _fix(finding: Finding, graph: Graph) -> Fix:
 def _precision(findings: Sequence[Finding], graph: Graph) -> Remedy:
     ops = [graph.ops[name] for finding in findings for name in _to_keep(finding, graph)]
     # Training is compiled in mixed mode, from a graph with no model file to name nodes in.
-    if ops and any(op.type.startswith("Apply") for op in graph.ops.values()):
+    if ops and any(traits(op.type) & Trait.UPDATES for op in graph.ops.values()):
         listing = {"black-list": {"to-add": sorted({op.type for op in ops})}}
         return Remedy("", f"--modify_mixlist={_MIXLIST}", _MIXLIST, _json(listing))
     names = dict.fromkeys(name for op in ops for name in op.original_names)
-    # One name a line: a line break in a name must not make an entry of its own.
-    content = "".join(f"{' '.join(name.splitlines())}\n" for name in names)
+    content = keep_dtype.encode(names)
     return Remedy("", f"--keep_dtype={_KEEP_DTYPE}", _KEEP_DTYPE, content) if names else Remedy("")
 
 
@@ -131,7 +110,7 @@ def _to_keep(finding: Finding, graph: Graph) -> list[str]:
     names = [*finding.span, finding.op]
     if finding.cause in ("overflow", "underflow"):
         names += _computing(graph, finding.op, graph.consumers.__getitem__)
-    if CAUSES[finding.cause].fix == "producers" or graph.ops[finding.op].originals == ():
+    if CAUSES[finding.cause] == "producers" or graph.ops[finding.op].originals == ():
         names += _computing(graph, finding.op, lambda x: [port.op for port in graph.ops[x].inputs])
     return [name for name in names if acl_config.runs_on_device(graph.ops[name])]
 
@@ -150,13 +129,13 @@ def _dump(findings: Sequence[Finding], graph: Graph) -> Remedy:
     if not names:
         return Remedy("")
     content = acl_config.acl_json(graph.name, acl_config.layers_for(graph, names), "./dump")
-    return Remedy("Dump these operators with acl.json, and compare again.", None, _DUMP, content)
+    return Remedy(Message("remedy.dump"), None, _DUMP, content)
 
 
 def _kernel(finding: Finding) -> Remedy:
     if len(finding.originals) < 2:
-        return Remedy(_REPORT)
-    advice = f"Compile without fusion, to see whether the fusion is at fault. {_REPORT}"
+        return Remedy(Message("remedy.report"))
+    advice = sentences(Message("remedy.no_fusion"), Message("remedy.report"))
     return Remedy(advice, f"--fusion_switch_file={_FUSION}", _FUSION, _json(_FUSION_OFF))
 
 

@@ -6,6 +6,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from opdiff.core.graph import Op, Port
+from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.levels import NO_ERROR, Levels
 
@@ -17,10 +18,19 @@ class Step(NamedTuple):
     inputs: list[Reading]
     inherited: Levels
     span: tuple[str, ...]  # the unmeasured operators between `inputs` and `op`
+    traits: Trait  # of the operator, the nodes fused into it, and its span
 
     @property
     def levels(self) -> Levels:
         return self.reading.levels if self.reading else NO_ERROR
+
+    @property
+    def diverges(self) -> bool:
+        return bool(self.reading and self.reading.divergence)
+
+    @property
+    def has_diverging_input(self) -> bool:
+        return any(each.divergence for each in self.inputs)
 
     def with_inputs(self, inputs: list[Reading]) -> Step:
         return self._replace(inputs=inputs, inherited=_worst_of(inputs))
@@ -35,10 +45,16 @@ def walk(flow: Flow) -> list[Step]:
         inputs, span = flow.upstream(op)
         if flow.has_unknown_inputs(op):
             inputs += earlier
-        inherited = _worst_of(inputs)
+        inherited, kind = _worst_of(inputs), traits(op.type)
+        if span or op.original_types:
+            members = (op, *map(flow.graph.ops.__getitem__, span))
+            types = [name for x in members for name in (x.type, *x.original_types)]
+            kind = traits_of_any(types) & ~Trait.INPUT | kind
+            if not all(traits(name) & (Trait.MOVES | Trait.INPUT) for name in types):
+                kind &= ~Trait.MOVES
         for port in flow.ports[op.name]:
             reading = flow.reading(port)
-            steps.append(Step(op, port, reading, inputs, inherited, tuple(span)))
+            steps.append(Step(op, port, reading, inputs, inherited, tuple(span), kind))
             if reading and flow.plan.edges_guessed:
                 earlier = [max([reading, *earlier], key=lambda x: (bool(x.divergence), x.levels))]
     return steps

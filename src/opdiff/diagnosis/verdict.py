@@ -1,43 +1,39 @@
-"""From the inquiry's suspects and excuses to the result of the whole comparison."""
+"""The run's verdict, and how sure it is."""
 
 from __future__ import annotations
 
+import math
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opdiff.core.graph import Port
+from opdiff.core.messages import Message, sentences
+from opdiff.core.optypes import Trait
 from opdiff.core.result import (
+    REPLAYED,
+    Certainty,
     Comparison,
     Coverage,
     OpResult,
-    OpState,
-    Skip,
-    Source,
-    Status,
     TensorResult,
     Verdict,
 )
 from opdiff.core.run import Run
-from opdiff.core.stats import Stats
-from opdiff.core.view import View
-from opdiff.diagnosis.findings import Findings
-from opdiff.diagnosis.flow import Flow, Reading
-from opdiff.diagnosis.levels import Levels
-from opdiff.diagnosis.phrases import listed, percent
+from opdiff.diagnosis.attribution import CHOICES
+from opdiff.diagnosis.flow import Flow
+from opdiff.diagnosis.inquiry import Inquiry, inquire
+from opdiff.diagnosis.listing import coverage_of, op_results, tensor_results
 from opdiff.diagnosis.tolerances import Settings
 from opdiff.engine.workers import Workers
 from opdiff.metrics.jobs import Outcome
+from opdiff.metrics.measure import measure
 from opdiff.pairing.plan import Plan
 
 if TYPE_CHECKING:
-    from opdiff.diagnosis.replay.original import Original
-
-_EXPECTED: tuple[Skip, ...] = ("constant", "quantised", "internal", "not_dumped")
+    from opdiff.replay.model import Model
 
 
 def diagnose(
@@ -45,193 +41,159 @@ def diagnose(
     outcomes: Sequence[Outcome],
     runs: tuple[Run, Run],
     settings: Settings,
-    original: Original | None = None,
+    model: Model | None = None,
     workers: Workers = Workers(),  # noqa: B008
 ) -> Comparison:
     actual, reference = runs
-    flow = Flow(plan, outcomes, settings)
     with np.errstate(all="ignore"):  # NaN and overflow are what we are looking into
-        findings = Findings(flow, reference, original, workers)
-        is_model_unused = original and not any(original.replay(flow, x) for x in flow.witness)
-    tensors = _tensors(flow, findings)
-    coverage = _coverage(flow, tensors)
-    verdict, summary = _verdict(flow, findings, tensors, coverage, settings)
-    is_one_folder = os.path.isdir(actual.path) and os.path.samefile(actual.path, reference.path)
-    if verdict == "agree" and is_one_folder:
-        verdict, summary = "inconclusive", "Both sides are the same files."
-    notes = list(plan.notes)
-    if reference.inputs_from_device:
-        notes.append("The reference was fed the device's inputs, so preprocessing was not checked.")
-    if is_model_unused:
-        notes.append(
-            "No operator could be replayed from the model. Check that it is the one that was "
-            "compiled, and that the dump holds operators next to each other."
-        )
+        inquiry = inquire(plan, outcomes, reference, settings, model, workers)
+    tensors = tensor_results(inquiry)
+    ops, coverage = op_results(inquiry, tensors), coverage_of(inquiry.flow, tensors)
+    certainty = _certainty(inquiry, ops, reference)
+
+    verdict: Verdict
+    if summary := _divergence(inquiry, tensors):
+        verdict = "diverge"
+    elif summary := _obstacle(inquiry, tensors, coverage, runs, settings):
+        verdict = "inconclusive"
+    else:
+        verdict, summary = "agree", _agreement(inquiry, certainty, reference)
     return Comparison(
         verdict=verdict,
         summary=summary,
-        culprits=tuple(findings.culprits),
-        excused=tuple(findings.excused),
-        notes=tuple(notes),
+        culprits=tuple(inquiry.culprits),
+        excused=tuple(inquiry.excused),
+        notes=(*plan.notes, *_notes(inquiry, certainty, reference, model is not None)),
         coverage=coverage,
         actual=actual.path,
         reference=reference.path,
         graph=plan.graph.path or None,
-        ops=_ops(flow, findings, tensors),
+        ops=ops,
         tensors=tensors,
+        certainty=certainty,
     )
 
 
-def _tensors(flow: Flow, findings: Findings) -> tuple[TensorResult, ...]:
-    results = []
-    for number, row in enumerate(flow.rows):
-        reading = flow.readings.get(number)
-        status: Status = "not_compared"
-        skip, reason = row.skip, row.reason
-        if reading:
-            status = "diverges" if reading.divergence else "agrees"
-            reason = reading.divergence or " ".join(filter(None, (reason, _remark(flow, number))))
-        if ruling := findings.rulings.get(number):
-            status, skip, reason = ruling
-        own = findings.own_errors.get(row.port) if row.port and row.direction == "output" else None
-        results.append(
-            TensorResult(
-                row.op,
-                row.direction,
-                row.slot,
-                status,
-                reason,
-                skip,
-                row.actual.recipe.shape if row.actual else None,
-                _source(row.actual),
-                _source(row.reference),
-                str(row.origin) if row.origin else None,
-                row.precision if reading else None,
-                reading.tolerance.error if reading else None,
-                _shown(flow, reading) if reading else None,
-                own,
-            )
-        )
-    return tuple(results)
+def _certainty(inquiry: Inquiry, ops: Sequence[OpResult], reference: Run) -> Certainty:
+    flow = inquiry.flow
+    computing = [x for x in ops if flow.computes(flow.graph.ops[x.name])]
+    rulings = [x for x in inquiry.rulings.values() if flow.computes(x.step.op)]
+    # Moving data is exact, and would make the typical operator look better checked than it is.
+    sizes = sorted(
+        x.smallest_fault
+        for x in rulings
+        if x.smallest_fault and x.smallest_fault < math.inf and not x.step.traits & Trait.MOVES
+    )
+    return Certainty(
+        checked=dict(Counter(x.basis for x in computing if x.basis and x.check != "unchecked")),
+        unchecked=sum(x.check == "unchecked" for x in computing),
+        sampled=len({x.step.op.name for x in rulings if x.own and x.own.share < 1}),
+        smallest_fault=sizes[len(sizes) // 2] if sizes else None,
+        smallest_fault_anywhere=sizes[-1] if sizes else None,
+        unseen=tuple(flow.unseen(reference)),
+    )
 
 
-def _shown(flow: Flow, reading: Reading) -> Stats:
-    """The whole tensor's statistics, with the unmasked ones unless the mask is the worse."""
-    if (rest := reading.stats.unmasked) and Levels.of(rest).error < reading.levels.error:
-        return replace(reading.stats, unmasked=None)
-    return flow.outcomes[reading.number].stats or reading.stats
-
-
-def _remark(flow: Flow, number: int) -> str:
-    stats = flow.outcomes[number].stats
-    assert stats
-    if stats is not flow.readings[number].stats:
-        return "An attention mask's values are left out of the judgement."
-    if stats.finite < stats.count:
-        count = stats.count - stats.finite
-        return f"Both sides hold the same {count:,} NaN or inf; they are left out."
-    return ""
-
-
-def _source(view: View | None) -> Source | None:
-    if view is None:
-        return None
-    tensor = view.tensor
-    return Source(tensor.path, tensor.dtype.name, tensor.layout, tensor.address)
-
-
-def _coverage(flow: Flow, tensors: Sequence[TensorResult]) -> Coverage:
-    compared: dict[Port | int, bool] = {}
-    for number, (row, tensor) in enumerate(zip(flow.rows, tensors, strict=True)):
-        if tensor.skip not in _EXPECTED and not (row.port and row.port.op in flow.plan.constants):
-            key = row.port or number
-            compared[key] = compared.get(key, False) or tensor.skip is None
-    skipped = Counter(tensor.skip for tensor in tensors if tensor.skip)
-    return Coverage(len(compared), sum(compared.values()), dict(skipped))
-
-
-def _verdict(
-    flow: Flow,
-    findings: Findings,
-    tensors: Sequence[TensorResult],
-    coverage: Coverage,
-    settings: Settings,
-) -> tuple[Verdict, str]:
-    if findings.culprits:
-        first, more = findings.culprits[0], len(findings.culprits) - 1
-        others = f" Further culprits: {more}." if more else ""
-        return "diverge", f"The run diverges at {first.op}: {first.title}.{others}"
-    if stray := next((tensor for tensor in tensors if tensor.status == "diverges"), None):
-        return "diverge", f"The run diverges at {stray.name}. {stray.reason}"
-    if obstacle := _obstacle(flow, findings, tensors, coverage, settings):
-        return "inconclusive", obstacle
-    outputs = [port for port in flow.plan.outputs if flow.reading(port)]
-    if any(each.cause == "tie" for each in findings.excused):
-        return "agree", "The model agrees, but for ties that were decided the other way."
-    amplifiers = [each.op for each in findings.excused if each.cause == "amplified"]
-    if amplifiers and any(end.divergence for end in flow.last_readings):
-        return "agree", f"The model agrees, but for noise that {amplifiers[-1]} amplifies."
-    is_whole = outputs and len(outputs) == len(flow.plan.outputs)
-    if is_whole and not (flow.plan.edges_guessed or flow.plan.is_cut):
-        outside = "preprocessing and " * findings.reference.inputs_from_device + "post-processing"
-        return "agree", f"The model agrees. If results still differ, look outside it, at {outside}."
-    return "agree", "Every compared tensor agrees. What was not dumped was not checked."
+def _divergence(inquiry: Inquiry, tensors: Sequence[TensorResult]) -> str | None:
+    if inquiry.culprits:
+        first, more = inquiry.culprits[0], len(inquiry.culprits) - 1
+        others = Message("verdict.further", count=more) if more else ""
+        return sentences(Message("verdict.diverges", op=first.op, title=first.title), others)
+    stray = next((tensor for tensor in tensors if tensor.status == "diverges"), None)
+    return Message("verdict.stray", tensor=stray.name, reason=stray.reason) if stray else None
 
 
 def _obstacle(
-    flow: Flow,
-    findings: Findings,
+    inquiry: Inquiry,
     tensors: Sequence[TensorResult],
     coverage: Coverage,
+    runs: tuple[Run, Run],
     settings: Settings,
 ) -> str | None:
     """Why a run in which nothing diverges still cannot be said to agree."""
+    flow, (actual, reference) = inquiry.flow, runs
     for tensor in tensors:
         if tensor.skip in ("damaged", "shape_mismatch"):
-            return f"{tensor.name} could not be compared. {tensor.reason}"
+            return Message("verdict.unreadable", tensor=tensor.name, reason=tensor.reason)
     if not coverage.compared:
-        ours = listed([name for name in flow.ports if name not in flow.plan.constants], 6)
-        theirs = listed([op.name for op in findings.reference.ops], 6)
-        return f"Nothing was paired. The actual run has: {ours}. The reference has: {theirs}."
-    outputs = set(flow.plan.outputs) - {p for p in flow.plan.outputs if p.op in flow.plan.constants}
-    of_outputs = [(r.port, t) for r, t in zip(flow.rows, tensors, strict=True) if r.port in outputs]
-    settled = {port for port, tensor in of_outputs if not tensor.skip or port in findings.tied}
-    for port, tensor in of_outputs:
-        if port not in settled:
-            return f"The model output {port} was not compared. {tensor.reason}"
-    if absent := flow.plan.absent:
-        return f"Only the reference computed {listed(absent)}. Check that both ran the same step."
-    if hiding := findings.blind_spot:
-        return f"What follows {hiding.op} cannot be compared. {hiding.evidence}"
-    if coverage.share < settings.min_coverage:
-        return (
-            f"Only {coverage.compared} of {coverage.activations} activations have a reference, "
-            f"and {percent(settings.min_coverage)} must."
+        ours = [name for name in flow.ports if name not in flow.plan.constants]
+        return Message(
+            "verdict.unpaired", ours=ours[:6], theirs=[x.name for x in reference.ops[:6]]
         )
+    if reason := _uncompared_output(inquiry, tensors) or _unjudged_nan(flow):
+        return reason
+    if absent := flow.plan.absent:
+        return Message("verdict.absent", names=absent)
+    if (hiding := inquiry.blind_spot) and hiding.excuse:
+        return Message("verdict.blind", op=hiding.step.op.name, reason=hiding.excuse.evidence)
+    if coverage.share < settings.min_coverage:
+        counts = coverage.compared, coverage.activations
+        return Message(
+            "verdict.coverage", some=counts[0], all=counts[1], least=settings.min_coverage
+        )
+    if inquiry.hidden and inquiry.hidden.doubted:
+        op, precision = inquiry.hidden.doubted, inquiry.hidden.precision
+        return Message("verdict.doubted_precision", op=op, precision=precision)
+    if os.path.isdir(actual.path) and os.path.samefile(actual.path, reference.path):
+        return Message("verdict.same_files")
     return None
 
 
-def _ops(flow: Flow, findings: Findings, tensors: Sequence[TensorResult]) -> tuple[OpResult, ...]:
-    states: dict[str, OpState] = {}
-    for port, number in flow.witness.items():
-        status = tensors[number].status
-        if status != "not_compared" and states.get(port.op) != "inherits":
-            states[port.op] = "agrees" if status == "agrees" else "inherits"
-    # A consumer's copy may agree, but green would hide the file that must be copied again.
-    damaged = {x.op for x in tensors if x.skip == "damaged" and x.direction != "input"}
-    states |= {name: "not_compared" for name in damaged if states.get(name) == "agrees"}
-    states |= {finding.op: "excused" for finding in findings.excused}
-    states |= {finding.op: "culprit" for finding in findings.culprits}
-    ops, groups = flow.graph.ops, flow.plan.groups
-    return tuple(
-        OpResult(
-            op.name,
-            op.type,
-            op.id,
-            groups[op.name],
-            op.original_names,
-            tuple(dict.fromkeys([port.op for port in op.inputs if port.op in ops])),
-            states.get(op.name, "not_compared"),
+def _uncompared_output(inquiry: Inquiry, tensors: Sequence[TensorResult]) -> str | None:
+    flow, outputs = inquiry.flow, set(inquiry.flow.plan.outputs)
+    rows = [(r, t) for r, t in zip(flow.rows, tensors, strict=True) if r.port in outputs]
+    settled = {row.port for row, tensor in rows if not tensor.skip}
+    for row, tensor in rows:
+        assert row.port
+        is_folded = row.port.op in flow.plan.constants and not row.reference
+        is_chosen = (
+            row.port.op in inquiry.after_choice and tensor.skip == "internal" and row.reference
         )
-        for op in flow.graph.order
+        if row.port not in settled and not (is_folded or is_chosen):
+            return Message("verdict.output_not_compared", output=row.port, reason=tensor.reason)
+    return None
+
+
+def _unjudged_nan(flow: Flow) -> str | None:
+    """No reference is needed to see that NaN is bad news."""
+    for row in map(flow.rows.__getitem__, flow.witness.values()):
+        view = row.actual if row.skip == "no_reference" else None
+        if view and view.tensor.dtype.kind == "float" and (count := measure(view, view).actual.nan):
+            return Message("verdict.nan_without_reference", output=row.port, count=count)
+    return None
+
+
+def _agreement(inquiry: Inquiry, certainty: Certainty, reference: Run) -> str:
+    flow, plan = inquiry.flow, inquiry.flow.plan
+    has_outputs = bool(plan.outputs) and all(port in flow.witness for port in plan.outputs)
+    is_whole = has_outputs and not (plan.edges_guessed or plan.is_cut or certainty.unseen)
+    replayed = sum(certainty.checked.get(basis, 0) for basis in REPLAYED)
+    weak = sum(certainty.checked.values()) - replayed
+    parts = [Message("verdict.model_agrees") if is_whole else Message("verdict.tensors_agree")]
+    if choices := [each.op for each in inquiry.excused if each.cause in CHOICES]:
+        parts.append(Message("verdict.choices", names=choices))
+    if certainty.unseen:
+        parts.append(Message("verdict.unseen", count=len(certainty.unseen), names=certainty.unseen))
+    parts.append(
+        Message("verdict.evidence", replayed=replayed, weak=weak, unchecked=certainty.unchecked)
     )
+    if certainty.smallest_fault:
+        typical, anywhere = certainty.smallest_fault, certainty.smallest_fault_anywhere
+        parts.append(Message("verdict.smallest_fault", typical=typical, anywhere=anywhere))
+    if is_whole and replayed and not (weak or certainty.unchecked):
+        is_fed = reference.inputs_from_device
+        parts.append(Message("verdict.look_around") if is_fed else Message("verdict.look_after"))
+    return sentences(*parts)
+
+
+def _notes(inquiry: Inquiry, certainty: Certainty, reference: Run, has_model: bool) -> list[str]:
+    notes: list[str] = []
+    if inquiry.hidden:
+        notes.append(Message("verdict.hidden_precision", precision=inquiry.hidden.precision))
+    if reference.inputs_from_device:
+        notes.append(Message("verdict.inputs_from_device"))
+    if has_model and not any(basis in certainty.checked for basis in ("model", "span")):
+        notes.append(Message("verdict.model_unused"))
+    if certainty.sampled and inquiry.culprits:
+        notes.append(Message("verdict.sampled", count=certainty.sampled))
+    return notes

@@ -1,19 +1,18 @@
 """Where a narrow dtype breaks a model, and which few nodes mend it by staying in float32."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from opdiff.core.dtypes import Array, DType
+from opdiff.core.dtypes import DType
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
+from opdiff.diagnosis.results import judge_arrays
 from opdiff.emulation.emulator import Emulator
 from opdiff.emulation.fusion import VIEW
 from opdiff.emulation.operators import Kernel
 from opdiff.emulation.trace import Trace
-
-Judge = Callable[[Array, Array, DType], str | None]  # why actual and reference diverge, if they do
 
 _MOST_RUNS = 200  # after which the set is still confirmed, but may be larger than it need be
 _RESULT = Message("emulation.result")
@@ -28,7 +27,7 @@ class Prediction(NamedTuple):
     runs: int
 
 
-def predict(emulator: Emulator, judge: Judge) -> Prediction:
+def predict(emulator: Emulator) -> Prediction:
     for name, expected in emulator.expected.items():
         if np.isnan(expected).any():
             raise OpdiffError(
@@ -39,7 +38,7 @@ def predict(emulator: Emulator, judge: Judge) -> Prediction:
     hazards = {
         k.name: why for k in kernels if (why := next(_hazards(k, trace, emulator.precision), ""))
     }
-    search = _Search(emulator, judge)
+    search = _Search(emulator)
     broken = search.broken([])
     kept: list[Kernel] = []
     if broken:
@@ -51,15 +50,15 @@ def predict(emulator: Emulator, judge: Judge) -> Prediction:
 
 
 class _Search:
-    def __init__(self, emulator: Emulator, judge: Judge) -> None:
-        self.emulator, self.judge, self.runs = emulator, judge, 0
+    def __init__(self, emulator: Emulator) -> None:
+        self.emulator, self.runs = emulator, 0
 
     def broken(self, kept: Sequence[Kernel]) -> dict[str, str]:
         self.runs += 1
         expected, precision = self.emulator.expected, self.emulator.precision
         outputs = self.emulator.keeping(set(_nodes(kept))).run().outputs
         reasons = {
-            name: self.judge(actual, expected[name], precision)
+            name: judge_arrays(actual, expected[name], precision)
             if actual.shape == expected[name].shape
             else Message("emulation.shape_changes")
             for name, actual in outputs.items()

@@ -11,9 +11,9 @@ from opdiff.core.dtypes import BY_NAME, Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait, traits
 from opdiff.frameworks.onnx_model import OnnxModel, reads
 
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 # Operators whose result's shape depends on values, and which of their inputs decide it.
 _SHAPED_BY = {
     **dict.fromkeys(
@@ -126,7 +126,7 @@ class Trace:
         varying = [name for name in reads(node) if not self.is_constant(name)]
         is_dynamic = not self.dynamic.isdisjoint(varying)
         measures = node.op_type in ("Shape", "Size")
-        if (measures and not is_dynamic) or not (varying or node.op_type.startswith(_RANDOM)):
+        if (measures and not is_dynamic) or not (varying or traits(node.op_type) & Trait.RANDOM):
             self._folded.update(outputs)
             return False
         deciding = reads(node) if node.op_type in ("If", "Loop") else list(node.input)

@@ -5,14 +5,10 @@ from collections.abc import Sequence
 
 from opdiff.core.graph import OUTPUT_TYPE, Port
 from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait, traits
 from opdiff.formats import notes
 
 _FED = re.compile(r"_arg_(.+)_([0-9]{1,4})_[0-9]+")
-_RANDOM = re.compile(
-    r"Random(Uniform|StandardNormal|Gamma|Poisson|Shuffle|Crop)|(Parameterized)?TruncatedNormal"
-    r"|Multinomial|SampleDistortedBoundingBox|Stateful(Uniform|StandardNormal|TruncatedNormal)"
-    r"|Rng(Read|Skip)"
-)
 _HANDLES = re.compile(r"VarHandleOp|(OneShot)?Iterator(V2)?|.*Summary(V2)?|HashTable(V2)?")
 
 _GRAPH_TYPES = {"_Arg": "Data", "_Retval": OUTPUT_TYPE, "VarHandleOp": "Variable"}
@@ -37,7 +33,7 @@ def notes_about(nodes: Sequence[tuple[str, str]]) -> list[str]:
 
 
 def is_random(op_type: str) -> bool:
-    return _RANDOM.match(op_type) is not None
+    return bool(traits(op_type) & Trait.RANDOM)
 
 
 def _shows_optimiser(node: str, op_type: str) -> bool:

@@ -13,11 +13,10 @@ from onnx import NodeProto
 
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Port
+from opdiff.core.optypes import Trait, traits
 from opdiff.formats import notes
 from opdiff.formats.recording import Recording
 from opdiff.frameworks.onnx_model import OnnxModel, reads
-
-_RANDOM = ("Random", "Multinomial", "Bernoulli")
 
 
 class _Step(NamedTuple):
@@ -38,8 +37,7 @@ class OnnxCapture:
         ports = dict(model.producers)
 
         def source_name(value: str) -> str:
-            # Nodes and values are named apart in ONNX, so an input may share a node's name.
-            name = recording.free_name(f"{value}_input" if value in model.by_name else value)
+            name = recording.free_name(model.input_name(value))
             ports[value] = Port(name, 0)
             return name
 
@@ -85,7 +83,7 @@ class OnnxCapture:
 
 def _draws(nodes: Iterable[NodeProto]) -> bool:
     return any(
-        node.op_type.startswith(_RANDOM) or any(_draws(each.g.node) for each in node.attribute)
+        traits(node.op_type) & Trait.RANDOM or any(_draws(each.g.node) for each in node.attribute)
         for node in nodes
     )
 

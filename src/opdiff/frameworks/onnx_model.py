@@ -98,6 +98,10 @@ class OnnxModel:
             raise OpdiffError(sentences(unknown, nearest(name, self.by_name)))
         return self.by_name[name]
 
+    def input_name(self, value: str) -> str:
+        """Nodes and values are named apart in ONNX, so an input may share a node's name."""
+        return f"{value}_input" if value in self.by_name else value
+
     def is_constant(self, value: str) -> bool:
         return value in self._stored
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from opdiff.core.graph import Graph, Port
 from opdiff.core.messages import Message
@@ -33,7 +34,9 @@ def pair(
     if graph is None and rules is not None and not is_compiled(actual):
         graph = quantisation.quantised_model(rules)
     absent = () if graph else _absent_results(actual, reference)
-    operators = match_operators(actual, reference, graph or actual.graph)
+    operators = match_operators(
+        actual, reference, graph or actual.graph or _shared_graph(actual, reference)
+    )
     graph, records, guessed = operators.graph, operators.records, operators.guessed
     coded, quantised = quantisation.regions(graph, records, rules)
     groups = {name: n for n, name in enumerate(graph.ops)} if guessed else number_groups(graph)
@@ -84,6 +87,14 @@ def _by_group(
                 yield Row(name, None, 0, skip="constant", reason=_CONSTANT)
             else:
                 yield Row(name, None, 0, skip="not_dumped", reason=_NOT_DUMPED)
+
+
+def _shared_graph(actual: Run, reference: Run) -> Graph | None:
+    """Plain arrays that are named after the reference's nodes have its dataflow."""
+    if is_compiled(actual) or actual.is_quantised or reference.graph is None:
+        return None
+    known = sum(reference.counterpart(record) is not None for record in actual.ops)
+    return replace(reference.graph, name="") if 2 * known > len(actual.ops) else None
 
 
 def _absent_results(actual: Run, reference: Run) -> tuple[str, ...]:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Mapping
 from functools import cache
 
 from opdiff.core.dtypes import DType
 from opdiff.core.graph import CONSTANT_TYPES, OUTPUT_TYPE, Graph
+from opdiff.core.optypes import Trait, traits
 from opdiff.core.precision import PRECISIONS, precision_of
 from opdiff.core.run import OpRecord
 from opdiff.core.tensor import Tensor
 
-# Their results are not fixed by their inputs, which may be a mere shape or handle.
-_SOURCES = re.compile(r"Random|Normal$|Bernoulli|Multinomial|GetNext|Dequeue|Recv|Receive")
 _INT8 = PRECISIONS.index("int8")
 
 
@@ -26,7 +24,7 @@ def constants(graph: Graph) -> frozenset[str]:
             and op.inputs[0].op in found
             and all(port.op in found for port in op.inputs)
             and op.type != OUTPUT_TYPE
-            and not _SOURCES.search(op.type)
+            and not traits(op.type) & Trait.SOURCE
         ):
             found.add(op.name)
     return frozenset(found)

@@ -18,11 +18,12 @@ from opdiff.diagnosis.tolerances import Settings
 from opdiff.diagnosis.verdict import diagnose
 from opdiff.engine.workers import Progress, Workers
 from opdiff.pairing.measuring import measure_rows
+from opdiff.pairing.planning import Planned
 from opdiff.pipeline.sources import read_and_plan, reference_folder
 from opdiff.report import writing
 
 if TYPE_CHECKING:
-    from opdiff.diagnosis.replay.original import Original
+    from opdiff.replay.model import Model
 
 
 def compare_on(
@@ -33,7 +34,7 @@ def compare_on(
     options: Options,
     progress: Progress | None = None,
 ) -> Comparison:
-    settings = Settings(options.precision, options.tolerance, options.min_coverage).checked()
+    _settings(options)  # refused before anything is read
     plugins = {}
     if options.plugins:
         from opdiff.compat.plugins import find_plugins
@@ -44,11 +45,7 @@ def compare_on(
     folder = None if out is None else output_folder(out)
     with reference_folder(actual, reference, out, options) as source:
         planned = read_and_plan(actual, source, options)
-        outcomes = measure_rows(planned.plan.rows, pool, progress)
-        original = load_original(options, planned.reference)
-        # Diagnosis reads little, and needs the whole plan, so it stays on this machine.
-        local = Workers() if pool.is_remote else pool
-        result = diagnose(planned.plan, outcomes, planned[:2], settings, original, local)
+        result = diagnosed(planned, options, pool, progress)
         result = with_plots(result, planned.plan)
         if custom := {name: plugins[name] for name in metrics if name in plugins}:
             from opdiff.compat.custom_metrics import with_custom_metrics
@@ -66,11 +63,27 @@ def compare_on(
     return writing.finished(result, files, options)
 
 
-def load_original(options: Options, reference: Run) -> Original | None:
+def diagnosed(
+    planned: Planned, options: Options, pool: Workers, progress: Progress | None = None
+) -> Comparison:
+    """The one judgement of a run, whichever command asks."""
+    outcomes = measure_rows(planned.plan.rows, pool, progress)
+    # Diagnosis reads little, and needs the whole plan, so it stays on this machine.
+    local = Workers() if pool.is_remote else pool
+    model = load_model(planned.reference)
+    return diagnose(planned.plan, outcomes, planned[:2], _settings(options), model, local)
+
+
+def load_model(reference: Run) -> Model | None:
     """Only ONNX models can be replayed; the others serve for capture."""
     if reference.model is None or not reference.model.path.lower().endswith(".onnx"):
         return None
-    from opdiff.diagnosis.replay.original import Original
     from opdiff.frameworks.onnx_model import OnnxModel
+    from opdiff.replay.model import Model
+    from opdiff.replay.onnx_network import OnnxNetwork
 
-    return Original(OnnxModel.load(reference.model.path), reference)
+    return Model(OnnxNetwork(OnnxModel.load(reference.model.path)), reference)
+
+
+def _settings(options: Options) -> Settings:
+    return Settings(options.precision, options.tolerance, options.min_coverage).checked()

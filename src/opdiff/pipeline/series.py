@@ -17,7 +17,7 @@ from opdiff.core import stored_messages
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder
 from opdiff.core.graph import Graph
-from opdiff.core.messages import Message
+from opdiff.core.messages import Message, sentences
 from opdiff.core.options import Options
 from opdiff.core.result import Comparison
 from opdiff.core.run import Run
@@ -201,6 +201,7 @@ def _summarised(result: Comparison, place: Place, folder: str) -> _Finished:
         cause,
         error,
         folder,
+        len(result.certainty.unseen) if result.certainty else 0,
     )
     wrong = (n for n, each in enumerate(result.ops) if each.state in ("culprit", "inherits"))
     return _Finished(cell, next(wrong, 0))
@@ -245,4 +246,17 @@ def _concluded(finished: list[_Finished], folder: Path, actual: str, reference: 
             summary=cell.summary,
         )
         series = replace(series, verdict="inconclusive", summary=summary)
+    elif short := [cell for cell in cells if cell.unseen]:
+        cell = max(short, key=lambda cell: cell.unseen)
+        gaps = Message(
+            "verdict.unseen_in_series",
+            runs=len(short),
+            step=cell.step,
+            rank=cell.rank,
+            count=cell.unseen,
+        )
+        series = replace(
+            series, summary=sentences(series.summary, Message("verdict.dumps_missing"))
+        )
+        notes.append(gaps)
     return replace(series, notes=tuple(notes))

@@ -12,15 +12,20 @@ from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.files import PathLike, output_folder
 from opdiff.core.messages import Message, sentences
 from opdiff.core.options import Options
+from opdiff.core.result import Status, Verdict
 from opdiff.core.run import mangle
-from opdiff.diagnosis.flow import Flow
-from opdiff.diagnosis.tolerances import Settings
 from opdiff.engine.workers import workers
 from opdiff.pairing.lone_files import Which
-from opdiff.pairing.measuring import measure_rows
 from opdiff.pairing.plan import Plan, Row
 from opdiff.pairing.planning import Planned
+from opdiff.pipeline.comparison import diagnosed
 from opdiff.tools.element_errors import Extremes, walk
+
+_VERDICTS: dict[Status, Verdict] = {
+    "agrees": "agree",
+    "diverges": "diverge",
+    "not_compared": "inconclusive",
+}
 
 
 def compare_tensor(
@@ -41,7 +46,7 @@ def compare_tensor(
     if files:
         files.set_earlier_aside({record.path for run in runs for record in run.ops})
     row = _row(plan, op, which)
-    tensor = _judged(plan, row, name, settled, jobs)
+    tensor = _judged(planned, row, name, settled, jobs)
     assert row.actual and row.reference
 
     axes = element_files.axis_names(tensor.shape, row.actual.recipe.letters)
@@ -102,18 +107,15 @@ def _row(plan: Plan, op: str, which: Which) -> Row:
 
 
 def _judged(
-    plan: Plan, row: Row, name: str, options: Options, jobs: int | None
+    planned: Planned, row: Row, name: str, options: Options, jobs: int | None
 ) -> TensorComparison:
-    """By the rules of a whole network, so that the two never disagree on a tensor's error."""
-    settings = Settings(options.precision, options.tolerance).checked()
-    rows = [row]
-    if plan.edges_guessed and row.direction == "input":  # its producer's bytes confirm the guess
-        rows += [x for x in plan.rows if x.direction == "output" and x.port == row.port]
-    with workers(jobs) as pool:
-        flow = Flow(replace(plan, rows=rows), measure_rows(rows, pool), settings)
-    reading, stats = flow.readings.get(0), flow.outcomes[0].stats
-    if not (reading and stats and row.actual):
-        raise OpdiffError(Message("single_op.not_compared", name=name, reason=flow.rows[0].reason))
-    if reading.divergence:
-        return TensorComparison("diverge", reading.divergence, name, row.actual.shape, stats)
-    return TensorComparison("agree", row.reason, name, row.actual.shape, stats)
+    """Within the whole run, since what follows a tensor decides whether its error is a fault."""
+    found = None
+    if row.actual and row.reference:
+        with workers(jobs) as pool:
+            found = diagnosed(planned, options, pool).tensor(name)
+    if not (found and found.stats and row.actual):
+        reason = (found or row).reason
+        raise OpdiffError(Message("single_op.not_compared", name=name, reason=reason))
+    verdict = _VERDICTS[found.status]
+    return TensorComparison(verdict, found.reason, name, row.actual.shape, found.stats)

@@ -15,13 +15,15 @@ from opdiff.core.files import PathLike, output_folder, publish, publishing, vaca
 from opdiff.core.graph import Op
 from opdiff.core.messages import Message, sentences
 from opdiff.diagnosis.flow import Flow
+from opdiff.diagnosis.replaying import Replayer
+from opdiff.diagnosis.steps import walk
 from opdiff.diagnosis.tolerances import Settings
 from opdiff.metrics.jobs import Outcome
 from opdiff.pairing.plan import Row
 from opdiff.pairing.planning import Planned
 
 if TYPE_CHECKING:
-    from opdiff.diagnosis.replay.original import Original
+    from opdiff.replay.model import Model
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,7 @@ class Reproducer:
     notes: tuple[str, ...]  # what is missing from it, and what a reader must know
 
 
-def save_reproducer(
-    planned: Planned, name: str, original: Original | None, out: PathLike
-) -> Reproducer:
+def save_reproducer(planned: Planned, name: str, model: Model | None, out: PathLike) -> Reproducer:
     operator = _find(planned, name)
     flow = Flow(planned.plan, [Outcome()] * len(planned.plan.rows), Settings())
     if operator.name not in flow.ports:
@@ -48,7 +48,7 @@ def save_reproducer(
             tensors.append(_save(flow.rows[number], folder, f"input_{slot}"))
     for port in flow.ports[operator.name]:
         tensors.append(_save(flow.rows[flow.witness[port]], folder, f"output_{port.slot}"))
-    if original and not _save_subgraph(flow, operator, original, folder):
+    if model and not _save_subgraph(flow, operator, model, folder):
         notes.append(Message("extract.no_subgraph"))
     publish(folder / "operator.json", _description(operator, tensors))
     files = tuple(sorted(path.name for path in folder.iterdir()))
@@ -80,14 +80,17 @@ def _save_array(path: Path, values: Array) -> None:
         np.save(file, values, allow_pickle=False)
 
 
-def _save_subgraph(flow: Flow, op: Op, original: Original, folder: Path) -> bool:
-    replay = original.replay(flow, flow.ports[op.name][0])
-    if replay is None:
+def _save_subgraph(flow: Flow, op: Op, model: Model, folder: Path) -> bool:
+    from opdiff.replay.onnx_network import OnnxNetwork
+
+    step = next(step for step in walk(flow) if step.op is op)
+    replay, network = next(model.replays(Replayer(flow, model).site(step)), None), model.network
+    if replay is None or not isinstance(network, OnnxNetwork):
         return False
-    feeds = replay.feeds
-    model = replay.model.submodel(replay.nodes, feeds, [replay.target])
-    publish(folder / "subgraph.onnx", model.SerializeToString())
-    for number, given in enumerate(model.graph.input):
+    feeds = replay.feeds()
+    cut = network.model.submodel(network.protos(replay.nodes), feeds, [replay.target])
+    publish(folder / "subgraph.onnx", cut.SerializeToString())
+    for number, given in enumerate(cut.graph.input):
         _save_array(folder / f"subgraph_input_{number}.npy", feeds[given.name])
     return True
 

@@ -15,7 +15,7 @@ from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Recipe, Shape
 from opdiff.core.view import View, covering_dims
 from opdiff.diagnosis.levels import Levels
-from opdiff.diagnosis.replay.own_error import Replay
+from opdiff.replay.protocol import Replay
 
 _SAMPLE = 1 << 15
 

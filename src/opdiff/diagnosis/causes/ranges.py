@@ -6,14 +6,14 @@ import numpy as np
 
 from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.graph import Op, Port
+from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait, traits
 from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor
-from opdiff.diagnosis import kinds
 from opdiff.diagnosis.causes.search import Explanation
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.judge import judge
 from opdiff.diagnosis.levels import Levels
-from opdiff.diagnosis.phrases import percent
 from opdiff.metrics.measure import measure_arrays
 
 _LARGEST = 1 << 24  # elements
@@ -46,7 +46,7 @@ def _overflow_in_fusion(op: Op, result: Reading, reference: Run) -> Explanation 
 
 def _overflow_in_norm(op: Op, result: Reading, source: Reading) -> Explanation | None:
     assert source.row.reference
-    if not kinds.is_a(op, kinds.NORMALISES) or not source.row.reference.shape:
+    if not traits(op.type) & Trait.NORMALISES or not source.row.reference.shape:
         return None
     values = source.row.reference.read()
     return _overflow(result, "(x-mean)^2", (values - values.mean(-1, keepdims=True)) ** 2)
@@ -57,11 +57,10 @@ def _overflow(result: Reading, name: str, inner: Array) -> Explanation | None:
     beyond = magnitudes > FLOAT16.largest
     if not np.isfinite(magnitudes).all() or (left := _error_beside(result, beyond)) is None:
         return None
-    evidence = (
-        f"Inside it, {name} reaches {magnitudes.max():.4g} in {beyond.sum():,} of "
-        f"{len(beyond):,} rows, past the 65504 that float16 holds. Setting those rows aside "
-        f"leaves {percent(left)} error."
-    )
+    evidence = Message(
+        "evidence.inner_overflow", name=name, largest=magnitudes.max(), wrong=beyond.sum(),
+        rows=len(beyond), error=left,
+    )  # fmt: skip
     return Explanation("hidden_overflow", evidence, left)
 
 
@@ -72,10 +71,7 @@ def _underflow(result: Reading, source: Reading) -> Explanation | None:
     tiny = (sizes > 0) & (sizes < FLOAT16.least_normal)
     if tiny.all() or (left := _error_beside(result, tiny)) is None:
         return None
-    evidence = (
-        f"{tiny.sum():,} of its input's values are too small for float16. "
-        f"Setting them aside leaves {percent(left)} error."
-    )
+    evidence = Message("evidence.tiny_inputs", count=tiny.sum(), error=left)
     return Explanation("underflow", evidence, left)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from opdiff.core.dtypes import BY_NAME, Array
+from opdiff.core.messages import Message
 from opdiff.diagnosis.causes.probe import Guess, Probe, tiling
-from opdiff.diagnosis.phrases import at
 
 _MOST_CHANNELS = 64
 _MOST_PADDING = 128
@@ -38,9 +38,9 @@ def channel_order(probe: Probe) -> Iterator[Guess]:
         order = np.abs(actual[:, None] - expected).sum(-1).argmin(1)
         moved = np.flatnonzero(order != np.arange(count))
         if moved.size and np.unique(order).size == count:
-            undoing = f"Reordering axis {axis} as {at(order)}"
+            undoing = Message("evidence.reordering", axis=axis, order=order)
             if moved.size == 2:
-                undoing = f"Swapping channels {moved[0]} and {moved[1]} of axis {axis}"
+                undoing = Message("evidence.swapping", channels=moved, axis=axis)
             yield Guess("channel_order", undoing, probe.expected.take(order, axis))
 
 
@@ -53,9 +53,11 @@ def transposed(probe: Probe) -> Iterator[Guess]:
         order = [dict(zip(axes, moved, strict=True)).get(i, i) for i in range(len(shape))]
         written = probe.expected.transpose(order)
         misread = probe.expected.reshape(written.shape).transpose(np.argsort(order))
-        for how, predicted in (("are stored", written), ("were read as if stored", misread)):
+        for undoing, predicted in (
+            (Message("evidence.stored_in_order", order=order), written),
+            (Message("evidence.read_in_order", order=order), misread),
+        ):
             if _starts_alike(probe, predicted):
-                undoing = f"The axes {how} in the order {at(order)}. Undoing that"
                 yield Guess("layout", undoing, predicted.reshape(shape))
                 return
 
@@ -68,12 +70,12 @@ def unconverted(probe: Probe) -> Iterator[Guess]:
     for source in probe.sources[:1]:
         if source.shape == probe.view.shape and (part := tiling(source.recipe, shape)):
             stored = part.pack(probe.expected).reshape(-1)
-            undoing = f"It still holds its input's {source.tensor.layout} bytes. Converting them"
+            undoing = Message("evidence.still_tiled", layout=source.tensor.layout)
             yield Guess("layout", undoing, stored[: probe.actual.size].reshape(shape))
     if part := tiling(probe.view.recipe, shape):
         stored = np.zeros(np.prod(part.stored_shape), probe.expected.dtype)
         stored[: probe.expected.size] = probe.expected.reshape(-1)
-        undoing = f"It is labelled {probe.view.tensor.layout}, but not tiled. Reading it as plain"
+        undoing = Message("evidence.not_tiled", layout=probe.view.tensor.layout)
         yield Guess("layout", undoing, part.unpack(stored))
 
 
@@ -104,8 +106,9 @@ def row_stride(probe: Probe) -> Iterator[Guess]:
                 predicted[: rows * (width + padding)].reshape(rows, -1)[:, :width] = theirs
             else:
                 predicted[: rows * width] = ours.reshape(-1)
-            verb = "written" if padded_is_actual else "read"
-            undoing = f"Rows of {width} were {verb} {width + padding} apart. Undoing that"
+            undoing = Message("evidence.rows_read", width=width, pitch=width + padding)
+            if padded_is_actual:
+                undoing = Message("evidence.rows_written", width=width, pitch=width + padding)
             yield Guess("row_stride", undoing, predicted.reshape(shape))
             return
 
@@ -122,5 +125,5 @@ def other_dtype(probe: Probe) -> Iterator[Guess]:
         known = min(count, raw.size * 8 // dtype.bits)
         misread, start = dtype.decode(raw, known), probe.actual.reshape(-1)[:known]
         if written is not dtype and known > 3 and np.array_equal(misread, start, equal_nan=True):
-            undoing = f"It holds {written.name} bytes, read as {dtype.name}. Allowing for that"
+            undoing = Message("evidence.other_dtype", written=written, read=dtype)
             yield Guess("input_dtype", undoing, probe.actual)

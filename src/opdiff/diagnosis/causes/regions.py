@@ -7,8 +7,8 @@ import numpy as np
 from opdiff.core import layouts
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Recipe
+from opdiff.core.messages import Message
 from opdiff.diagnosis.causes.probe import Guess, Probe, tiling
-from opdiff.diagnosis.phrases import at, listed
 
 CAUSES = ("tail", "range", "channel", "spikes")  # they say where, not why
 _MOST_SPIKES = 64
@@ -67,20 +67,21 @@ def _run(probe: Probe, wrong: Array, telling: Array) -> Guess | None:
         inside = np.zeros(visible.size, bool)
         inside[start : None if is_tail else stop] = True
         first = np.add(np.argwhere(wrong)[0], [part.start for part in probe.box])
-        where = f"A run of {stop - start:,} elements in {order} order, at {at(first)},"
+        held = Message("evidence.zeros") if zeroed else Message("evidence.other_values")
+        undoing = Message("evidence.run", count=stop - start, order=order, index=first, held=held)
         if is_tail:
-            where = f"From element {start:,} of {visible.size:,} in {order} order, it"
-        undoing = f"{where} holds {'zeros' if zeroed else 'other values'}"
-        cause = "tail" if is_tail else "range"
-        return _restoring(probe, cause, recipe.unpack(inside), f"{undoing}. Restoring them")
+            undoing = Message(
+                "evidence.tail", start=start, count=visible.size, order=order, held=held
+            )
+        return _restoring(probe, "tail" if is_tail else "range", recipe.unpack(inside), undoing)
     return None
 
 
 def _orders(probe: Probe) -> Iterator[tuple[str, Recipe]]:
     shape = probe.actual.shape
     if recipe := tiling(probe.view.recipe, shape):
-        yield "device", recipe
-    yield "logical", layouts.plain(shape)
+        yield Message("evidence.device_order"), recipe
+    yield Message("evidence.logical_order"), layouts.plain(shape)
 
 
 def _slices(probe: Probe, wrong: Array, telling: Array, is_run: bool) -> Guess | None:
@@ -102,8 +103,9 @@ def _slices(probe: Probe, wrong: Array, telling: Array, is_run: bool) -> Guess |
         return None
     _, axis, hit, indices = best
     where = hit.reshape([-1 if other == axis else 1 for other in axes])
-    content = "wrong" if probe.actual[wrong].any() else "zero"
-    undoing = f"Index {listed(list(map(str, indices)))} of axis {axis} is {content}. Restoring it"
+    undoing = Message("evidence.slices_zero", indices=indices, axis=axis)
+    if probe.actual[wrong].any():
+        undoing = Message("evidence.slices_wrong", indices=indices, axis=axis)
     return _restoring(probe, "channel", where, undoing)
 
 
@@ -118,5 +120,5 @@ def _spikes(probe: Probe, wrong: Array) -> Guess | None:
     if np.median(probe.local_error[wrong]) < 4 * others:
         return None
     first = np.add(np.argwhere(wrong)[0], [part.start for part in probe.box])
-    undoing = f"{count} isolated elements are far off, the first at {at(first)}. Restoring them"
+    undoing = Message("evidence.spikes", count=count, index=first)
     return _restoring(probe, "spikes", wrong, undoing)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opdiff.core.messages import Message
 from opdiff.diagnosis.causes import rearranged, regions, semantics, values
 from opdiff.diagnosis.causes.probe import Guess, Hypothesis, Probe
 from opdiff.diagnosis.levels import Levels
-from opdiff.diagnosis.phrases import percent
 from opdiff.metrics.measure import measure_arrays
 
 # The more specific come first. A later one wins only if it leaves clearly less error.
@@ -61,6 +61,5 @@ def _tested(guess: Guess, probe: Probe, before: Levels) -> Explanation | None:
     after = Levels.of(stats)
     if after.over(probe.noise) > 1 or after.over(probe.noise) > before.over(probe.noise) / 2:
         return None
-    return Explanation(
-        guess.cause, f"{guess.undoing} leaves {percent(after.error)} error.", after.error
-    )
+    evidence = Message("evidence.leaves", undoing=guess.undoing, error=after.error)
+    return Explanation(guess.cause, evidence, after.error)

@@ -8,9 +8,10 @@ import numpy as np
 
 from opdiff.core import boxes
 from opdiff.core.dtypes import Array
+from opdiff.core.messages import Message
 from opdiff.diagnosis.causes.probe import Guess, Probe
 from opdiff.diagnosis.causes.values import fit_line
-from opdiff.diagnosis.replay.call import Declined, Knob
+from opdiff.replay.protocol import Declined, Knob
 
 _EXPONENTS = range(-12, 1)
 _FEWEST_ROWS = 8  # to fit a weight and a bias for each channel
@@ -23,7 +24,7 @@ def other_meaning(probe: Probe) -> Iterator[Guess]:
         with suppress(Declined):
             for value in knob.choices or [_best_number(probe, knob)]:
                 if value != knob.stated:
-                    predicted = probe.replay.run(probe.box, {knob.name: value})
+                    predicted = probe.replay.run(probe.box, turned={knob.name: value})
                     yield Guess(knob.cause, _undoing(knob, value), predicted.astype(np.float32))
 
 
@@ -50,15 +51,15 @@ def larger_epsilon(probe: Probe) -> Iterator[Guess]:
     some = slice(None, None, len(x) // _FEWEST_ROWS)
     epsilon = _best_fit(lambda epsilon: with_epsilon(epsilon, some) - actual[some])
     predicted = with_epsilon(epsilon, slice(None)).reshape(probe.actual.shape)
-    yield Guess("epsilon", f"Allowing for an epsilon that is larger by {epsilon:.3g}", predicted)
+    yield Guess("epsilon", Message("evidence.larger_epsilon", epsilon=epsilon), predicted)
 
 
 def _undoing(knob: Knob, value: object) -> str:
     if knob.cause == "hidden_overflow":
-        return "Replaying it with the values inside limited to float16's range"
+        return Message("evidence.narrow_inside")
     if knob.cause == "epsilon":
-        return f"Replaying it with epsilon {value:.3g}, not {knob.stated:.3g},"
-    return f"Replaying it with {knob.name} {value}, not {knob.stated},"
+        return Message("evidence.epsilon", value=value, stated=knob.stated)
+    return Message("evidence.attribute", name=knob.name, value=value, stated=knob.stated)
 
 
 def _best_number(probe: Probe, knob: Knob) -> float:
@@ -69,7 +70,7 @@ def _best_number(probe: Probe, knob: Knob) -> float:
     box = tuple(
         slice(a.start + b.start, a.start + b.stop) for a, b in zip(probe.box, part, strict=True)
     )
-    return _best_fit(lambda value: replay.run(box, {knob.name: value}) - probe.actual[part])
+    return _best_fit(lambda value: replay.run(box, turned={knob.name: value}) - probe.actual[part])
 
 
 def _best_fit(errors: Callable[[float], Array]) -> float:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from opdiff.core.dtypes import FLOAT16, Array, DType
+from opdiff.core.messages import Message
 from opdiff.core.view import View
 from opdiff.diagnosis.causes.probe import Guess, Probe
-from opdiff.diagnosis.phrases import at
 
 _MOST_CHANNELS = 4096
 _FEWEST_LEVELS = 4  # within a whole step of fewer, any values fit
@@ -43,10 +43,10 @@ def overflow(probe: Probe) -> Iterator[Guess]:
     is_stuck = (np.abs(probe.actual) == dtype.largest) | ~np.isfinite(probe.actual)
     beyond = is_stuck & (sizes > dtype.largest - _margin(probe, dtype.largest))
     if beyond.any():
-        undoing = (
-            f"Values reach {sizes[beyond].max():.4g}, past the {dtype.largest:g} that "
-            f"{dtype.name} holds. Restoring those {np.count_nonzero(beyond):,}"
-        )
+        undoing = Message(
+            "evidence.overflow", largest=sizes[beyond].max(), limit=dtype.largest, dtype=dtype,
+            count=np.count_nonzero(beyond),
+        )  # fmt: skip
         yield Guess("overflow", undoing, np.where(beyond, probe.actual, probe.expected))
 
 
@@ -54,12 +54,11 @@ def underflow(probe: Probe) -> Iterator[Guess]:
     dtype, actual = _narrow_type(probe), probe.actual
     if not 0 < probe.size < 100 * (least := dtype.least_normal):
         return
-    opening = f"The values' rms is {probe.size:.2g}."
-    undoing = f"{opening} Allowing for {dtype.name}'s least step"
+    undoing = Message("evidence.least_step", size=probe.size, dtype=dtype)
     yield Guess("underflow", undoing, _rounded(probe, dtype.smallest))
     if not actual[np.abs(actual) < least].any():
         flushed = (actual == 0) & (np.abs(probe.expected) < least + _margin(probe, least))
-        undoing = f"{opening} Allowing for subnormal values flushed to zero"
+        undoing = Message("evidence.flushed", size=probe.size)
         yield Guess("underflow", undoing, np.where(flushed, 0, probe.expected))
 
 
@@ -67,11 +66,12 @@ def first_nan(probe: Probe) -> Iterator[Guess]:
     new = ~np.isfinite(probe.actual) & np.isfinite(probe.expected)
     if count := np.count_nonzero(new):
         first = np.add(np.unravel_index(new.argmax(), new.shape), [x.start for x in probe.box])
-        what = f"{count:,} elements are NaN or inf, the first at {at(first)}"
-        dirty = any(_has_dirty_padding(source) for source in probe.sources)
-        cause, why = ("dirty_padding", ", as is its input's padding") if dirty else ("nan", "")
         predicted = np.where(new, probe.actual, probe.expected)
-        yield Guess(cause, f"{what}{why}. Setting them aside", predicted)
+        if any(_has_dirty_padding(source) for source in probe.sources):
+            undoing = Message("evidence.dirty_padding", count=count, index=first)
+            yield Guess("dirty_padding", undoing, predicted)
+        else:
+            yield Guess("nan", Message("evidence.nan", count=count, index=first), predicted)
 
 
 def _has_dirty_padding(source: View) -> bool:
@@ -85,10 +85,10 @@ def _has_dirty_padding(source: View) -> bool:
 def clipping(probe: Probe) -> Iterator[Guess]:
     low, high = probe.actual.min(), probe.actual.max()
     slack = probe.noise.error * max(-low, high)
-    cuts = [f"below {low:.4g}"] * bool(probe.expected.min() < low - slack)
-    cuts += [f"above {high:.4g}"] * bool(probe.expected.max() > high + slack)
+    cuts = [Message("evidence.below", limit=low)] * bool(probe.expected.min() < low - slack)
+    cuts += [Message("evidence.above", limit=high)] * bool(probe.expected.max() > high + slack)
     if cuts and low < high and probe.fits_sample(probe.sample[1].clip(low, high)):
-        undoing = f"Allowing for values cut off {' and '.join(cuts)}"
+        undoing = Message("evidence.clipped", cuts=cuts)
         yield Guess("clipping", undoing, probe.expected.clip(low, high))
 
 
@@ -101,11 +101,14 @@ def affine(probe: Probe) -> Iterator[Guess]:
         fits += [(1.0, np.mean(actual - expected)), tuple(map(float, fit_line(actual, expected)))]
     for gain, offset in fits:
         if abs(gain) > 1e-6 and probe.fits_sample(gain * expected + offset):
-            steps = [f"subtracting {offset:.4g}"] * bool(offset)
-            steps += [f"dividing by {gain:.4g}"] * bool(gain != 1)
+            undoing = Message("evidence.affine", offset=offset, gain=gain)
+            if gain == 1:
+                undoing = Message("evidence.offset", offset=offset)
+            elif not offset:
+                undoing = Message("evidence.gain", gain=gain)
             cause = "normalisation" if probe.is_model_input else "offset" if gain == 1 else "scale"
             predicted = np.float32(gain) * probe.expected + np.float32(offset)
-            yield Guess(cause, " and ".join(steps).capitalize(), predicted)
+            yield Guess(cause, undoing, predicted)
 
 
 def affine_per_channel(probe: Probe) -> Iterator[Guess]:
@@ -128,9 +131,8 @@ def affine_per_channel(probe: Probe) -> Iterator[Guess]:
             continue
         if np.abs(gains).min() < 1e-6:
             continue
-        undoing = (
-            f"Undoing a gain ({_some(gains)}) and an offset ({_some(offsets)}) "
-            f"for each index of axis {axis}"
+        undoing = Message(
+            "evidence.per_channel", gains=_some(gains), offsets=_some(offsets), axis=axis
         )
         along = [count if i == axis else 1 for i in range(len(shape))]
         predicted = probe.expected * np.float32(gains).reshape(along) + np.float32(offsets).reshape(
@@ -169,9 +171,9 @@ def coarse_step(probe: Probe) -> Iterator[Guess]:
     # The dtype's own least step is underflow.
     if step <= max(probe.noise.bias * probe.size, 1.5 * _narrow_type(probe).smallest):
         return
-    opening, error = f"The values are multiples of {step:.3g}.", probe.actual - probe.expected
-    yield Guess("quantisation_step", f"{opening} Allowing half of that step", _rounded(probe, step))
+    error = probe.actual - probe.expected
+    yield Guess("quantisation_step", Message("evidence.lattice", step=step), _rounded(probe, step))
     if levels.size > _FEWEST_LEVELS:
         for down in (np.float32(1), np.sign(probe.expected)):  # floor, and truncation
             cut = probe.expected + down * _limited(down * error, -step, 0)
-            yield Guess("quantisation_step", f"{opening} Allowing for rounding down to them", cut)
+            yield Guess("quantisation_step", Message("evidence.lattice_down", step=step), cut)

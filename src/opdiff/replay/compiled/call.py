@@ -2,39 +2,48 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 from opdiff.core import boxes
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Op
 from opdiff.core.layouts import Shape
+from opdiff.core.optypes import traits
 from opdiff.core.view import View
-
-LARGEST_READ = 1 << 27  # elements
-
-
-class Declined(Exception):
-    """Something that the replay needs is unknown."""
+from opdiff.replay.protocol import Declined
+from opdiff.replay.rounding import EXACT, Rounding
 
 
-class Knob(NamedTuple):
-    """A way in which a device might compute something else. No `choices`: any positive number."""
+class Inputs:
+    """An operator's inputs. Asking for one that was not dumped declines the replay."""
 
-    cause: str
-    name: str
-    stated: Any
-    choices: tuple[Any, ...] = ()
+    def __init__(self, views: Sequence[View | None], constant: Sequence[bool]) -> None:
+        self._views, self.constant = views, constant
+
+    def __len__(self) -> int:
+        return len(self._views)
+
+    def __getitem__(self, slot: int) -> View:
+        if not self.has(slot):
+            raise Declined
+        return cast(View, self._views[slot])
+
+    def __iter__(self) -> Iterator[View]:
+        return map(self.__getitem__, range(len(self)))
+
+    def has(self, slot: int) -> bool:
+        return slot < len(self._views) and self._views[slot] is not None
 
 
 class Call(NamedTuple):
     op: Op
     slot: int
     shape: Shape  # of the result
-    inputs: Sequence[View]
-    turned: Mapping[str, Any]  # knobs, by name
+    inputs: Inputs
+    turned: Mapping[str, Any]  # guessed attributes and turned knobs, by name
+    rounding: Rounding = EXACT
 
     def attr(self, *names: str) -> Any:
         for name in names:
@@ -46,15 +55,17 @@ class Call(NamedTuple):
 
     def parameter(self, name: str, slot: int) -> Any:
         """What the D form of an operator has as an attribute, and the other as an input."""
-        return self.read(slot).tolist() if slot < len(self.inputs) else self.attr(name)
+        return self.read(slot).tolist() if self.inputs.has(slot) else self.attr(name)
 
     def read(self, slot: int, box: Box | None = None) -> Array:
         view = self.inputs[slot]
         box = boxes.whole(view.shape) if box is None else box
-        outside = any(x.start < 0 or x.stop > n for x, n in zip(box, view.shape, strict=True))
-        if outside or math.prod(boxes.extents(box)) > LARGEST_READ:
+        if any(x.start < 0 or x.stop > n for x, n in zip(box, view.shape, strict=True)):
             raise Declined
-        return boxes.read(view, box)
+        values = boxes.read(view, box)
+        if self.rounding is EXACT:
+            return values
+        return self.rounding(values, traits(self.op.type), self.inputs.constant[slot])
 
     def broadcast(self, slot: int, box: Box) -> Array:
         """The part of an input that broadcasts to `box` of the result."""

@@ -6,11 +6,14 @@ from functools import reduce
 
 import numpy as np
 
+from opdiff.core import boxes
 from opdiff.core.boxes import Box, extents
-from opdiff.core.dtypes import FLOAT16, Array
-from opdiff.diagnosis.replay.call import Call, Declined
+from opdiff.core.dtypes import Array
+from opdiff.replay.compiled.call import Call, Inputs
+from opdiff.replay.knobs import narrowed
+from opdiff.replay.protocol import Declined
 
-Replay = Callable[[Call, Box], Array]
+Function = Callable[[Call, Box], Array]
 
 
 def _erf(x: Array) -> Array:
@@ -29,7 +32,10 @@ def _gelu(call: Call, box: Box) -> Array:
 
 ELEMENTWISE: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(("Add", "AddV2"), np.add),
-    **dict.fromkeys(("Select", "SelectV2"), np.where),
+    **dict.fromkeys(("Select", "SelectV2", "Where"), np.where),
+    **dict.fromkeys(("Div", "RealDiv"), np.divide),
+    **dict.fromkeys(("GreaterEqual", "GreaterOrEqual"), np.greater_equal),
+    **dict.fromkeys(("LessEqual", "LessOrEqual"), np.less_equal),
     "Abs": np.abs,
     "AddN": lambda *terms: reduce(np.add, terms),
     "Ceil": np.ceil,
@@ -40,9 +46,7 @@ ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "Exp": np.exp,
     "Floor": np.floor,
     "Greater": np.greater,
-    "GreaterEqual": np.greater_equal,
     "Less": np.less,
-    "LessEqual": np.less_equal,
     "Log": np.log,
     "LogicalAnd": np.logical_and,
     "LogicalNot": np.logical_not,
@@ -51,8 +55,8 @@ ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "Minimum": np.minimum,
     "Mul": np.multiply,
     "Neg": np.negative,
+    "NotEqual": np.not_equal,
     "Pow": np.power,
-    "RealDiv": np.divide,
     "Reciprocal": lambda x: 1 / x,
     "Relu": lambda x: np.maximum(x, 0),
     "Relu6": lambda x: np.clip(x, 0, 6),
@@ -88,7 +92,11 @@ def _same_values(call: Call, box: Box) -> Array:
     view = call.inputs[0]
     if math.prod(view.shape) != math.prod(call.shape):
         raise Declined
-    return call._replace(inputs=[view.reshaped(call.shape)]).read(0, box)
+    return call._replace(inputs=Inputs([view.reshaped(call.shape)], [False])).read(0, box)
+
+
+def _broadcast(call: Call, box: Box) -> Array:
+    return np.broadcast_to(call.broadcast(0, box), extents(box))
 
 
 def _transpose(call: Call, box: Box) -> Array:
@@ -107,7 +115,7 @@ def _concat(call: Call, box: Box) -> Array:
 
 def _split(call: Call, box: Box) -> Array:
     axis = call.attr("split_dim") % len(box)
-    is_even = call.op.type == "SplitD"
+    is_even = call.op.type in ("Split", "SplitD")
     start = call.shape[axis] * call.slot if is_even else sum(call.attr("size_splits")[: call.slot])
     part = slice(box[axis].start + start, box[axis].stop + start)
     return call.read(0, (*box[:axis], part, *box[axis + 1 :]))
@@ -137,6 +145,12 @@ def _gather(call: Call, box: Box) -> Array:
     return call.read(0, (*box[:axis], rows, *inner)).take(wanted - rows.start, axis)
 
 
+def _gather_nd(call: Call, box: Box) -> Array:
+    indices = call.read(1)
+    places = np.moveaxis(indices, -1, 0) if call.attr("has_index_axis") else [indices]
+    return call.read(0)[tuple(places)][box]
+
+
 def _scatter(call: Call, box: Box) -> Array:
     result, indices = call.read(0).copy(), call.read(1)
     places = indices.reshape(-1, indices.shape[-1]) % result.shape[: indices.shape[-1]]
@@ -146,7 +160,7 @@ def _scatter(call: Call, box: Box) -> Array:
     return result[box]
 
 
-def _reduction(function: Callable[..., Array]) -> Replay:
+def _reduction(function: Callable[..., Array]) -> Function:
     def replay(call: Call, box: Box) -> Array:
         rank = len(call.inputs[0].shape)
         axes = sorted({axis % rank for axis in np.ravel(call.parameter("axes", 1))}) or range(rank)
@@ -162,6 +176,20 @@ def _reduction(function: Callable[..., Array]) -> Replay:
     return replay
 
 
+def _bias_gradient(call: Call, box: Box) -> Array:
+    source, kept = call.attr("source"), call.attr("kept")
+    whole = list(boxes.whole(call.inputs[source].shape))
+    (whole[kept],) = box
+    terms = np.moveaxis(call.read(source, tuple(whole)), kept, 0)
+    return terms.reshape(len(terms), -1).sum(1, np.float64)
+
+
+def _gated(call: Call, box: Box) -> Array:
+    """A module's backward call has its forward input and its gradient, among others."""
+    gradient, features = (call.broadcast(slot, box) for slot in call.attr("sources"))
+    return np.where(features > 0, gradient, 0)
+
+
 def _softmax(call: Call, box: Box) -> Array:
     axes = tuple(call.attr("axes"))
     wide, back = call.spanning(box, axes)
@@ -171,15 +199,6 @@ def _softmax(call: Call, box: Box) -> Array:
     return (x - np.log(total) if call.op.type.startswith("Log") else np.exp(x) / total)[back]
 
 
-def narrowed(values: Array, overflow: str | None) -> Array:
-    """Values within float16's range, as a chip that gives "inf" or one that "saturates"."""
-    if overflow == "saturate":
-        return np.clip(values, -FLOAT16.largest, FLOAT16.largest)
-    return (
-        np.where(np.abs(values) > FLOAT16.largest, values * np.inf, values) if overflow else values
-    )
-
-
 def _layer_norm(call: Call, box: Box) -> Array:
     axes = tuple(range(call.attr("begin_norm_axis") % len(box), len(box)))
     wide, back = call.spanning(box, axes)
@@ -187,27 +206,31 @@ def _layer_norm(call: Call, box: Box) -> Array:
     centred = narrowed(x - x.mean(axes, keepdims=True), overflow)
     variance = narrowed(centred * centred, overflow).mean(axes, keepdims=True)
     normal = (centred / np.sqrt(variance + call.attr("epsilon")))[back]
-    return normal * call.broadcast(1, box) + (call.broadcast(2, box) if call.inputs[2:] else 0)
+    return normal * call.broadcast(1, box) + (call.broadcast(2, box) if len(call.inputs) > 2 else 0)
 
 
-REPLAYS: dict[str, Replay] = {
+REPLAYS: dict[str, Function] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys(("Cast", "TransData", "Identity", "Reshape"), _same_values),
+    **dict.fromkeys(("Cast", "TransData", "Identity", "Reshape", "Flatten"), _same_values),
+    **dict.fromkeys(("Squeeze", "Unsqueeze", "ExpandDims"), _same_values),
     **dict.fromkeys(("Transpose", "TransposeD"), _transpose),
-    **dict.fromkeys(("ConcatD", "ConcatV2D"), _concat),
-    **dict.fromkeys(("SplitD", "SplitVD"), _split),
+    **dict.fromkeys(("Concat", "ConcatD", "ConcatV2D"), _concat),
+    **dict.fromkeys(("Split", "SplitD", "SplitVD"), _split),
     **dict.fromkeys(("Slice", "SliceD"), _slice),
-    **dict.fromkeys(("GatherV2", "GatherV2D"), _gather),
-    **dict.fromkeys(("SoftmaxV2", "LogSoftmaxV2"), _softmax),
+    **dict.fromkeys(("Gather", "GatherV2", "GatherV2D"), _gather),
+    **dict.fromkeys(("Softmax", "SoftmaxV2", "LogSoftmax", "LogSoftmaxV2"), _softmax),
+    **dict.fromkeys(("BroadcastToD", "Expand"), _broadcast),
+    **dict.fromkeys(("BiasAddGrad", "Gradient"), _bias_gradient),
+    **dict.fromkeys(("Gelu", "GeluV2"), _gelu),
     **{
         f"Reduce{name}{form}": _reduction(getattr(np, name.lower()))
         for name in ("Mean", "Sum", "Max", "Min")
         for form in ("", "D")
     },
-    "BroadcastToD": lambda call, box: np.broadcast_to(call.broadcast(0, box), extents(box)),
-    "GeluV2": _gelu,
+    "GatherNd": _gather_nd,
     "LayerNorm": _layer_norm,
     "LeakyRelu": _leaky_relu,
+    "ReLUBackward": _gated,
     "ScatterNdUpdate": _scatter,
     "StridedSliceD": _strided_slice,
 }

@@ -8,8 +8,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from opdiff.core.boxes import Box, extents
 from opdiff.core.dtypes import Array
-from opdiff.diagnosis.replay.arithmetic import ELEMENTWISE, Replay
-from opdiff.diagnosis.replay.call import Call, Declined, broadcast_box
+from opdiff.replay.compiled.arithmetic import ELEMENTWISE, Function
+from opdiff.replay.compiled.call import Call, broadcast_box
+from opdiff.replay.protocol import Declined
 
 ACTIVATIONS = ("Relu", "Relu6", "Sigmoid")
 # What can be fused behind a product, or folded into its weights, with its meaning still known.
@@ -20,6 +21,8 @@ EPILOGUE_TYPES = frozenset(
 
 
 def _activated(call: Call, result: Array) -> Array:
+    if "activation" in call.turned:
+        return ELEMENTWISE[call.turned["activation"]](result)
     names = [name for name in call.op.original_types if name in ACTIVATIONS]
     if names and names != list(call.op.original_types[-1:]):
         raise Declined
@@ -97,8 +100,8 @@ def _convolution(call: Call, box: Box) -> Array:
     result = result.reshape(batch, -1, height, width)
     result = result[:, outputs.start - made.start : outputs.stop - made.start]
     result = result.transpose(np.argsort(order))
-    for slot, view in enumerate(call.inputs[2:], 2):
-        if view.shape == call.shape:
+    for slot in range(2, len(call.inputs)):
+        if call.inputs[slot].shape == call.shape:
             result = result + call.read(slot, box)
         else:
             bias = call.read(slot).reshape(count)[outputs]
@@ -129,6 +132,29 @@ def _max_pool(call: Call, box: Box) -> Array:
     return reduce(np.maximum, taps).transpose(np.argsort(order))
 
 
+def _max_pool_gradient(call: Call, box: Box) -> Array:
+    """Each window's gradient goes to the first of its largest values."""
+    order, (size, stride, before) = _order(call), call.attr("window")
+    planes = [box[axis] if axis in order[:2] else None for axis in range(4)]
+    x, gradient = (
+        call.read(slot, tuple(p or slice(0, n) for p, n in zip(planes, shape, strict=True)))
+        .transpose(order)
+        for slot in call.attr("sources")
+        for shape in [call.inputs[slot].shape]
+    )  # fmt: skip
+    padded = np.pad(x, [(0, 0), (0, 0), *[(before, size)] * 2], constant_values=-np.inf)
+    height, width = gradient.shape[2:]
+    taps = [
+        np.s_[..., y : y + stride * height : stride, x : x + stride * width : stride]
+        for y, x in np.ndindex(size, size)
+    ]
+    winners, result = np.argmax([padded[tap] for tap in taps], 0), np.zeros_like(padded)
+    for number, tap in enumerate(taps):
+        result[tap] += np.where(winners == number, gradient, 0)
+    rows, columns = (slice(box[i].start + before, box[i].stop + before) for i in order[2:])
+    return result[..., rows, columns].transpose(np.argsort(order))
+
+
 def resize_mode(call: Call) -> str:
     if call.attr("align_corners"):
         return "align_corners"
@@ -157,16 +183,14 @@ def _resize(call: Call, box: Box) -> Array:
     return x.reshape(extents(box))
 
 
-PRODUCTS: dict[str, Replay] = {
+PRODUCTS: dict[str, Function] = {
     **dict.fromkeys(("MatMul", "MatMulV2", "BatchMatMul", "BatchMatMulV2"), _matmul),
     "Conv2D": _convolution,
 }
-REPLAYS: dict[str, Replay] = {
+RESIZES = [f"Resize{how}V2{form}" for how in ("Bilinear", "NearestNeighbor") for form in ("", "D")]
+REPLAYS: dict[str, Function] = {
     **PRODUCTS,
-    **{
-        f"Resize{how}V2{form}": _resize
-        for how in ("Bilinear", "NearestNeighbor")
-        for form in ("", "D")
-    },
+    **dict.fromkeys(RESIZES, _resize),
     **dict.fromkeys(("MaxPool", "MaxPoolV3"), _max_pool),
+    **dict.fromkeys(("MaxPoolGrad", "MaxPool2dBackward"), _max_pool_gradient),
 }

@@ -1,0 +1,221 @@
+"""Operator types and their traits, as one table, by exact name.
+
+The names are Ascend IR's, ONNX's, TensorFlow's, Caffe's and those of PyTorch's modules. A type
+that is not listed has no traits, and is treated with the most caution.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import Flag, auto
+from functools import cache, reduce
+from operator import or_
+
+
+class Trait(Flag):
+    NONE = 0
+    INPUT = auto()  # it stands for a model input
+    SOURCE = auto()  # its result is not fixed by its inputs, which may be a mere shape or handle
+    RANDOM = auto()
+    DROPS = auto()  # random in training, and a copy in inference
+    MEASURES = auto()  # it reads only its input's shape
+    BY_REFERENCE = auto()  # it hands on a place, whose contents change by design
+    UPDATES = auto()  # it is an optimiser's step
+    ALTERS_IN_PLACE = auto()  # frameworks run it in place, and it changes every tensor
+
+    MOVES = auto()  # its result holds nothing but its inputs' values
+    RESHAPES = auto()  # all of them, in the same order
+    PICKS = auto()  # only some of them
+    CONVERTS = auto()  # in another dtype
+
+    MATRIX = auto()  # it runs on a matrix unit, which may round float32 to 10 bits
+    APPROXIMATED = auto()  # by a polynomial, a table or a reciprocal, so its error can be one-sided
+    NEAR_ONE = auto()  # its tails come from a sum near 1, so their error is absolute
+
+    # How error passes through it.
+    GENTLE = auto()  # its slope is about 1 at most, so absolute error does not grow
+    SUMS = auto()  # the errors of many elements add up
+    EXPONENTIAL = auto()  # absolute error becomes relative error
+    NORMALISES = auto()  # only its input's spread counts, not the mean
+
+    # The least change in its inputs can change its result entirely.
+    THRESHOLD = auto()  # it compares, or rounds to whole numbers
+    RANKS = auto()  # its last result is the indices of the best scores
+    SUPPRESSES = auto()  # it selects boxes
+    ROUTES = auto()  # it sends a gradient to the largest of some values
+    CHOOSES = THRESHOLD | RANKS | SUPPRESSES | ROUTES
+
+    CARRIES_MASK = auto()  # hugely negative values pass through it
+    IGNORES_MASK = auto()  # and end here, where their size no longer matters
+
+
+_T = Trait
+_ROWS: tuple[tuple[Trait, str], ...] = (
+    (_T.INPUT, "Data AippData RefData Aipp Placeholder Input"),
+    (_T.INPUT | _T.SOURCE, "GetNext DynamicGetNext DynamicGetNextV2 IteratorGetNext"),
+    (
+        _T.SOURCE,
+        """QueueDequeue QueueDequeueV2 QueueDequeueMany QueueDequeueManyV2 QueueDequeueUpTo
+        QueueDequeueUpToV2 OutfeedDequeueOp Recv _Recv HcomReceive""",
+    ),
+    (
+        _T.SOURCE | _T.RANDOM,
+        """Bernoulli DropOutGenMask DropOutGenMaskV3 DropOutGenMaskV4 DSAGenBitMask DSARandomNormal
+        DSARandomTruncatedNormal DSARandomUniform Multinomial MultinomialWithReplacement
+        ParameterizedTruncatedNormal RandomChoiceWithMask RandomCrop RandomGamma RandomNormal
+        RandomNormalLike RandomPoisson RandomPoissonV2 RandomShuffle RandomStandardNormal
+        RandomUniform RandomUniformInt RandomUniformLike Randperm RngReadAndSkip RngSkip
+        SampleDistortedBoundingBox SampleDistortedBoundingBoxV2 SampleDistortedBoundingBoxExt2
+        StatefulStandardNormal StatefulStandardNormalV2 StatefulTruncatedNormal StatefulUniform
+        StatefulUniformFullInt StatefulUniformInt TruncatedNormal""",
+    ),
+    (
+        _T.DROPS,
+        """AlphaDropout DropOutDoMask DropOutDoMaskV3 DropOutDoMaskV3D Dropout Dropout1d Dropout2d
+        Dropout3d DropoutV2 DropoutV3 DropPath DropoutBackward StatelessBernoulli
+        StatelessDropOutGenMask StatelessMultinomial StatelessRandomNormal StatelessRandomNormalV2
+        StatelessRandomUniform StatelessRandomUniformV2 StatelessTruncatedNormalV2""",
+    ),
+    (_T.MEASURES, "Shape ShapeN Size Rank"),
+    (
+        _T.BY_REFERENCE,
+        """Variable VariableV2 RefData RefEnter RefExit RefIdentity RefMerge RefNextIteration
+        RefSwitch Assign AssignAdd AssignSub AssignVariableOp AssignAddVariableOp
+        AssignSubVariableOp ScatterAdd ScatterDiv ScatterMax ScatterMin ScatterMul ScatterSub
+        ScatterUpdate ScatterNdAdd ScatterNdSub ScatterNdUpdate Merge StreamMerge Switch SwitchN
+        Enter NextIteration""",
+    ),
+    (
+        _T.BY_REFERENCE | _T.UPDATES,
+        " ".join(
+            f"{prefix}Apply{name}{form}"
+            for name in """AdaMax Adadelta Adagrad AdagradDA AdagradV2 Adam AdamV2 AdamW
+            AdamWithAmsgrad AddSign CenteredRMSProp Ftrl FtrlV2 GradientDescent KerasMomentum
+            Momentum PowerSign ProximalAdagrad ProximalGradientDescent RMSProp""".split()  # noqa: SIM905
+            for prefix in ("", "Sparse", "Resource")
+            for form in ("", "D")
+        ),
+    ),
+    (
+        _T.MOVES | _T.RESHAPES,
+        """ExpandDims Flatten FlattenV2 Identity MemcpyAsync Reshape Squeeze SqueezeV2 SqueezeV3
+        TransData TransDataRNN Unflatten Unsqueeze UnsqueezeV2 UnsqueezeV3""",
+    ),
+    (_T.MOVES | _T.RESHAPES | _T.CONVERTS, "Cast CastLike"),
+    (
+        _T.MOVES,
+        """BroadcastTo BroadcastToD Concat ConcatD ConcatV2 ConcatV2D DepthToSpace Expand ExpandD
+        Pack Permute PixelShuffle SpaceToDepth Tile TileD Transpose TransposeD""",
+    ),
+    (
+        _T.MOVES | _T.PICKS,
+        """Gather GatherElements GatherND GatherNd GatherV2 GatherV2D Embedding Slice SliceD Split
+        SplitD SplitV SplitVD StridedSlice StridedSliceD StridedSliceV2 StridedSliceV3 Unpack
+        Select SelectV2 Where""",
+    ),
+    (
+        _T.MATRIX,
+        """BatchMatMul BatchMatMulV2 BatchMatMulV3 Conv Conv1d Conv1D Conv2D Conv2d Conv3D Conv3d
+        Conv2DBackpropFilter Conv2DBackpropFilterD Conv2DBackpropInput Conv2DBackpropInputD
+        Conv2DTranspose Conv2DTransposeD Conv3DBackpropFilterD Conv3DBackpropInputD
+        Conv3DTransposeD ConvTranspose ConvTranspose1d ConvTranspose2d ConvTranspose3d Convolution
+        Deconvolution DepthwiseConv2D DepthwiseConv2dNative DepthwiseConv2DBackpropFilterD
+        DepthwiseConv2DBackpropInputD Einsum FullyConnection Gemm GEMM InnerProduct Linear MatMul
+        MatMulV2 MatMulV3 Conv1dBackward Conv2dBackward Conv3dBackward ConvTranspose2dBackward
+        LinearBackward Gradient""",
+    ),
+    (_T.MATRIX | _T.APPROXIMATED, "CommonGRU CommonLSTM DynamicGRUV2 DynamicRNN GRU LSTM RNN"),
+    (
+        _T.MATRIX | _T.APPROXIMATED | _T.EXPONENTIAL | _T.IGNORES_MASK,
+        """Attention FlashAttentionScore FusedInferAttentionScore IncreFlashAttention
+        MultiHeadAttention MultiheadAttention PromptFlashAttention""",
+    ),
+    (
+        _T.APPROXIMATED | _T.EXPONENTIAL | _T.IGNORES_MASK,
+        "Softmax SoftmaxV2 ScaledMaskedSoftmax MoeGatingTopKSoftmax",
+    ),
+    (_T.APPROXIMATED | _T.NEAR_ONE | _T.GENTLE | _T.IGNORES_MASK, "LogSoftmax LogSoftmaxV2"),
+    (_T.APPROXIMATED | _T.EXPONENTIAL, "Exp"),
+    (_T.APPROXIMATED, "Div Pow Power RealDiv Reciprocal Rsqrt Sqrt Tan"),
+    (_T.APPROXIMATED | _T.NEAR_ONE, "Log"),
+    (
+        _T.APPROXIMATED | _T.NEAR_ONE | _T.GENTLE,
+        """Cos Elu ELU Erf FastGelu FastGeluV2 GELU GELUActivation Gelu GeluV2 HardSigmoid
+        HardSwish Hardsigmoid Hardswish Mish NewGELUActivation Sigmoid SiLU SiLUActivation Silu Sin
+        Softplus SoftplusV2 Swish TanH Tanh""",
+    ),
+    (
+        _T.APPROXIMATED | _T.NORMALISES,
+        """GroupNorm GroupNormalization InstanceNorm InstanceNorm2d InstanceNormalization LayerNorm
+        LayerNormV3 LayerNormV4 LayerNormalization RMSNorm RMSNormalization RmsNorm""",
+    ),
+    (
+        _T.APPROXIMATED | _T.ALTERS_IN_PLACE,
+        """BatchNorm BatchNorm1d BatchNorm2d BatchNorm3d BatchNormalization BNInfer BNInference
+        BNInferenceD BNTrainingUpdate FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3""",
+    ),
+    (
+        _T.ALTERS_IN_PLACE,
+        """Add AddV2 Bias BiasAdd Eltwise Elu ELU LeakyRelu PRelu PReLU Scale Sigmoid SiLU Silu
+        Swish TanH Tanh""",
+    ),
+    (
+        _T.GENTLE,
+        """Abs Add AddN Adds AddV2 AdaptiveAvgPool2d AveragePool AvgPool AvgPool2d AvgPoolV2 BiasAdd
+        Clip ClipByValue Eltwise GlobalAveragePool LeakyRelu LeakyReLU MaskedFill Max Maximum
+        MaxPool MaxPool2d MaxPoolV3 Mean Min Minimum Neg Pooling ReduceMax ReduceMaxD ReduceMean
+        ReduceMeanD ReduceMin ReduceMinD ReLU ReLU6 Relu Relu6 Select SelectV2 Sub Where""",
+    ),
+    (_T.GENTLE | _T.SUMS, "BiasAddGrad ReduceSum ReduceSumD Sum"),
+    (_T.SUMS, "Gradient"),
+    (
+        _T.THRESHOLD,
+        """Ceil Equal Floor FloorDiv FloorMod Greater GreaterEqual GreaterOrEqual IsInf Less
+        LessEqual LessOrEqual Mod NonZero NotEqual Rint Round Sign Trunc
+        LeakyReluGrad LeakyReLUBackward Relu6Grad ReLU6Backward ReluGrad ReluGradV2 ReLUBackward""",
+    ),
+    (
+        _T.RANKS | _T.IGNORES_MASK,
+        "ArgMax ArgMaxD ArgMaxV2 ArgMaxWithK Sort TopK TopKD TopKV2 TopKV2D MoeGatingTopKSoftmax",
+    ),
+    (_T.RANKS, "ArgMin ArgMinD"),
+    (
+        _T.SUPPRESSES,
+        """BatchMultiClassNonMaxSuppression CombinedNonMaxSuppression DetectionOutput
+        FSRDetectionOutput GenerateBoundingBoxProposals NMSWithMask NonMaxSuppression
+        NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV4 NonMaxSuppressionV5
+        NonMaxSuppressionV6 NonMaxSuppressionV7 Proposal ProposalD SSDDetectionOutput
+        YoloV2DetectionOutput YoloV2DetectionOutputD YoloV3DetectionOutput YoloV3DetectionOutputD
+        YoloV3DetectionOutputV2 YoloV3DetectionOutputV2D YoloV5DetectionOutput""",
+    ),
+    (
+        _T.ROUTES,
+        """ArgMaxWithValue ArgMinWithValue MaxPool1dBackward MaxPool2dBackward MaxPool3dBackward
+        MaxPool3DGrad MaxPoolGrad MaxPoolGradWithArgmax MaxPoolGradWithArgmaxV1
+        MaxPoolGradWithArgmaxV2 MaxPoolV3Grad MaxPoolWithArgmax MaxPoolWithArgmaxV1
+        MaxPoolWithArgmaxV2""",
+    ),
+    (
+        _T.CARRIES_MASK,
+        """Add AddN Adds AddV2 ConstantOfShape Div Fill FillD Fills MaskedFill Max Maximum Mul Muls
+        RealDiv Select SelectV2 Sub Trilu Triu Where""",
+    ),
+)
+
+
+@cache
+def _table() -> dict[str, Trait]:
+    table: dict[str, Trait] = {}
+    for trait, names in _ROWS:
+        for name in names.split():
+            table[name] = table.get(name, Trait.NONE) | trait
+    return table
+
+
+def traits(type_name: str) -> Trait:
+    return _table().get(type_name, Trait.NONE)
+
+
+def traits_of_any(type_names: Iterable[str]) -> Trait:
+    """What a fusion of these types can do."""
+    return reduce(or_, map(traits, type_names), Trait.NONE)

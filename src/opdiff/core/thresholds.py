@@ -1,0 +1,53 @@
+"""Every number that decides a verdict, with its reason.
+
+`python -m benchmarks.thresholds` doubles and halves each, and shows that a test then fails.
+"""
+
+import math
+
+# An operator is wrong if its own error is more than this many floors. On a GPU, healthy modules
+# stayed under 1.5 and the weakest planted fault stood at 4.3. The one real Ascend output that we
+# have is 1.7 times as far off as ideal rounding.
+FLOORS = 3.5
+# Error of one sign is a fault from this many floors. Rounding to the nearest value has no sign.
+ONE_SIDED_FLOORS = 1.0
+# The error of a few elements can be this many times the usual by chance: see `by_chance`.
+CHANCE = 3.0
+# Fewer elements than this show no pattern.
+TELLING = 16
+
+# The rounding step of float32 arithmetic. It is 256 times that of the dtype, because a sum of a
+# million terms in another order, or a fast exp, differs by that much.
+FLOAT32_STEP = 2.0**-16
+# The step of int8 codes, relative to a tensor's usual values.
+INT8_STEP = 2.0**-6
+
+# The relative error that a whole healthy network may accumulate. docs/benchmarks.md has the
+# worst that was measured.
+FLOAT32_TOLERANCE = 2e-3
+FLOAT16_TOLERANCE = 0.03
+BFLOAT16_TOLERANCE = 0.15
+INT8_TOLERANCE = 0.4
+# In tolerances. A part of a result may be this much worse than the whole, as error is uneven. A
+# gain or an offset must be this much smaller, as rounding seldom adds up to one.
+PART = 4.0
+# In tolerances: one element's error, over its own size plus the tensor's. It grows where a
+# network has a few very large activations.
+PEAK = 30.0
+# An element whose error is this many times the typical one is no part of the noise.
+TOWERS = 200.0
+
+# Without replay: how much a sound operator can multiply its inputs' error. Convolutions reach 7,
+# where large weights cancel.
+GROWTH = 12.0
+# The same, where the type bounds it, or the result has just left the tolerance.
+GRADUAL_GROWTH = 3.0
+# Past this relative error, a tensor no longer says how wrong its readers should be.
+GROSS = 0.25
+# A sum is zero by construction if it is this share of what unrelated terms would add up to.
+CANCELLED = 0.01
+
+
+def by_chance(count: float) -> float:
+    """How much a limit widens for a figure that rests on `count` elements."""
+    return 1 + CHANCE / math.sqrt(max(count, 1))

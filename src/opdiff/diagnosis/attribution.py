@@ -1,0 +1,243 @@
+"""One pass along the dataflow, which rules once on each output: sound, wrong or unchecked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from opdiff.core import thresholds
+from opdiff.core.graph import Port
+from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait, traits
+from opdiff.core.result import Basis, Check
+from opdiff.diagnosis import growth, references, ties
+from opdiff.diagnosis.flow import Flow, Reading
+from opdiff.diagnosis.replaying import is_exact_copy
+from opdiff.diagnosis.steps import Step
+from opdiff.replay.own_error import OwnError
+
+CHOICES = ("tie", "random")  # after these, the reference no longer says what is right
+_DRAWS = Trait.RANDOM | Trait.DROPS
+
+
+class Excuse(NamedTuple):
+    """Why an output differs, through no fault of its operator."""
+
+    cause: str
+    evidence: str
+
+
+class Ruling(NamedTuple):
+    step: Step
+    check: Check
+    basis: Basis | None = None
+    own: OwnError | None = None
+    excuse: Excuse | None = None
+    smallest_fault: float | None = None  # the relative error that would have made it wrong
+
+    @property
+    def span_is_replayed(self) -> bool:
+        return self.basis == "span"
+
+
+class Attribution:
+    def __init__(self, flow: Flow, replayed: Mapping[Port, OwnError]) -> None:
+        self.flow, self._replayed = flow, replayed
+        self.rulings: dict[Port | None, Ruling] = {}
+        self.after_fault: set[str] = set()  # operators that a culprit reaches, and culprits
+        self.after_choice: set[str] = set()
+        self._misled: set[Port | None] = set()  # outputs whose reference is another tensor's
+        self._shown_later: dict[str, float] = {}  # the error after an operator with no reference
+
+    def rule_on(self, steps: Sequence[Step], known_culprits: Sequence[str]) -> None:
+        self.flow.spread(known_culprits, self.after_fault)
+        for step in steps:
+            for name in step.span:
+                self._shown_later[name] = max(self._shown_later.get(name, 0), step.levels.error)
+        for step in steps:
+            if self._misled:
+                step = step.with_inputs([x for x in step.inputs if x.row.port not in self._misled])
+            ruling = self.rulings[step.port] = self._ruling(step)
+            if ruling.check == "wrong":
+                self.flow.spread([step.op.name], self.after_fault)
+            elif ruling.excuse and ruling.excuse.cause in CHOICES:
+                self.flow.spread([step.op.name], self.after_choice)
+            elif ruling.excuse and ruling.excuse.cause == "wrong_reference":
+                self._misled.add(step.port)
+
+    def _ruling(self, step: Step) -> Ruling:
+        reading, own = step.reading, self._replayed.get(step.port)
+        if own and not (_is_telling(step, own) if reading else self._is_borne_out(step, own)):
+            own = None
+        if own and own.weight.is_wrong:
+            return Ruling(step, "wrong", own.replay.basis, own)
+        if reading and (excuse := self._other_values(step, reading, own)):
+            is_vouched = own or (excuse.cause == "random" and _is_random_itself(step))
+            check: Check = "sound" if is_vouched else "unchecked"
+            return Ruling(step, check, own.replay.basis if own else None, own, excuse)
+        if own:
+            return self._replayed_ruling(step, own)
+        if reading is None:
+            return Ruling(step, "unchecked")
+        if is_exact_copy(step):
+            return Ruling(step, "sound", "operator", None, self._noise(step), 0.0)
+        return self._weak_ruling(step, reading)
+
+    def _is_borne_out(self, step: Step, own: OwnError) -> bool:
+        """With no reference to confirm what a compiled operator means, later error must."""
+        is_plain = own.replay.basis != "operator" or own.replay.traits & Trait.MOVES
+        if is_plain or own.broken_rule or not own.weight.is_wrong:
+            return True
+        return thresholds.GROWTH * self._shown_later.get(step.op.name, 0) > min(own.error, 1)
+
+    def _other_values(self, step: Step, reading: Reading, own: OwnError | None) -> Excuse | None:
+        """Where the reference was never meant to hold the device's values."""
+        if not reading.divergence:
+            return None
+        draws = step.traits & _DRAWS and not own
+        if draws and growth.looks_random(reading, _is_random_itself(step)):
+            ops = map(self.flow.graph.ops.__getitem__, step.span)
+            name = next((x.name for x in ops if traits(x.type) & _DRAWS), step.op.name)
+            return Excuse("random", Message("excuse.random", op=name))
+        if self._inherits(step):
+            return None
+        evidence = references.mix_up(self.flow, step.op, reading, bool(own and own.misfits))
+        return Excuse("wrong_reference", evidence) if evidence else None
+
+    def _replayed_ruling(self, step: Step, own: OwnError) -> Ruling:
+        basis, smallest = own.replay.basis, thresholds.FLOORS * own.floor
+        if own.misfits and len(step.inputs) >= len(self.flow.upstream(step.op).readings):
+            return Ruling(step, "wrong", basis, own)
+        if _has_chosen(step, own) and not self._inherits(step):
+            return Ruling(step, "sound", basis, own, Excuse("tie", Message("excuse.tie")), smallest)
+        if _sums_to_zero(step):
+            excuse = Excuse("zero_sum", Message("excuse.zero_sum"))
+            return Ruling(step, "sound", basis, own, excuse, smallest)
+        return Ruling(step, "sound", basis, own, self._noise(step), smallest)
+
+    def _weak_ruling(self, step: Step, reading: Reading) -> Ruling:
+        tolerance = reading.tolerance
+        if not step.inputs:
+            return self._first_ruling(step, reading)
+        is_after_fault, inherits = step.op.name in self.after_fault, self._inherits(step)
+        if inherits and not is_after_fault:  # it follows a choice
+            is_wrong = growth.is_unlike_choice(reading)
+            return Ruling(step, "wrong", "growth") if is_wrong else Ruling(step, "unchecked")
+        if inherits and not _is_even(step):
+            return Ruling(step, "unchecked")
+        has_chosen = not inherits and _may_have_chosen(step, reading)
+        if has_chosen and (ruling := self._choice_ruling(step, reading)):
+            return ruling
+        # A fault's error is not noise: it can hide within the tolerance, then show again.
+        is_new = bool(reading.divergence) and not is_after_fault
+        bound = growth.bound(step, reading, is_new and step.op.name not in self.after_choice)
+        is_unlike_noise = (
+            reading.divergence and not inherits and growth.is_unlike_noise(step, reading)
+        )
+        if is_unlike_noise or reading.levels.over(bound) > 1:
+            return Ruling(step, "wrong", "growth")
+        gradual = growth.bound(step, reading, True).error
+        smallest = min(bound.error, max(tolerance.error, gradual))
+        return Ruling(step, "sound", "growth", None, self._noise(step), smallest)
+
+    def _first_ruling(self, step: Step, reading: Reading) -> Ruling:
+        """With no input to set it beside, there is only the tolerance. An input is only rounded."""
+        if not step.traits & Trait.INPUT:
+            check: Check = "wrong" if reading.divergence else "sound"
+            return Ruling(step, check, "tolerance", smallest_fault=reading.tolerance.error)
+        allowed = self.flow.input_allowance
+        is_wrong = reading.divergence or reading.levels.over(allowed) > 1
+        return Ruling(
+            step, "wrong" if is_wrong else "sound", "tolerance", None, None, allowed.error
+        )
+
+    def _choice_ruling(self, step: Step, reading: Reading) -> Ruling | None:
+        tie = Excuse("tie", Message("excuse.likely_tie"))
+        if step.traits & Trait.SUPPRESSES:
+            is_valid = ties.is_valid_selection(self.flow, step, reading)
+            return Ruling(step, "sound", "growth", None, tie) if is_valid else None
+        if not growth.is_within_choice(step, reading):
+            return None
+        # One wrong index cannot be told from a tie without the scores.
+        if step.traits & Trait.RANKS:
+            return Ruling(step, "unchecked", None, None, tie)
+        return Ruling(step, "sound", "growth", None, tie)
+
+    def _inherits(self, step: Step) -> bool:
+        """Amplified noise is no cover: what follows it must still account for itself."""
+        return any(x.divergence and not self._is_noise(x) for x in step.inputs)
+
+    def _is_noise(self, reading: Reading) -> bool:
+        ruling = self.rulings.get(reading.row.port)
+        return bool(ruling and ruling.excuse and ruling.excuse.cause in ("amplified", "zero_sum"))
+
+    def _noise(self, step: Step) -> Excuse | None:
+        """A sound operator's result that rounding alone has carried past the tolerance."""
+        if not step.diverges or step.op.name in self.after_fault or self._inherits(step):
+            return None
+        before, after = step.inherited.error, min(step.levels.error, 1e3)
+        return Excuse("amplified", Message("excuse.amplified", before=before, after=after))
+
+
+def _is_random_itself(step: Step) -> bool:
+    return bool(traits(step.op.type) & _DRAWS)
+
+
+def _is_telling(step: Step, own: OwnError) -> bool:
+    reading = step.reading
+    assert reading
+    if not own.weight.is_wrong:
+        is_explained = step.has_diverging_input or (
+            own.weight.has_tie and growth.is_within_choice(step, reading)
+        )
+        return own.is_confirmed or not step.diverges or is_explained
+    # A result that is far nearer the reference than the replay is did not come from those dumps.
+    stats = reading.stats
+    if step.op.type == "Gradient" and step.has_diverging_input:
+        return False  # a module that is wrong going forward has another gradient too
+    if not step.diverges and any(each.stats.nonfinite_mismatches for each in step.inputs):
+        return False
+    is_nearer = own.weight.error > thresholds.PART**2 * stats.rms_error**2 * stats.count
+    return not is_nearer or bool(
+        stats.nonfinite_mismatches or (own.broken_rule and stats.differing)
+    )
+
+
+def _is_even(step: Step) -> bool:
+    """Error in a few elements, or in an index, can grow without limit. Only even error cannot."""
+    is_moderate = step.inherited.peak <= 1 and step.inherited.error <= thresholds.GROSS
+    are_values = all(each.is_float for each in step.inputs if each.divergence)
+    return is_moderate and are_values and not step.traits & Trait.CHOOSES
+
+
+def _may_have_chosen(step: Step, reading: Reading) -> bool:
+    truncates = step.traits & Trait.CONVERTS and not reading.is_float
+    if not (step.traits & Trait.CHOOSES or truncates) or not reading.stats.differing:
+        return False
+    # A few rerouted gradients can pass a coarse tolerance here, and fail it further on.
+    return step.diverges or reading.levels.peak > thresholds.GRADUAL_GROWTH * step.inherited.peak
+
+
+def _has_chosen(step: Step, own: OwnError) -> bool:
+    reading = step.reading
+    if reading is None:  # another number of boxes is another shape
+        return own.weight.has_tie
+    if not _may_have_chosen(step._replace(traits=step.traits | own.replay.traits), reading):
+        return False
+    # In a fusion, other nodes may have amplified noise. A choice changes few values, and wholly.
+    is_sparse = reading.stats.peak_error > thresholds.PEAK * reading.stats.typical_error
+    is_alone = traits(step.op.type) & Trait.CHOOSES and len(step.op.original_names) <= 1
+    return bool(own.weight.has_tie or is_alone or is_sparse or not reading.is_float)
+
+
+def _sums_to_zero(step: Step) -> bool:
+    """Whether it is a bias's gradient that is zero by construction, as before BatchNorm."""
+    result = step.reading
+    if not (result and step.diverges and step.traits & Trait.SUMS and len(result.shape) == 1):
+        return False
+    count = result.stats.count
+    terms = (x.stats for x in step.inputs if count in x.shape and count < x.stats.count)
+    # Which input is the gradient is not known, so take the size that allows the least.
+    usual = min((x.reference.rms * math.sqrt(x.count / count) for x in terms), default=0.0)
+    return result.stats.reference.rms < thresholds.CANCELLED * usual

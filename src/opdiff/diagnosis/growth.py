@@ -1,0 +1,107 @@
+"""Weak evidence: an operator that cannot be replayed, judged by how much its error grew."""
+
+from __future__ import annotations
+
+import math
+
+from opdiff.core import thresholds
+from opdiff.core.optypes import Trait, traits
+from opdiff.diagnosis.flow import Reading
+from opdiff.diagnosis.judge import is_rescaled, is_stuck, lost_values
+from opdiff.diagnosis.levels import Levels
+from opdiff.diagnosis.steps import Step
+
+
+def bound(step: Step, result: Reading, is_strict: bool) -> Levels:
+    """The most error that a sound operator of this type gives, from these inputs.
+
+    `is_strict` is for a result that has just left the tolerance, which is evidence too.
+    """
+    op, passed = step.op, step.inherited.times(_amplification(step, result))
+    is_simple = not step.span and len(op.original_names) <= 1
+    is_bounded = step.traits & Trait.MOVES or (is_simple and traits(op.type) & Trait.GENTLE)
+    growth = thresholds.GRADUAL_GROWTH if is_strict or is_bounded else thresholds.GROWTH
+    growth *= thresholds.by_chance(result.stats.count) * math.sqrt(1 + len(step.span))
+    least = thresholds.GROWTH * result.tolerance.step
+    if step.traits & Trait.MATRIX:
+        least = max(least, thresholds.FLOORS * result.matrix_step)
+    error = max(growth * passed.error, least)
+    return Levels(
+        error=error,
+        bias=max(growth * passed.error / thresholds.PART + 2 * passed.bias, least),
+        peak=max(2 * growth * max(passed.error, passed.peak), thresholds.GROWTH * least),
+        # A product spreads one element over a slice. A faint slice shows only the usual noise.
+        slice=growth * max(passed.slice, passed.peak, error) if is_strict else math.inf,
+    )
+
+
+def is_unlike_noise(step: Step, result: Reading) -> bool:
+    """Whether it has what no growth of noise makes: NaN, stuck values, or zeros for values."""
+    stats, tolerance = result.stats, result.tolerance
+    if stats.nonfinite_mismatches or is_stuck(stats, tolerance):
+        return True
+    if step.traits & Trait.CHOOSES or not lost_values(stats, tolerance):
+        return False
+    # After ReLU, zeros stand for the values that the noise carried below zero.
+    noise = bound(step, result, is_strict=True).peak * stats.reference.rms
+    return stats.lost_max > noise or stats.lost_rms > stats.rms_error * (1 - 1 / thresholds.GROWTH)
+
+
+def is_unlike_choice(result: Reading) -> bool:
+    """Another choice, or other random numbers, make no NaN and no even gain."""
+    stats = result.stats
+    is_even = stats.typical_error * thresholds.TELLING > stats.peak_error
+    # Values that have nothing in common with the reference fit a gain near 0.
+    is_gain = is_rescaled(stats, result.tolerance) and abs(stats.cosine or 0) > 1 - thresholds.GROSS
+    return bool(stats.nonfinite_mismatches) or (
+        is_gain and is_even and stats.count >= thresholds.TELLING
+    )
+
+
+def is_within_choice(step: Step, result: Reading) -> bool:
+    """Noise flips a share of the choices that is about its own size, and makes no new values."""
+    stats, limit = result.stats, thresholds.GROWTH * step.inherited.error
+    if is_unlike_choice(result):
+        return False
+    if not result.is_float:
+        return stats.differing <= max(limit * stats.count, 1)
+    ours, theirs = (max(side.max, -side.min) for side in (stats.actual, stats.reference))
+    return ours <= 2 * theirs and result.levels.error**2 <= max(limit, 1 / stats.count)
+
+
+def looks_random(result: Reading, is_source: bool) -> bool:
+    """Other random numbers change much, and leave the mean and the spread as they were."""
+    stats, ours, theirs = result.stats, result.stats.actual, result.stats.reference
+    if is_unlike_choice(result):
+        return False
+    if not is_source:
+        return True
+    slack = 2 * (thresholds.by_chance(stats.count) - 1) + thresholds.GROSS / 2
+    shift = max(abs(ours.mean - theirs.mean), abs(ours.std - theirs.std) / 2)
+    # Dropout scales up what it keeps, so zeros are never all of its difference.
+    only_loses = math.isclose(stats.lost_rms, stats.rms_error, rel_tol=result.tolerance.error / 2)
+    if only_loses and stats.count >= thresholds.TELLING:
+        return False
+    return shift <= slack * theirs.rms and stats.rms_error > thresholds.GROSS / 2 * theirs.std
+
+
+def _amplification(step: Step, result: Reading) -> float:
+    """What this type must do to a relative error, for these values."""
+    kind, inherited = step.traits, step.inherited
+    size = (result.stats.unmasked or result.stats).reference.rms
+    if not (inherited.error and size):
+        return 1.0
+    absolute = sum(each.stats.rms_error for each in step.inputs if each.is_float)
+    errors = [inherited.error]
+    if kind & Trait.SUMS:
+        terms = max(each.stats.count for each in step.inputs) / result.stats.count
+        absolute *= math.sqrt(max(terms, 1))
+    if kind & Trait.GENTLE and not kind & Trait.MATRIX:
+        errors.append(absolute / size)
+    if kind & Trait.EXPONENTIAL:
+        errors.append(absolute)
+    if kind & Trait.NORMALISES:
+        errors += [x.stats.rms_error / (x.stats.reference.std or math.inf) for x in step.inputs[:1]]
+    if kind & Trait.PICKS:  # it can keep just the worst part of its input
+        errors.append(inherited.peak)
+    return max(errors) / inherited.error

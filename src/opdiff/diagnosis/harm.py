@@ -1,0 +1,177 @@
+"""The second question: are the results right? An explanation is no acquittal."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from opdiff.core import thresholds
+from opdiff.core.dtypes import Array
+from opdiff.core.errors import OpdiffError
+from opdiff.core.graph import Port
+from opdiff.core.optypes import Trait
+from opdiff.core.result import REPLAYED
+from opdiff.core.view import View
+from opdiff.diagnosis.attribution import CHOICES, Attribution, Ruling
+from opdiff.diagnosis.flow import Reading
+from opdiff.diagnosis.levels import NO_ERROR
+from opdiff.diagnosis.results import judge_result
+from opdiff.metrics.measure import measure
+from opdiff.replay.protocol import Declined
+
+if TYPE_CHECKING:
+    from opdiff.replay.model import Model
+
+
+class Harm(NamedTuple):
+    """A result that is spoiled, although no operator before it is wrong."""
+
+    result: Reading
+    reason: str
+    steepest: Ruling  # where its error grew the most
+    rounder: Ruling  # the operator whose precision made that error
+
+
+class Outlook(NamedTuple):
+    harms: list[Harm]
+    spoiled: dict[int, str]  # by row, with the reason
+    blind_spot: Ruling | None  # a choice, after which a result differs that nothing vouches for
+
+
+class Results:
+    def __init__(self, attribution: Attribution, model: Model | None) -> None:
+        self.attribution, self.flow, self.model = attribution, attribution.flow, model
+        self.rulings = attribution.rulings
+
+    def outlook(self) -> Outlook:
+        harms: dict[str, Harm] = {}
+        spoiled, blind_spot, harmed = {}, None, set[str]()
+        for result in self._results():
+            ruling, op = self.rulings.get(result.row.port), result.op
+            excuse = ruling and ruling.excuse
+            if excuse and excuse.cause in ("wrong_reference", "zero_sum"):
+                continue
+            if op in self.attribution.after_fault or not (reason := _judged(result)):
+                continue
+            if op in self.attribution.after_choice:
+                if op in self._unvouched:
+                    blind_spot = blind_spot or self._choice_before(op)
+                    continue
+                if not (reason := self._after_choices(result, reason)):
+                    continue
+            spoiled[result.number] = reason
+            if op not in harmed and (steepest := self._steepest(result)):
+                rounder = self._rounder(steepest)
+                harms[rounder.step.op.name] = Harm(result, reason, steepest, rounder)
+                self.flow.spread([rounder.step.op.name], harmed)
+        return Outlook(list(harms.values()), spoiled, blind_spot)
+
+    def _results(self) -> list[Reading]:
+        """Where the dump ends. A class that a tie decided is only as good as its scores."""
+        ends = {each.number: each for each in self.flow.last_readings}
+        ranked = (x.step for x in self._choices if x.step.traits & Trait.RANKS)
+        scores = (x for step in ranked for x in step.inputs[:1] if x.is_float and not step.span)
+        return list((ends | {each.number: each for each in scores}).values())
+
+    @cached_property
+    def _choices(self) -> list[Ruling]:
+        return [x for x in self.rulings.values() if x.excuse and x.excuse.cause in CHOICES]
+
+    @cached_property
+    def _unvouched(self) -> set[str]:
+        """What follows an operator that neither the reference nor a replay could check."""
+        after = self.attribution.after_choice
+        rulings = (x for x in self.rulings.values() if x.step.op.name in after and x.step.diverges)
+        return self.flow.descendants(x.step.op.name for x in rulings if not _is_vouched_for(x))
+
+    def _choice_before(self, op: str) -> Ruling:
+        before = self.flow.ancestors([op])
+        return next(x for x in self._choices if x.step.op.name in before)
+
+    def _after_choices(self, result: Reading, reason: str) -> str | None:
+        """What is still wrong with a result, once the reference has made the device's choices."""
+        row = result.row
+        expected = self._with_device_choices.get(row.origin)
+        if row.actual and expected is not None and expected.size == result.stats.count:
+            reference = View.of(expected.reshape(result.shape))
+            stats = measure(row.actual, reference)
+            return judge_result(row.actual, reference, stats, result.tolerance)
+        steepest = self._steepest(result)
+        if not steepest or not steepest.step.diverges or self._follows_choice(steepest):
+            return None
+        return reason if _growth(steepest) > thresholds.GROWTH else None
+
+    @cached_property
+    def _with_device_choices(self) -> dict[Port | None, Array]:
+        if self.model:
+            rows = [self.flow.rows[self.flow.witness[x.step.port]] for x in self._choices]
+            made = {x.origin: x.actual.read() for x in rows if x.origin and x.actual}
+            with suppress(Declined, OpdiffError, KeyError):
+                return {k: np.asarray(v) for k, v in self.model.outputs_given(made).items()}
+        return {}
+
+    def _steepest(self, result: Reading) -> Ruling | None:
+        """Back along the largest error, the operator at which it grew the most."""
+        path: dict[Port, Ruling] = {}
+        ruling = self.rulings.get(result.row.port)
+        while ruling and ruling.step.port not in path:
+            path[ruling.step.port] = ruling
+            source = max(ruling.step.inputs, key=lambda each: each.levels, default=None)
+            ruling = self.rulings.get(source.row.port) if source else None
+        computing = [x for x in path.values() if x.step.inputs and not self._follows_choice(x)]
+        if result.divergence:
+            candidates = [x for x in computing if x.step.diverges] or computing
+        else:  # only a user's reading shows it, so the last computation spoiled it
+            candidates = [x for x in computing if x.step.diverges] or [
+                x for x in computing if x.step.op.originals != ()
+            ][:1]
+        return max(candidates, key=_growth, default=self.rulings.get(result.row.port))
+
+    def _follows_choice(self, ruling: Ruling) -> bool:
+        """Its error says how much a choice changed, and nothing of precision."""
+        if ruling.excuse:
+            return ruling.excuse.cause in CHOICES
+        return (
+            ruling.step.op.name in self.attribution.after_choice and ruling.step.has_diverging_input
+        )
+
+    def _rounder(self, ruling: Ruling) -> Ruling:
+        """An operator that computes in a wide type only uncovers the rounding before it."""
+        while True:
+            step = ruling.step
+            is_wide = (
+                step.reading and self.flow.stored_precision(step.port) != step.reading.row.precision
+            )
+            source = max(step.inputs, key=lambda each: each.stats.rms_error, default=None)
+            earlier = source and self.rulings.get(source.row.port)
+            is_inserted = step.op.originals == ()
+            if not ((is_wide or is_inserted) and earlier and earlier.step.inputs):
+                return ruling
+            if self.flow.position[earlier.step.op.name] >= self.flow.position[step.op.name]:
+                return ruling  # a loop
+            ruling = earlier
+
+
+def _is_vouched_for(ruling: Ruling) -> bool:
+    is_valid_choice = ruling.check == "sound" and ruling.excuse and ruling.excuse.cause in CHOICES
+    return bool(is_valid_choice or ruling.basis in REPLAYED)
+
+
+def _judged(result: Reading) -> str | None:
+    assert result.row.actual and result.row.reference
+    return result.divergence or judge_result(
+        result.row.actual, result.row.reference, result.stats, result.tolerance
+    )
+
+
+def _growth(ruling: Ruling) -> float:
+    step = ruling.step
+    if step.reading is None:
+        return 0.0
+    least = step.reading.tolerance.step
+    error, _, peak, part = step.inherited if step.inputs else NO_ERROR
+    before = max(error, least), max(part, peak, least)
+    return max(step.levels.error / before[0], step.levels.slice / before[1])

@@ -1,0 +1,108 @@
+"""The diagnosis, in order: the precision, each operator, the results, then causes and remedies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from opdiff.core.graph import Port
+from opdiff.core.optypes import Trait
+from opdiff.core.result import Finding
+from opdiff.core.run import Run
+from opdiff.diagnosis import findings
+from opdiff.diagnosis.attribution import Attribution, Ruling
+from opdiff.diagnosis.effects import ranked
+from opdiff.diagnosis.findings import Culprit
+from opdiff.diagnosis.flow import Flow
+from opdiff.diagnosis.harm import Results
+from opdiff.diagnosis.hidden import Hidden, hidden_precision
+from opdiff.diagnosis.levels import NO_ERROR, Levels
+from opdiff.diagnosis.overwritten import overwritten_inputs
+from opdiff.diagnosis.remedies import with_remedies
+from opdiff.diagnosis.replaying import Replayer
+from opdiff.diagnosis.steps import Step, walk
+from opdiff.diagnosis.tolerances import Settings
+from opdiff.engine.workers import Workers
+from opdiff.metrics.jobs import Outcome
+from opdiff.pairing.plan import Plan
+
+if TYPE_CHECKING:
+    from opdiff.replay.model import Model
+
+
+class Inquiry(NamedTuple):
+    flow: Flow
+    hidden: Hidden | None
+    rulings: Mapping[Port | None, Ruling]
+    culprits: Sequence[Finding]  # best first
+    excused: Sequence[Finding]
+    accused: Mapping[int, str]  # the rows that show a culprit or a spoiled result, with the reason
+    after_culprit: set[str]  # operators
+    after_choice: set[str]
+    blind_spot: Ruling | None
+
+
+def inquire(
+    plan: Plan,
+    outcomes: Sequence[Outcome],
+    reference: Run,
+    settings: Settings,
+    model: Model | None,
+    workers: Workers,
+) -> Inquiry:
+    flow = Flow(plan, outcomes, settings)
+    steps = walk(flow)
+    hidden = None if settings.precision else hidden_precision(steps, Replayer(flow, model, workers))
+    if hidden:
+        flow = Flow(plan, outcomes, settings._replace(precision=hidden.precision))
+        steps = walk(flow)
+
+    culprits = _overwritten(flow)
+    attribution = Attribution(flow, Replayer(flow, model, workers).own_errors(steps))
+    attribution.rule_on(steps, [each.finding.op for each in culprits])
+    rulings, readers = attribution.rulings, {each.finding.op for each in culprits}
+    # An overwritten input explains its reader's error, unless replay shows more.
+    standing = [x for x in rulings.values() if x.own or x.step.op.name not in readers]
+    culprits += findings.faults(flow, [*standing, *_foreign_input(attribution)], reference)
+
+    outlook = Results(attribution, model).outlook()
+    culprits += findings.harmful(flow, outlook.harms, reference)
+    after_culprit = flow.descendants(each.finding.op for each in culprits)
+    return Inquiry(
+        flow=flow,
+        hidden=hidden,
+        rulings=rulings,
+        culprits=with_remedies(ranked(culprits, flow, model), flow.graph),
+        excused=with_remedies(findings.excused(flow, rulings.values(), after_culprit), flow.graph),
+        accused={each.row: each.finding.evidence for each in culprits} | outlook.spoiled,
+        after_culprit=after_culprit,
+        after_choice=attribution.after_choice,
+        blind_spot=outlook.blind_spot,
+    )
+
+
+def _overwritten(flow: Flow) -> list[Culprit]:
+    found = []
+    for number, evidence, change in overwritten_inputs(flow):
+        op, error = flow.rows[number].op, Levels.of(change).error
+        finding = findings.finding(flow, number, op, "overwritten", evidence, error)
+        found.append(Culprit(finding, number))
+    return found
+
+
+def _foreign_input(attribution: Attribution) -> list[Ruling]:
+    """The first diverging input that no dumped operator is known to have made."""
+    flow = attribution.flow
+    orphans = [x for x in flow.readings.values() if x.divergence and x.row.port is None]
+    if not orphans:
+        return []
+    reached = flow.descendants(x.step.op.name for x in attribution.rulings.values() if x.excuse)
+    orphans = [x for x in orphans if x.op not in reached and x.op not in attribution.after_fault]
+    found = []
+    for reading in sorted(orphans, key=lambda x: flow.position[x.op])[:1]:
+        op, port = flow.graph.ops[reading.op], flow.port_for_input(reading)
+        found.append(
+            Ruling(Step(op, port, reading, [], NO_ERROR, (), Trait.INPUT), "wrong", "tolerance")
+        )
+        flow.spread([op.name], attribution.after_fault)
+    return found

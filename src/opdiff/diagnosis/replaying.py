@@ -1,0 +1,177 @@
+"""Putting each operator's question to the replay back ends, as cheaply as it allows."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from opdiff.core import thresholds
+from opdiff.core.dtypes import FLOAT16
+from opdiff.core.graph import Op, Port
+from opdiff.core.optypes import Trait
+from opdiff.diagnosis.flow import Flow, Reading
+from opdiff.diagnosis.steps import Step
+from opdiff.engine.workers import Workers
+from opdiff.pairing.plan import Row
+from opdiff.replay.compiled.backend import TYPES, Compiled
+from opdiff.replay.floor import Arithmetic
+from opdiff.replay.own_error import OwnError, Question, examine
+from opdiff.replay.protocol import Backend, Dumped, Site
+
+if TYPE_CHECKING:
+    from opdiff.replay.model import Model
+
+# After a culprit, the reference no longer shows where to look. This many elements are replayed
+# whole in NumPy; a larger run keeps to its samples, and the result says so.
+_AFTER_A_CULPRIT = 1 << 25
+_CODES = 255  # steps across an int8 tensor's range
+
+
+class Replayer:
+    def __init__(self, flow: Flow, model: Model | None, workers: Workers = Workers()) -> None:  # noqa: B008
+        self.flow, self.model, self.workers = flow, model, workers
+
+    def own_errors(self, steps: Sequence[Step]) -> dict[Port, OwnError]:
+        """Every operator on a sample. Then the whole, wherever that could change the answer."""
+        steps = list(filter(self._can_replay, steps))
+        # A sample in NumPy is mostly Python, so threads would only fight over the GIL.
+        found = self._examined(steps, False, self.workers if self.model else Workers())
+        doubtful = self._doubtful([step for step in steps if step.port in found], found)
+        return found | self._examined(doubtful, True, self.workers)
+
+    def sample(self, step: Step) -> OwnError | None:
+        return self._examine(step, False) if self._can_replay(step) else None
+
+    def site(self, step: Step) -> Site:
+        flow, op = self.flow, step.op
+        result = self._dumped(flow.rows[flow.witness[step.port]])
+        assert result
+        inputs = [self._input(op, slot) for slot in flow.input_slots(op)]
+        if not self.model:
+            return Site(op, step.port.slot, result, inputs, {})
+        known = () if flow.has_unknown_inputs(op) else step.inputs
+        near = filter(None, (*(self._dumped(each.row) for each in known), *inputs))
+        sources = ChainMap({x.origin: x for x in near if x.origin}, self._by_origin)
+        return Site(op, step.port.slot, result, inputs, sources, bool(step.span))
+
+    def _can_replay(self, step: Step) -> bool:
+        if not (self.model or step.op.type in TYPES) or step.traits & Trait.INPUT:
+            return False
+        if self.flow.rows[self.flow.witness[step.port]].skip == "damaged":
+            return False
+        return step.op.name not in self.flow.plan.constants and not is_exact_copy(step)
+
+    def _examined(self, steps: list[Step], whole: bool, workers: Workers) -> dict[Port, OwnError]:
+        found = workers.run(partial(self._examine, step, whole) for step in steps)
+        return {step.port: own for step, own in zip(steps, found, strict=True) if own}
+
+    def _examine(self, step: Step, is_whole: bool) -> OwnError | None:
+        site, known = self.site(step), self._arithmetic(step)
+        has_grown = step.levels.error > 2 * step.inherited.error + thresholds.FLOORS * known.step
+        has_grown |= step.diverges and not step.has_diverging_input
+        centre = focus(site.result.actual.shape, step.reading)
+        backends: list[Backend] = [Compiled()]
+        if self.model and step.op.name not in self.flow.plan.quantised:
+            backends.insert(0, self.model)  # it would take codes for values
+        return examine(Question(site, known, centre, is_whole, has_grown), backends)
+
+    def _doubtful(self, steps: list[Step], found: dict[Port, OwnError]) -> list[Step]:
+        flow = self.flow
+        sampled = [step for step in steps if found[step.port].share < 1]
+        wrong = {port for port, own in found.items() if own.weight.is_wrong}
+        if not wrong and not any(each.divergence for each in flow.readings.values()):
+            return []
+        # A culprit's figure must be the whole tensor's, and a new divergence needs its reason.
+        needed = {
+            x.port
+            for x in sampled
+            if (not is_mostly_own(x) if x.port in wrong else x.diverges > x.has_diverging_input)
+        }
+        after = flow.descendants([x.op for x in wrong] or flow.diverging_ops())
+        blind = [x for x in sampled if x.op.name in after and x.port not in wrong]
+        size = sum(math.prod(x.reading.shape) for x in blind if x.reading)
+        if self.model or size <= _AFTER_A_CULPRIT:
+            needed.update(x.port for x in blind)
+        return [step for step in sampled if step.port in needed]
+
+    def _arithmetic(self, step: Step) -> Arithmetic:
+        flow, reading = self.flow, step.reading
+        view = flow.rows[flow.witness[step.port]].actual
+        assert view
+        tolerance, least = flow.own_tolerance(step.port), 0.0
+        kind = step.traits | (self.model.traits_of(step.op) if self.model else Trait.NONE)
+        is_tf32 = bool(kind & Trait.MATRIX) and tolerance.precision == "float32"
+        if reading and tolerance.precision == "int8":
+            least = (reading.stats.reference.max - reading.stats.reference.min) / _CODES / 2
+        is_wrong = step.has_diverging_input
+        if is_wrong:
+            least = max(least, view.tensor.dtype.smallest)
+        return Arithmetic(
+            step=max(tolerance.step, FLOAT16.roundoff * is_tf32),
+            size=reading and reading.stats.reference.rms,
+            largest=view.tensor.dtype.largest,
+            least=least,
+            is_biased=is_tf32,
+            holds_mask=flow.masks_attention(step.op.name),
+            has_wrong_inputs=is_wrong,
+            has_wild_inputs=any(
+                x.stats.nonfinite_mismatches or x.stats.saturated for x in step.inputs
+            ),
+        )
+
+    def _input(self, op: Op, slot: int) -> Dumped | None:
+        number = self.flow.input_row(op, slot)
+        if number is None or not (found := self._dumped(row := self.flow.rows[number])):
+            return None
+        shape = op.input_infos[slot].origin_shape if slot < len(op.input_infos) else None
+        if row.op == op.name or not shape or math.prod(shape) != math.prod(found.actual.shape):
+            return found
+        # A Reshape was elided between the producer and this operator.
+        reference = found.reference and found.reference.reshaped(shape)
+        return found._replace(actual=found.actual.reshaped(shape), reference=reference)
+
+    def _dumped(self, row: Row) -> Dumped | None:
+        if row.actual is None or row.skip == "damaged":
+            return None
+        is_constant = bool(row.port and row.port.op in self.flow.plan.constants)
+        has_reference = not row.skip or (row.skip == "shape_mismatch" and row.direction == "output")
+        origin = None if row.skip in ("quantised", "internal") else row.origin
+        return Dumped(row.actual, row.reference if has_reference else None, origin, is_constant)
+
+    @cached_property
+    def _by_origin(self) -> dict[Port, Dumped]:
+        rows = (self.flow.rows[number] for number in reversed(self.flow.witness.values()))
+        dumped = filter(None, map(self._dumped, rows))
+        return {each.origin: each for each in dumped if each.origin}
+
+
+def is_exact_copy(step: Step) -> bool:
+    """Measuring found that a change of layout holds just its input's values."""
+    if not (step.reading and len(step.inputs) == 1 and step.reading.stats is step.inputs[0].stats):
+        return False
+    return bool(step.traits & Trait.RESHAPES) and not step.span
+
+
+def is_mostly_own(step: Step) -> bool:
+    """Whether the error against the reference is, near enough, the operator's own."""
+    return step.levels.error > thresholds.GRADUAL_GROWTH * step.inherited.error
+
+
+def focus(shape: tuple[int, ...], reading: Reading | None) -> tuple[int, ...]:
+    """Where the comparison with the reference saw the most harm."""
+    if reading and reading.stats.first_nonfinite_mismatch is not None:
+        return reading.stats.first_nonfinite_mismatch
+    # Error all over is best seen from the start, where rearrangements begin.
+    if (
+        not (reading and reading.stats.worst_element)
+        or reading.stats.typical_error > thresholds.GROSS
+    ):
+        return (0,) * len(shape)
+    place, part = list(reading.stats.worst_element.index), reading.stats.worst_dense_slice
+    allowed = thresholds.PART * reading.tolerance.error
+    if part and part.axis < len(place) and reading.levels.slice > allowed:
+        place[part.axis] = part.index
+    return tuple(place)

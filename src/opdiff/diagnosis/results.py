@@ -1,0 +1,153 @@
+"""A model's output, judged as a user reads it: each column at its own scale, and its decisions."""
+
+from __future__ import annotations
+
+import math
+from itertools import islice
+
+import numpy as np
+
+from opdiff.core import boxes, thresholds
+from opdiff.core.boxes import Box
+from opdiff.core.dtypes import Array, DType
+from opdiff.core.messages import Message
+from opdiff.core.stats import Stats
+from opdiff.core.view import View
+from opdiff.diagnosis.judge import judge
+from opdiff.diagnosis.precision import shown_precision
+from opdiff.diagnosis.tolerances import Settings, Tolerance
+from opdiff.metrics.measure import measure
+
+_PART = 1 << 17  # elements that are held at a time
+_MOST_PARTS = 32  # of a larger result, one is read around the worst. Statistics cover the rest
+
+
+def judge_result(actual: View, reference: View, stats: Stats, tolerance: Tolerance) -> str | None:
+    """Why the result is spoiled, or None if it is good."""
+    kinds = {actual.tensor.dtype.kind, reference.tensor.dtype.kind}
+    if reason := judge(stats, tolerance, exact=kinds <= {"int", "bool"}):
+        return reason
+    if not stats.differing or "complex" in kinds:
+        return None
+    parts = list(islice(boxes.slabs(actual.shape, _PART), _MOST_PARTS + 1))
+    if len(parts) > _MOST_PARTS and stats.worst_element:
+        parts = [boxes.slab(actual.shape, stats.worst_element.index, _PART)]
+    size = stats.reference.rms
+    with np.errstate(all="ignore"):
+        found = (_Part(actual, reference, box, tolerance, size).spoiled() for box in parts)
+        return _about_mean(stats, tolerance) or next(filter(None, found), None)
+
+
+def judge_alone(actual: View, reference: View, settings: Settings) -> tuple[Stats, str | None]:
+    """A result with no run around it."""
+    stats = measure(actual, reference)
+    shown = shown_precision(actual, reference, stats, infer=settings.precision is None)
+    return stats, judge_result(actual, reference, stats, settings.tolerances()[shown])
+
+
+def judge_arrays(actual: Array, reference: Array, precision: DType) -> str | None:
+    """Two results in memory, of which `actual` was computed in `precision`."""
+    return judge_alone(View.of(actual), View.of(reference), Settings(precision.name))[1]
+
+
+def _about_mean(stats: Stats, tolerance: Tolerance) -> str | None:
+    values, error = stats.reference, stats.rms_error
+    # No dtype can keep a spread that is smaller than its rounding of the mean.
+    rounding = thresholds.FLOORS * tolerance.step * values.rms
+    is_spoiled = error > max(thresholds.PART * tolerance.error * values.std, rounding)
+    if not (is_spoiled and values.std and stats.count >= thresholds.TELLING):
+        return None
+    return Message("judge.about_mean", error=error / values.std, mean=values.mean)
+
+
+class _Part:
+    def __init__(self, ours: View, theirs: View, box: Box, tolerance: Tolerance, size: float):
+        actual, reference = (np.atleast_1d(boxes.read(side, box)) for side in (ours, theirs))
+        wide = np.result_type(actual, reference, np.float32)
+        actual, reference = (side.astype(wide, copy=False) for side in (actual, reference))
+        self.actual, self.reference, self.box = actual, reference, box or (slice(0, 1),)
+        self.tolerance, self.faint = tolerance, tolerance.faint(size)
+        self.allowed = thresholds.PART * tolerance.error
+        is_left_out = _sentinels(actual, reference, tolerance)
+        self.kept = None if is_left_out is None else ~is_left_out
+        self.values, self.error = reference, actual - reference
+        if self.kept is not None:
+            self.values, self.error = (np.where(self.kept, x, 0) for x in (reference, self.error))
+
+    def spoiled(self) -> str | None:
+        return self._beside_sentinels() or self._columns() or self._labels() or self._decisions()
+
+    def _beside_sentinels(self) -> str | None:
+        if self.kept is None or np.count_nonzero(self.kept) < thresholds.TELLING:
+            return None
+        size, error = (float(np.linalg.norm(x)) for x in (self.values, self.error))
+        is_spoiled = error > self.tolerance.error * size > 0
+        return Message("judge.beside_sentinels", error=error / size) if is_spoiled else None
+
+    def _columns(self) -> str | None:
+        values, errors = np.square(self.values), np.square(self.error)
+        for axis, others in _slicings(values.shape):
+            size, error = values.mean(others), errors.mean(others)
+            ratios = np.sqrt(np.where((error > self.faint**2) & (size > 0), error / size, 0))
+            # A column of sparse values rests on few of them.
+            counts = np.square(values.sum(others)) / np.square(values).sum(others)
+            limits = self.allowed * (1 + thresholds.CHANCE / np.fmax(counts, 1))
+            if (ratios > limits).any():
+                worst = int((ratios / limits).argmax())
+                index = self.box[axis].start + worst
+                return Message("judge.slice", index=index, axis=axis, error=ratios[worst])
+        return None
+
+    def _labels(self) -> str | None:
+        """Whole numbers are classes or indices, where being near counts for nothing."""
+        is_whole = (self.reference == np.rint(self.reference)) & (
+            self.actual == np.rint(self.actual)
+        )
+        if not is_whole.any():
+            return None
+        # Large values are whole by rounding alone.
+        is_wrong = np.abs(self.error) > 2 * self.tolerance.step * np.abs(self.reference)
+        for axis, others in [(-1, None), *_slicings(is_whole.shape)]:
+            wrong = np.atleast_1d(is_whole.all(others) & (2 * is_wrong.mean(others) > 1))
+            if wrong.any() and axis < 0:
+                return Message("judge.unequal", wrong=is_wrong.sum(), count=is_wrong.size)
+            if wrong.any():
+                index = self.box[axis].start + int(wrong.argmax())
+                return Message("judge.labels", index=index, axis=axis)
+        return None
+
+    def _decisions(self) -> str | None:
+        """The best class of each sample, where the reference's margin was clear."""
+        ours, theirs = (np.atleast_2d(x.squeeze()) for x in (self.actual, self.reference))
+        if theirs.ndim > 2 or self.kept is not None:
+            return None
+        chosen = np.take_along_axis(theirs, ours.argmax(1)[:, None], 1)[:, 0]
+        margins = theirs.max(1) - chosen
+        rounding = thresholds.FLOORS * self.tolerance.step * np.abs(chosen)
+        # Error is about even, but a value that stands far out has more.
+        height = theirs.max(1) - theirs.mean(1)
+        clear = np.maximum(self.allowed * theirs.std(1), 2 * self.tolerance.error * height)
+        changed = margins > np.maximum(clear, rounding)
+        if not changed.any():
+            return None
+        return Message("judge.top_class", wrong=changed.sum(), count=changed.size)
+
+
+def _sentinels(actual: Array, reference: Array, tolerance: Tolerance) -> Array | None:
+    """NaN and inf, and a fill value that is far outside the rest and right on the device."""
+    is_odd = ~(np.isfinite(reference) & np.isfinite(actual))
+    finite = np.where(is_odd, 0, reference) if is_odd.any() else reference
+    for extreme in (finite.min(), finite.max()):
+        is_fill = finite == extreme
+        if extreme and np.count_nonzero(is_fill) > 1:
+            rest = np.abs(finite[~is_fill & (np.abs(finite) < abs(extreme))]).max(initial=0)
+            if 0 < thresholds.PART * rest < abs(extreme):
+                is_odd |= is_fill & (np.abs(actual - extreme) <= tolerance.error * abs(extreme))
+    return is_odd if is_odd.any() else None
+
+
+def _slicings(shape: tuple[int, ...]) -> list[tuple[int, tuple[int, ...]]]:
+    """Each axis whose slices are long enough to judge, with the other axes."""
+    axes, size = range(len(shape)), math.prod(shape)
+    long = (axis for axis in axes if 1 < shape[axis] <= size // thresholds.TELLING)
+    return [(axis, tuple(other for other in axes if other != axis)) for axis in long]

@@ -1,0 +1,1 @@
+"""Replay of compiled operators in NumPy, from their dumped inputs, with no model."""

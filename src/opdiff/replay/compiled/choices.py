@@ -1,0 +1,51 @@
+"""Compiled operators that rank scores, or suppress boxes."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from opdiff.core.boxes import Box
+from opdiff.core.dtypes import Array
+from opdiff.core.optypes import Trait
+from opdiff.replay.compiled.arithmetic import Function
+from opdiff.replay.compiled.call import Call
+from opdiff.replay.contracts import Ranking, Suppression
+from opdiff.replay.protocol import Contract
+from opdiff.replay.rounding import EXACT
+
+_TOP = ("TopK", "TopKD", "TopKV2", "TopKV2D")
+
+
+def _compared(call: Call, slot: int) -> Array:
+    return call.rounding(call._replace(rounding=EXACT).read(slot), Trait.THRESHOLD)
+
+
+def _extreme(call: Call) -> Ranking:
+    axis = int(np.ravel(call.parameter("dimension", 1))[0])
+    return Ranking(_compared(call, 0), axis, "Max" in call.op.type)
+
+
+def _top(call: Call) -> Ranking | None:
+    if call.slot == 0:
+        return None
+    flags = call.attr("largest"), call.op.attrs.get("sorted", True)
+    return Ranking(_compared(call, 0), call.attr("dim"), *flags)
+
+
+def _top_values(call: Call, box: Box) -> Array:
+    axis, sign = call.attr("dim"), -1 if call.attr("largest") else 1
+    wide, back = call.spanning(box, [axis])
+    return sign * np.sort(sign * call.read(0, wide), axis)[back]
+
+
+def _suppression(call: Call) -> Suppression:
+    given = [_compared(call, slot) for slot in range(len(call.inputs))]
+    return Suppression.of(given, bool(call.op.attrs.get("center_point_box")))
+
+
+CONTRACTS: dict[str, Callable[[Call], Contract | None]] = {
+    **dict.fromkeys(("ArgMax", "ArgMaxD", "ArgMaxV2", "ArgMin", "ArgMinD"), _extreme),
+    **dict.fromkeys(_TOP, _top),
+    **dict.fromkeys(("NonMaxSuppression", "NonMaxSuppressionV6"), _suppression),
+}
+REPLAYS: dict[str, Function] = dict.fromkeys(_TOP, _top_values)

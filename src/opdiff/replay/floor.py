@@ -1,0 +1,232 @@
+"""The one rule for blame: own error against a measured floor.
+
+Each element has a floor of its own, so that large values drown nothing. The error is counted in
+those floors: as a whole, as a bias, in the worst slice and in the worst element.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from opdiff.core import thresholds
+from opdiff.core.dtypes import Array
+from opdiff.core.optypes import Trait
+from opdiff.core.thresholds import by_chance
+from opdiff.metrics.measure import MASK_LEVEL
+from opdiff.replay.rounding import MAGNIFIED, Rounding
+
+# More draws are spent only while the operator still looks wrong. They measure the floor better,
+# and move no limit.
+_DRAWS = (1, 4, 16)
+_BEYOND_DOUBT = 4  # times the limit, after four draws
+_POOLED = 1 << 12  # elements that give the usual noise
+
+
+class Arithmetic(NamedTuple):
+    """What is known of how the device computed one result."""
+
+    step: float  # the largest relative error of one rounding
+    size: float | None = None  # the whole result's rms, where a part is replayed
+    largest: float = math.inf  # of the result's dtype
+    least: float = 0.0  # an absolute floor, such as half of a quantisation step
+    is_biased: bool = False  # the kernel may err one way by a rounding
+    holds_mask: bool = False  # hugely negative values mean only "not this one"
+    # Its inputs are already wrong, which can drive a sound operator out of its range.
+    has_wrong_inputs: bool = False
+    has_wild_inputs: bool = False  # NaN or inf, which sound kernels treat in many ways
+
+
+class Weight(NamedTuple):
+    """Own error beside its floor, in one part of a result."""
+
+    floors: float  # by the test that shows it most; above FLOORS, the operator is wrong
+    overall: float  # the same, by the tests of the whole alone
+    error: float  # sums of squares, so that parts add up
+    floor: float
+    size: float
+    judged: int  # elements that could be judged
+    worst: tuple[int, ...]
+    has_tie: bool = False
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.floors > thresholds.FLOORS
+
+
+def weigh(
+    actual: Array,
+    expected: Array,
+    again: Callable[[Rounding], Array | None],
+    traits: Trait,
+    arithmetic: Arithmetic,
+) -> Weight:
+    """`again` computes `expected` with a draw of rounding errors, or fails to."""
+    scales = _Scales(actual, expected, traits, arithmetic)
+    weight, is_paired = scales.weight(), bool(traits & (Trait.CHOOSES | Trait.CONVERTS))
+    if traits & Trait.MOVES and not is_paired:
+        return weight
+    drawn = 0
+    for wanted in _DRAWS:
+        is_plain = drawn > 1 and weight.floors > _BEYOND_DOUBT * thresholds.FLOORS
+        if not weight.is_wrong or (is_plain and not is_paired):
+            break
+        for draw in range(drawn, wanted):
+            numbers = (2 * draw, 2 * draw + 1) if is_paired else (draw,)
+            results = [again(Rounding(arithmetic.step, n, is_paired)) for n in numbers]
+            scales.add([x for x in results if x is not None])
+        drawn, weight = wanted, scales.weight()
+    return weight
+
+
+class _Scales:
+    """Values are kept in units of the result's size, up to 1, so that their squares fit."""
+
+    def __init__(self, actual: Array, expected: Array, traits: Trait, known: Arithmetic) -> None:
+        self.is_float, self.half = expected.dtype.kind == "f", known.step / 2
+        wide = np.promote_types(expected.dtype, np.float32)
+        if expected.dtype.kind == "i" and expected.itemsize >= 4:
+            actual = np.where(_is_undefined(expected, known), expected, actual)
+        actual, expected = (np.atleast_1d(x).astype(wide, copy=False) for x in (actual, expected))
+        self.exact, self.actual = expected, actual
+        self.dropped, self.broken = _set_aside(actual, expected, known)
+        if self.dropped is not None:
+            actual, expected = (np.where(self.dropped, 0, x) for x in (actual, expected))
+        size = known.size or math.sqrt(_dot(expected, expected) / expected.size)
+        self.unit = min(size, 1.0) or 1.0
+        self.error, self.expected = (actual - expected) / self.unit, expected / self.unit
+        absolute = 1 / self.unit if traits & Trait.NEAR_ONE else float(size > 0)
+        self.least = max(self.half * absolute * self.is_float, known.least / self.unit, 1e-15)
+        self.stored = np.square(self.expected * (self.half * self.is_float))
+        self.is_biased = known.is_biased or bool(traits & (Trait.APPROXIMATED | Trait.MOVES))
+        self.squares: Array | float = 0.0
+        self.draws = 0
+        self.biases: list[list[float]] = []
+        self.tied: Array | None = None
+        self.low = self.high = self.exact
+
+    def add(self, results: list[Array]) -> None:
+        """One draw, or two opposite ones. Where those do not mirror each other, it chose."""
+        results = [np.atleast_1d(x).astype(self.exact.dtype, copy=False) for x in results]
+        moves = [(x - self.exact) / (MAGNIFIED * self.unit) for x in results]
+        if not moves:
+            return
+        noise, is_lost = moves[0], ~np.isfinite(moves[0])
+        if len(moves) == 2:
+            jumped = np.abs(noise + moves[1]) > np.maximum(*map(np.abs, moves)) / 2
+            self.tied = jumped if self.tied is None else self.tied | jumped
+            for result in results:
+                self.low, self.high = np.fmin(self.low, result), np.fmax(self.high, result)
+            is_lost |= jumped
+        noise[is_lost if self.dropped is None else is_lost | self.dropped] = 0
+        self.squares, self.draws = self.squares + noise * noise, self.draws + 1
+        floor = self._floor()
+        self.biases.append([x for _, _, *biases in self._wholes(noise, floor) for x in biases])
+
+    def weight(self) -> Weight:
+        error, floor, has_tie = self.error, self._floor(), False
+        if self.tied is not None:
+            beyond = (self.actual - self.actual.clip(self.low, self.high)) / self.unit
+            error = np.where(self.tied & (error != 0), beyond, error)
+            has_tie = bool(np.any(np.abs(self.error - error) > thresholds.FLOORS * floor))
+        wholes = list(self._wholes(error, floor))
+        overall = max(rms / by_chance(count) for count, rms, *_ in wholes)
+        local, worst = _local(np.square(error / floor))
+        floors = max(overall, local, *self._biases(wholes))
+        sums = [_dot(x, x) * self.unit**2 for x in (error, floor, self.expected)]
+        if self.broken is not None and self.broken.any():
+            floors = overall = sums[0] = math.inf
+            worst = _place(self.broken)
+        count = error.size - (0 if self.dropped is None else np.count_nonzero(self.dropped))
+        return Weight(floors, overall, sums[0], sums[1], sums[2], int(count), worst, has_tie)
+
+    def _floor(self) -> Array:
+        least, variance = self.least, self.stored
+        if self.draws:
+            noise = self.squares / self.draws * np.ones(1, variance.dtype)
+            # A few draws can be small by chance. Where terms cancel, the others show the usual.
+            stride = noise.size // _POOLED | 1
+            some, stored = noise.reshape(-1)[::stride], variance.reshape(-1)[::stride]
+            if (usual := some[some > MAGNIFIED**2 * stored]).size:
+                usual.partition(usual.size // 2)
+                least = max(least, math.sqrt(usual[usual.size // 2]) / 2)
+            variance = variance + noise
+        return np.maximum(np.sqrt(variance), least)
+
+    def _wholes(self, error: Array, floor: Array) -> Iterator[tuple[float, float, float, float]]:
+        """Count, rms, offset and gain, in floors: with elements alike, then by their size."""
+        # Where both sides are zero, as after ReLU, there is nothing to judge.
+        telling = ((self.expected != 0) | (error != 0)).astype(error.dtype)
+        z, sign = error / floor, np.sign(self.expected)
+        for weights in (telling, np.square(floor / floor.max()) * telling):
+            total, weighted = float(weights.sum()) or 1.0, weights * z
+            count = total**2 / (_dot(weights, weights) or 1)
+            offset, gain = float(weighted.sum()) / total, _dot(weighted, sign) / total
+            yield count, math.sqrt(_dot(weighted, z) / total), offset, gain
+
+    def _biases(self, wholes: list[tuple[float, float, float, float]]) -> Iterator[float]:
+        """A rounded constant errs one way everywhere, and the draws show how far."""
+        drawn = np.sqrt(np.mean(np.square(self.biases), 0)) if self.biases else np.zeros(4)
+        if self.is_biased:
+            gain = self._wholes(self.expected * self.half, self._floor())
+            drawn = np.hypot(drawn, [x for _, _, *biases in gain for x in biases])
+        for number, (count, _, *biases) in enumerate(wholes):
+            least = thresholds.ONE_SIDED_FLOORS / thresholds.FLOORS
+            chance = (by_chance(count) - 1) / 2
+            for bias, floor in zip(biases, drawn[2 * number :], strict=False):
+                yield abs(bias) / math.hypot(least, chance, floor)
+
+
+def _set_aside(
+    actual: Array, expected: Array, known: Arithmetic
+) -> tuple[Array | None, Array | None]:
+    """The places that hold no number to compare, and those of them that are wrong."""
+    extremes = [float(f(x)) for x in (actual, expected) for f in (np.min, np.max)]
+    is_masked = known.holds_mask and not extremes[2] > MASK_LEVEL
+    if not is_masked and all(abs(x) < known.largest for x in extremes):
+        return None, None
+    is_odd = ~(np.isfinite(actual) & np.isfinite(expected))
+    # Rounding can carry a value at the very end of the range to inf.
+    at_end = np.isinf(actual) & (
+        np.abs(expected / known.largest * np.sign(actual) - 1) < known.step
+    )
+    fine = (actual == expected) | (np.isnan(actual) & np.isnan(expected)) | at_end
+    excused = (actual <= MASK_LEVEL) & (expected <= MASK_LEVEL) & is_masked
+    if known.has_wrong_inputs:
+        excused |= ~(np.abs(expected) < known.largest)
+    if known.has_wild_inputs:
+        excused |= ~(np.abs(actual) < known.largest)
+    return is_odd | excused, is_odd & ~fine & ~excused
+
+
+def _is_undefined(integers: Array, known: Arithmetic) -> Array:
+    """A conversion of inf gives the least integer, or anything else. Devices have 32 bits."""
+    is_huge = np.abs(integers.astype(np.float64)) > 1 << 30
+    return is_huge if known.has_wrong_inputs else integers == np.iinfo(integers.dtype).min
+
+
+def _local(squares: Array) -> tuple[float, tuple[int, ...]]:
+    """The worst of all slices and elements, and where the worst element is."""
+    worst = _place(squares)
+    peak = math.sqrt(squares[worst])
+    found = peak / by_chance(1)
+    for axis, extent in enumerate(squares.shape if peak > thresholds.FLOORS else ()):
+        if 1 < extent < squares.size:
+            others = tuple(other for other in range(squares.ndim) if other != axis)
+            count = squares.size / extent
+            found = max(found, math.sqrt(squares.sum(others).max() / count) / by_chance(count))
+    return found, worst
+
+
+def _place(values: Array) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(values.argmax(), values.shape))
+
+
+def _dot(ours: Array, theirs: Array) -> float:
+    total = float(np.vdot(ours, theirs))
+    if math.isfinite(total):
+        return total
+    return float(np.nan_to_num(np.vdot(ours.astype(np.float64), theirs), nan=math.inf))

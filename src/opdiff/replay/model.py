@@ -1,0 +1,116 @@
+"""The original model beside its reference run: which nodes lie between two dumped tensors."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from opdiff.core.dtypes import Array
+from opdiff.core.graph import Op, Port
+from opdiff.core.optypes import Trait, traits, traits_of_any
+from opdiff.core.run import Run
+from opdiff.core.tensor import Tensor
+from opdiff.core.view import View
+from opdiff.replay.network import Network, Node
+from opdiff.replay.nodes import NodesReplay
+from opdiff.replay.protocol import Declined, Site
+
+
+class Model:
+    def __init__(self, network: Network, reference: Run) -> None:
+        self.network, self._reference = network, reference
+        self.ports = dict(network.inputs)
+        for node in network.nodes.values():
+            self.ports |= {x: Port(node.name, slot) for slot, x in enumerate(node.outputs) if x}
+        self.values = {port: value for value, port in self.ports.items()}
+        self._position = {name: place for place, name in enumerate(network.nodes)}
+
+    @cached_property
+    def varying(self) -> set[str]:
+        """The values that depend on the inputs' values, not only on their shapes."""
+        found = set(self.network.inputs)
+        for node in self.network.nodes.values():
+            kind = traits(node.type)
+            if kind & Trait.SOURCE or not (kind & Trait.MEASURES or found.isdisjoint(node.reads)):
+                found.update(node.outputs)
+        return found
+
+    def traits_of(self, op: Op) -> Trait:
+        """Those of the nodes behind a compiled operator."""
+        nodes = filter(None, map(self.network.nodes.get, op.original_names))
+        return traits_of_any(node.type for node in nodes)
+
+    def reference(self, value: str) -> Tensor | None:
+        port = self.ports.get(value)
+        record = self._reference.find(port.op) if port else None
+        tensor = record.outputs.get(port.slot) if port and record else None
+        return tensor if isinstance(tensor, Tensor) and not self._reference.is_device else None
+
+    def replays(self, site: Site) -> Iterator[NodesReplay]:
+        """One, unless the output is no value of the model, or its inputs were not dumped."""
+        target = self.values.get(site.result.origin or Port("", 0))
+        if target is None or any(x and x.origin == site.result.origin for x in site.inputs):
+            return  # a conversion: the model has no node for it
+        dumped: dict[str, View] = {}
+
+        def is_given(value: str) -> bool:
+            if value == target:
+                return False
+            if source := site.sources.get(self.ports.get(value, Port("", 0))):
+                dumped[value] = source.actual
+                return True
+            return value not in self.varying and self.reference(value) is not None
+
+        nodes = self._nodes_for([target], is_given)
+        if nodes and not any(traits(node.type) & Trait.SOURCE for node in nodes):
+            yield NodesReplay(self, nodes, dumped, target, site.result.actual.shape, site.has_span)
+
+    def outputs_given(self, changed: Mapping[Port, Array]) -> dict[Port, Array]:
+        """The model's results, had these tensors held these values. Raises OpdiffError."""
+        feeds = {self.values[x]: self.holding(self.values[x], changed[x]) for x in changed}
+        reached = set(feeds)
+        for node in self.network.nodes.values():
+            if not reached.isdisjoint(node.reads):
+                reached.update(node.outputs)
+
+        def is_given(value: str) -> bool:
+            if value not in reached and (tensor := self.reference(value)):
+                feeds[value] = tensor.read()
+            return value in feeds
+
+        outputs = [value for value in self.network.outputs if value in reached]
+        if (nodes := self._nodes_for(outputs, is_given)) is None:
+            raise Declined
+        unread = Counter(value for node in nodes for value in node.reads)
+        for node in nodes:  # one at a time, so that nothing is kept long
+            made = [value for value in node.outputs if value and value not in feeds]
+            feeds |= self.network.run([node], feeds, made)
+            unread.subtract(node.reads)
+            for value in node.reads:
+                if not unread[value] and value not in outputs:
+                    feeds.pop(value, None)
+        return {self.ports[value]: feeds[value] for value in outputs}
+
+    def holding(self, value: str, array: Array) -> Array:
+        """A device's array in the model's dtype and, if it has as many elements, its shape."""
+        like = self.reference(value)
+        wide = np.float32 if array.dtype.kind == "f" and array.itemsize < 8 else None
+        array = np.asarray(array, like.dtype.decoded if like else wide, order="C")
+        return array.reshape(like.shape) if like and like.size == array.size else array
+
+    def _nodes_for(self, targets: list[str], is_given: Callable[[str], bool]) -> list[Node] | None:
+        chosen: dict[str, Node] = {}
+        pending, seen = list(targets), set(targets)
+        while pending:
+            value = pending.pop()
+            if self.network.is_constant(value) or is_given(value):
+                continue
+            if value in self.network.inputs or value not in self.ports:
+                return None
+            node = chosen[self.ports[value].op] = self.network.nodes[self.ports[value].op]
+            pending += [each for each in node.reads if each not in seen]
+            seen.update(node.reads)
+        return sorted(chosen.values(), key=lambda node: self._position[node.name])

@@ -1,0 +1,195 @@
+"""Replay of the original nodes behind a compiled operator, on the device's inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opdiff.core import boxes
+from opdiff.core.boxes import Box
+from opdiff.core.dtypes import Array
+from opdiff.core.errors import OpdiffError
+from opdiff.core.layouts import Shape
+from opdiff.core.optypes import Trait, traits, traits_of_any
+from opdiff.core.view import View
+from opdiff.replay.contracts import Ranking, Suppression
+from opdiff.replay.knobs import NODE_KNOBS, OVERFLOW, narrowed
+from opdiff.replay.network import Node, outside_values
+from opdiff.replay.protocol import Contract, Declined, Knob
+from opdiff.replay.rounding import EXACT, Rounding
+
+if TYPE_CHECKING:
+    from opdiff.core.result import Basis
+    from opdiff.replay.model import Model
+
+_WHOLE = 1 << 20  # elements of a result that is always replayed whole
+
+
+@dataclass(frozen=True)
+class NodesReplay:
+    model: Model
+    nodes: Sequence[Node]
+    dumped: Mapping[str, View]  # the rest of what they read is a constant, or the reference's
+    target: str
+    shape: Shape
+    has_span: bool = False
+    is_guess = False
+
+    @property
+    def basis(self) -> Basis:
+        return "span" if self.has_span else "model"
+
+    @cached_property
+    def traits(self) -> Trait:
+        found = traits_of_any(node.type for node in self.nodes)
+        only_moves = all(traits(node.type) & Trait.MOVES for node in self.nodes)
+        return found if only_moves else found & ~Trait.MOVES
+
+    def sample(self, centre: Sequence[int]) -> Box:
+        """Some items of the batch. Whether the nodes treat each alone shows when they run."""
+        whole, count = boxes.whole(self.shape), math.prod(self.shape)
+        if count <= _WHOLE or len(self.shape) < 2:
+            return whole
+        items = max(_WHOLE // 4 * self.shape[0] // count, 1)
+        start = min(centre[0], self.shape[0] - items)
+        return (slice(start, start + items), *whole[1:])
+
+    def parts(self) -> Iterator[Box]:
+        yield boxes.whole(self.shape)
+
+    def run(
+        self, box: Box, rounding: Rounding = EXACT, turned: Mapping[str, Any] | None = None
+    ) -> Array:
+        is_items = box != boxes.whole(self.shape) and box == self.sample([x.start for x in box])
+        if is_items and not turned:
+            result = self._values([self.target], self.nodes, rounding, {}, box[0])[self.target]
+            return _shaped(result, boxes.extents(box))
+        result = self._values([self.target], self.nodes, rounding, turned or {})[self.target]
+        return np.asarray(_shaped(result, self.shape)[box])
+
+    def contract(self, rounding: Rounding = EXACT) -> Contract | None:
+        value, makers = self.target, {x: node for node in self.nodes for x in node.outputs}
+        while (node := makers.get(value)) and traits(node.type) & Trait.RESHAPES:
+            value = node.inputs[0]
+        if not node or node.type not in _CONTRACTS or value != node.outputs[-1]:
+            return None
+        before = self.nodes[: self.nodes.index(node)]
+        values = self._values(node.reads, before, rounding, {})
+        given = [rounding(values[x], Trait.THRESHOLD) if x else None for x in node.inputs]
+        return _CONTRACTS[node.type](node, given)
+
+    def on_reference(self) -> NodesReplay | None:
+        whole = self.model.reference(self.target)
+        if whole is None or not all(map(self.model.reference, self.dumped)):
+            return None
+        return replace(self, dumped={})
+
+    def feeds(self, items: slice | None = None) -> dict[str, Array]:
+        """What the nodes read, but for constants."""
+        model, feeds = self.model, {}
+        for value in outside_values(self.nodes):
+            tensor = model.reference(value)
+            view = self.dumped.get(value) or (tensor and View(tensor, tensor.recipe()))
+            if not view or model.network.is_constant(value):
+                continue
+            is_batch = len(view.shape) > 1 and view.shape[:1] == self.shape[:1]
+            if items and is_batch and not (tensor and tensor.shape != view.shape):
+                part = boxes.read(view, (items, *boxes.whole(view.shape)[1:]))
+                feeds[value] = model.holding(value, part)
+            else:
+                feeds[value] = model.holding(value, view.read())
+        return feeds
+
+    def knobs(self) -> list[Knob]:
+        found = [OVERFLOW] if len(self.nodes) > 1 else []
+        found += [Knob("epsilon", name, value) for name, value in self._epsilons.items()]
+        for node in self.nodes:
+            if knob := NODE_KNOBS.get(node.type):
+                found.append(knob._replace(stated=node.attrs.get(knob.name, knob.stated)))
+        return found
+
+    @cached_property
+    def _epsilons(self) -> dict[str, float]:
+        """Constants that are added just before a square root."""
+        roots = {node.inputs[0] for node in self.nodes if node.type == "Sqrt"}
+        sums = (node for node in self.nodes if node.type == "Add" and node.outputs[0] in roots)
+        constants = {x: self.model.network.constant(x) for node in sums for x in node.inputs}
+        return {k: float(v.item()) for k, v in constants.items() if v is not None and v.size == 1}
+
+    def _values(
+        self,
+        wanted: Sequence[str],
+        nodes: Sequence[Node],
+        rounding: Rounding,
+        turned: Mapping[str, Any],
+        items: slice | None = None,
+    ) -> dict[str, Array]:
+        """Node by node, so that each can round what it reads."""
+        network, values = self.model.network, self.feeds(items)
+        if turned:
+            values |= {k: np.array(v, np.float32) for k, v in turned.items() if k in self._epsilons}
+
+        def held(value: str) -> Array:
+            found = values[value] if value in values else network.constant(value)
+            if found is None:
+                raise Declined
+            return narrowed(found, turned.get("overflow"))
+
+        last_reader = {value: node for node in nodes for value in node.reads}
+        try:
+            for node in nodes:
+                kind = traits(node.type)
+                feeds = {x: rounding(held(x), kind, self._is_fixed(x)) for x in node.reads}
+                made = [value for value in node.outputs if value]
+                values |= network.run([_turned(node, turned)], feeds, made)
+                for value in node.reads:
+                    if last_reader[value] is node and value not in wanted:
+                        values.pop(value, None)
+            return {value: values[value] if value in values else held(value) for value in wanted}
+        except OpdiffError as error:
+            raise Declined from error
+
+    def _is_fixed(self, value: str) -> bool:
+        return value not in self.model.varying
+
+
+def _shaped(result: Array, shape: Shape) -> Array:
+    if not isinstance(result, np.ndarray) or result.size != math.prod(shape):
+        raise Declined
+    return result.reshape(shape)
+
+
+def _turned(node: Node, turned: Mapping[str, Any]) -> Node:
+    knob = NODE_KNOBS.get(node.type)
+    if not knob or knob.name not in turned:
+        return node
+    return node._replace(attrs={**node.attrs, knob.name: turned[knob.name]})
+
+
+def _extreme(node: Node, given: list[Any]) -> Ranking:
+    """TensorFlow gives the axis as an input."""
+    axis = given[1].item() if given[1:] else node.attrs.get("axis", 0)
+    return Ranking(given[0], axis, node.type == "ArgMax")
+
+
+def _top(node: Node, given: list[Any]) -> Ranking:
+    flags = (bool(node.attrs.get(name, True)) for name in ("largest", "sorted"))
+    return Ranking(given[0], node.attrs.get("axis", -1), *flags)
+
+
+def _suppression(node: Node, given: list[Any]) -> Suppression:
+    return Suppression.of(given, bool(node.attrs.get("center_point_box")))
+
+
+_CONTRACTS: dict[str, Callable[[Node, list[Any]], Contract]] = {
+    "ArgMax": _extreme,
+    "ArgMin": _extreme,
+    "NonMaxSuppression": _suppression,
+    "TopK": _top,
+    "TopKV2": _top,
+}

@@ -1,0 +1,45 @@
+"""An ONNX model as a `Network`. This module imports onnx."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from onnx import NodeProto, helper
+
+from opdiff.core.dtypes import Array
+from opdiff.core.graph import Port
+from opdiff.frameworks.onnx_model import OnnxModel, attributes, reads
+from opdiff.replay.network import Node
+
+
+class OnnxNetwork:
+    def __init__(self, model: OnnxModel) -> None:
+        self.model, self.outputs = model, model.outputs
+        self.is_constant, self.constant = model.is_constant, model.constant
+        self.nodes = {proto.name: self._node(proto) for proto in model.nodes}
+        self.inputs = {each.name: Port(model.input_name(each.name), 0) for each in model.inputs}
+
+    def run(
+        self, nodes: Sequence[Node], feeds: Mapping[str, Array], outputs: Sequence[str]
+    ) -> Mapping[str, Array]:
+        return self.model.run(self.protos(nodes), feeds, outputs)
+
+    def protos(self, nodes: Sequence[Node]) -> list[NodeProto]:
+        return [self._proto(node) for node in nodes]
+
+    def _node(self, proto: NodeProto) -> Node:
+        attrs = {} if proto.op_type == "Constant" else attributes(proto)
+        if proto.op_type in ("Softmax", "LogSoftmax"):
+            attrs.setdefault("axis", -1 if self.model.opset >= 13 else 1)
+        captured = tuple(value for value in reads(proto) if value not in proto.input)
+        inputs, outputs = tuple(proto.input), tuple(proto.output)
+        return Node(proto.name, proto.op_type, inputs, outputs, attrs, captured)
+
+    def _proto(self, node: Node) -> NodeProto:
+        stated = self.model.by_name.get(node.name)
+        if stated and node is self.nodes[node.name]:
+            return stated
+        domain = stated.domain if stated and stated.op_type == node.type else None
+        return helper.make_node(
+            node.type, node.inputs, node.outputs, node.name, domain=domain, **node.attrs
+        )

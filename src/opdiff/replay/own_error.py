@@ -1,0 +1,189 @@
+"""One output's own error, by the best replay that can be trusted."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from opdiff.core import boxes, thresholds
+from opdiff.core.boxes import Box
+from opdiff.core.dtypes import Array
+from opdiff.core.errors import OpdiffError
+from opdiff.core.optypes import Trait
+from opdiff.core.view import View
+from opdiff.replay.floor import Arithmetic, Weight, weigh
+from opdiff.replay.protocol import Backend, Contract, Declined, Replay, Site
+from opdiff.replay.rounding import Rounding
+
+_CONTRACT_DRAWS = 4
+
+
+class Question(NamedTuple):
+    site: Site
+    arithmetic: Arithmetic
+    centre: tuple[int, ...]  # where the result is furthest from its reference
+    is_whole: bool = False  # a sample is not enough
+    has_grown: bool = False  # the result is further from its reference than the inputs were
+
+
+class OwnError(NamedTuple):
+    replay: Replay
+    weight: Weight
+    share: float  # of the result's elements, that were replayed
+    step: float
+    broken_rule: str | None = None  # of a result that is indices
+    # The device computed what the replay does, and that is not what the reference computed.
+    misfits: bool = False
+    is_confirmed: bool = True  # False for a guess that no reference could check
+
+    @property
+    def error(self) -> float:
+        """Relative to the size of the part that was replayed."""
+        return _ratio(self.weight.error, self.weight.size)
+
+    @property
+    def floor(self) -> float:
+        return _ratio(self.weight.floor, self.weight.size)
+
+
+def _ratio(squares: float, size: float) -> float:
+    return math.sqrt(squares / size) if size else math.inf if squares else 0.0
+
+
+def examine(question: Question, backends: Sequence[Backend]) -> OwnError | None:
+    """None if the operator cannot be replayed. `backends` come best first."""
+    result = question.site.result.actual
+    if result.tensor.dtype.kind == "complex":
+        return None
+    with np.errstate(all="ignore"):  # NaN and overflow are what we are looking into
+        answers = (next(_trusted(question, backend), None) for backend in backends)
+        best = next(filter(None, answers), None)
+        if best and best.weight.is_wrong and not best.broken_rule:
+            # The device may compute rightly from constants that are not the model's.
+            other = next(filter(None, answers), None)
+            return best._replace(misfits=bool(other and not other.weight.is_wrong))
+    return best
+
+
+def _trusted(question: Question, backend: Backend) -> Iterator[OwnError]:
+    """A replay accuses nobody unless, fed the reference's inputs, it gives the reference."""
+    for replay in backend.replays(question.site):
+        with suppress(Declined, OpdiffError):
+            is_meant = _is_meant(replay, question, question.centre) if replay.is_guess else None
+            if is_meant is False:
+                continue
+            found = _own_error(replay, question)
+            is_wrong = found.weight.is_wrong
+            if not found.weight.judged and not is_wrong:
+                return
+            if not replay.is_guess and (is_wrong or question.has_grown):
+                place = found.weight.worst if is_wrong else question.centre
+                is_meant = _is_meant(replay, question, place)
+            if not is_wrong:
+                is_confirmed = bool(is_meant) or not replay.is_guess
+                yield found._replace(misfits=is_meant is False, is_confirmed=is_confirmed)
+            elif is_meant or (is_meant is None and _stands_alone(found, question)):
+                yield found
+
+
+def _own_error(replay: Replay, question: Question) -> OwnError:
+    view, known = question.site.result.actual, question.arithmetic
+    if contract := replay.contract():
+        broken = _broken_rule(replay, contract, view, known.step)
+        floors = math.inf if broken else 0.0
+        weight = Weight(floors, floors, floors, 0.0, 0.0, 1, question.centre, has_tie=True)
+        return OwnError(replay, weight, 1.0, known.step, broken)
+    if not (total := math.prod(view.shape)):
+        raise Declined
+    if not question.is_whole:
+        box = replay.sample(question.centre)
+        share = math.prod(boxes.extents(box)) / total
+        # A model's nodes may not treat each item of a batch alone, so their sample only acquits.
+        is_final = share == 1 or replay.basis == "operator"
+        with nullcontext() if is_final else suppress(Declined):
+            weight = _weight(replay, view, box, known)
+            if is_final or not weight.is_wrong:
+                return OwnError(replay, weight, share, known.step)
+    weights = (_weight(replay, view, box, known) for box in replay.parts())
+    return OwnError(replay, reduce(_joined, weights), 1.0, known.step)
+
+
+def _weight(replay: Replay, view: View, box: Box, known: Arithmetic) -> Weight:
+    expected, actual = replay.run(box), boxes.read(view, box)
+
+    def typed(values: Array) -> Array:
+        """A Cast's truncation happens here. Whole numbers that are stored as floats stay exact."""
+        if actual.dtype.kind != "f" or values.dtype.kind == "f":
+            return values.astype(actual.dtype, copy=False)
+        return values.astype(view.tensor.dtype.decoded).astype(np.int64)
+
+    def again(rounding: Rounding) -> Array | None:
+        with suppress(Declined):  # a draw can change a shape that is computed
+            return typed(replay.run(box, rounding))
+        return None
+
+    weight = weigh(actual, typed(expected), again, replay.traits, known)
+    return weight._replace(
+        worst=tuple(x.start + i for x, i in zip(box, weight.worst, strict=False))
+    )
+
+
+def _joined(one: Weight, other: Weight) -> Weight:
+    return max(one, other, key=lambda weight: weight.floors)._replace(
+        error=one.error + other.error,
+        floor=one.floor + other.floor,
+        size=one.size + other.size,
+        judged=one.judged + other.judged,
+        has_tie=one.has_tie or other.has_tie,
+    )
+
+
+def _broken_rule(replay: Replay, contract: Contract, view: View, step: float) -> str | None:
+    indices, scores = view.read(), contract.scores
+    slack = np.zeros((), np.promote_types(scores.dtype, np.float32))
+    check = partial(contract.broken_by, indices, step=step)
+    if not check(slack=np.broadcast_to(slack, scores.shape)):
+        return None
+    for draw in range(_CONTRACT_DRAWS):
+        drawn = replay.contract(Rounding(step, draw))
+        assert drawn
+        slack = np.fmax(slack, np.abs(np.subtract(drawn.scores, scores, dtype=slack.dtype)))
+    return check(slack=np.nan_to_num(slack, posinf=0))
+
+
+def _is_meant(replay: Replay, question: Question, centre: Sequence[int]) -> bool | None:
+    """Whether it is the reference's computation. None where the reference cannot tell."""
+    site, sound = question.site, replay.on_reference()
+    if not (sound and (reference := site.result.reference)):
+        return None
+    # The reference has a wider range, and its constants may be rounded ones here.
+    known = Arithmetic(question.arithmetic.step, holds_mask=question.arithmetic.holds_mask)
+    known = known._replace(size=question.arithmetic.size, least=question.arithmetic.least)
+    site = site._replace(result=site.result._replace(actual=reference))
+    if reference.shape != question.site.result.actual.shape and not replay.contract():
+        return False
+    try:
+        found = _own_error(sound, Question(site, known, tuple(centre)))
+    except Declined:
+        return False
+    return found.weight.overall <= thresholds.FLOORS
+
+
+def _stands_alone(found: OwnError, question: Question) -> bool:
+    """With no reference inputs, a stated meaning counts unless the device is nearer the truth."""
+    replay, (view, reference, *_) = found.replay, question.site.result
+    if replay.is_guess:
+        return False
+    if found.broken_rule or replay.basis != "operator" or replay.traits & Trait.MOVES:
+        return True
+    if reference is None or reference.shape != view.shape:
+        return True
+    box = replay.sample(found.weight.worst)
+    truth = boxes.read(reference, box).astype(np.float64)
+    ours, theirs = (np.linalg.norm(x - truth) for x in (replay.run(box), boxes.read(view, box)))
+    return not theirs <= ours

@@ -1,0 +1,98 @@
+"""What a replay back end is given, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from opdiff.core.boxes import Box
+from opdiff.core.dtypes import Array
+from opdiff.core.graph import Op, Port
+from opdiff.core.optypes import Trait
+from opdiff.core.view import View
+from opdiff.replay.rounding import EXACT, Rounding
+
+if TYPE_CHECKING:
+    from opdiff.core.result import Basis
+
+
+class Declined(Exception):
+    """Something that the replay needs is unknown."""
+
+
+class Dumped(NamedTuple):
+    """A tensor of the device, and what the reference has in its place."""
+
+    actual: View
+    reference: View | None
+    origin: Port | None  # the original model's name for it
+    is_constant: bool = False
+
+
+class Site(NamedTuple):
+    """One output of one compiled operator."""
+
+    op: Op
+    slot: int
+    result: Dumped
+    inputs: Sequence[Dumped | None]  # by slot
+    sources: Mapping[Port, Dumped]  # by origin: the run's tensors, the operator's own copies first
+    has_span: bool = False  # operators just before it were not dumped
+
+
+class Knob(NamedTuple):
+    """A way in which a device might compute something else. No `choices`: any positive number."""
+
+    cause: str
+    name: str
+    stated: Any
+    choices: tuple[Any, ...] = ()
+
+
+class Contract(Protocol):
+    """What indices must satisfy, where more than one answer can be right."""
+
+    @property
+    def scores(self) -> Array: ...
+
+    def broken_by(self, indices: Array, slack: Array, step: float) -> str | None:
+        """The rule that `indices` break, if each score may be off by its `slack`."""
+
+
+class Replay(Protocol):
+    """The computation behind one output. It holds no values between calls."""
+
+    @property
+    def basis(self) -> Basis: ...
+
+    @property
+    def traits(self) -> Trait:
+        """Those of everything that it computes. MOVES only if that is all it does."""
+
+    @property
+    def is_guess(self) -> bool:
+        """Whether its meaning was guessed, and counts only once the reference confirms it."""
+
+    def sample(self, centre: Sequence[int]) -> Box:
+        """A part of the result around `centre` that is cheap to compute."""
+
+    def parts(self) -> Iterator[Box]:
+        """The whole result, in parts that fit in memory."""
+
+    def run(
+        self, box: Box, rounding: Rounding = EXACT, turned: Mapping[str, Any] | None = None
+    ) -> Array:
+        """A part of the result, with some `knobs` turned. Raises Declined."""
+
+    def contract(self, rounding: Rounding = EXACT) -> Contract | None:
+        """For a result that is indices."""
+
+    def on_reference(self) -> Replay | None:
+        """The same computation on the reference's inputs, if it has them all."""
+
+    def knobs(self) -> list[Knob]: ...
+
+
+class Backend(Protocol):
+    def replays(self, site: Site) -> Iterator[Replay]:
+        """The ways to compute this output, the likeliest first."""
