@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from opdiff.core import thresholds
+import numpy as np
+
+from opdiff.core import boxes, thresholds
 from opdiff.core.dtypes import FLOAT16
 from opdiff.core.graph import Op, Port
 from opdiff.core.optypes import Trait
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 # After a culprit, the reference no longer shows where to look. This many elements are replayed
 # whole in NumPy; a larger run keeps to its samples, and the result says so.
 _AFTER_A_CULPRIT = 1 << 25
+_LOOK = 1 << 12  # elements
 _CODES = 255  # steps across an int8 tensor's range
 
 
@@ -106,20 +109,23 @@ class Replayer:
         is_tf32 = bool(kind & Trait.MATRIX) and tolerance.precision == "float32"
         if reading and tolerance.precision == "int8":
             least = (reading.stats.reference.max - reading.stats.reference.min) / _CODES / 2
-        is_wrong = step.has_diverging_input
+        is_wild = any(x.stats.nonfinite_mismatches or x.stats.saturated for x in step.inputs)
+        is_wrong, dtype = step.has_diverging_input, view.tensor.dtype
+        if is_wrong and reading and not is_wild:  # unless sound inputs would overflow it too
+            stats = reading.stats
+            is_beyond = stats.saturated or (stats.nonfinite_mismatches and _is_beyond(reading))
+            is_wrong = not is_beyond
         if is_wrong:
-            least = max(least, view.tensor.dtype.smallest)
+            least = max(least, dtype.smallest)
         return Arithmetic(
             step=max(tolerance.step, FLOAT16.roundoff * is_tf32),
             size=reading and reading.stats.reference.rms,
-            largest=view.tensor.dtype.largest,
+            largest=dtype.largest,
             least=least,
             is_biased=is_tf32,
             holds_mask=flow.masks_attention(step.op.name),
             has_wrong_inputs=is_wrong,
-            has_wild_inputs=any(
-                x.stats.nonfinite_mismatches or x.stats.saturated for x in step.inputs
-            ),
+            has_wild_inputs=is_wild,
         )
 
     def _input(self, op: Op, slot: int) -> Dumped | None:
@@ -146,6 +152,14 @@ class Replayer:
         rows = (self.flow.rows[number] for number in reversed(self.flow.witness.values()))
         dumped = filter(None, map(self._dumped, rows))
         return {each.origin: each for each in dumped if each.origin}
+
+
+def _is_beyond(reading: Reading) -> bool:
+    """Whether the reference is past the device's range, near the device's first inf."""
+    view, reference = reading.row.actual, reading.row.reference
+    assert view and reference and reading.stats.first_nonfinite_mismatch is not None
+    box = boxes.sample(view.shape, reading.stats.first_nonfinite_mismatch, _LOOK)
+    return bool(np.any(np.abs(boxes.read(reference, box)) > view.tensor.dtype.largest))
 
 
 def is_exact_copy(step: Step) -> bool:

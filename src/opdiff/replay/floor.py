@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opdiff.core import thresholds
-from opdiff.core.dtypes import Array
+from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.optypes import Trait
 from opdiff.core.thresholds import by_chance
 from opdiff.metrics.measure import MASK_LEVEL
@@ -98,8 +98,10 @@ class _Scales:
         size = known.size or math.sqrt(_dot(expected, expected) / expected.size)
         self.unit = min(size, 1.0) or 1.0
         self.error, self.expected = (actual - expected) / self.unit, expected / self.unit
-        absolute = 1 / self.unit if traits & Trait.NEAR_ONE else float(size > 0)
-        self.least = max(self.half * absolute * self.is_float, known.least / self.unit, 1e-15)
+        # No device computes such a function with fewer digits than float16 has.
+        near_one = min(self.half, FLOAT16.roundoff / 2) if traits & Trait.NEAR_ONE else 0.0
+        absolute = max(self.half * (size > 0), near_one / self.unit) * self.is_float
+        self.least = max(absolute, known.least / self.unit, 1e-15)
         self.stored = np.square(self.expected * (self.half * self.is_float))
         self.is_biased = known.is_biased or bool(traits & (Trait.APPROXIMATED | Trait.MOVES))
         self.squares: Array | float = 0.0

@@ -14,6 +14,7 @@ from opdiff.replay.knobs import narrowed
 from opdiff.replay.protocol import Declined
 
 Function = Callable[[Call, Box], Array]
+_NEAR_ROWS = 64  # that cost less to read through than to skip
 
 
 def _erf(x: Array) -> Array:
@@ -141,8 +142,16 @@ def _gather(call: Call, box: Box) -> Array:
     axis = int(np.ravel(call.parameter("axis", 2))[0]) % len(table)
     inner = box[axis + indices.ndim :]
     wanted = indices[box[axis : axis + indices.ndim]] % table[axis]
-    rows = slice(int(wanted.min()), int(wanted.max()) + 1)
-    return call.read(0, (*box[:axis], rows, *inner)).take(wanted - rows.start, axis)
+    rows, places = np.unique(wanted, return_inverse=True)
+    # An embedding table is large, and few of its rows are wanted.
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) > _NEAR_ROWS) + 1)
+    pieces = [
+        call.read(0, (*box[:axis], slice(int(run[0]), int(run[-1]) + 1), *inner)).take(
+            run - run[0], axis
+        )
+        for run in runs
+    ]
+    return np.concatenate(pieces, axis).take(places.reshape(wanted.shape), axis)
 
 
 def _gather_nd(call: Call, box: Box) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -29,6 +30,7 @@ TYPES = frozenset({*REPLAYS, *choices.CONTRACTS})
 _SPELLED_OUT = ("LayerNorm", "Gelu", "GeluV2")
 _MANY_RESULTS = ("Split", "SplitD", "SplitVD", *choices.CONTRACTS)
 _SAMPLE, _PART = 1 << 12, 1 << 20  # elements
+_PRODUCT_SAMPLE = 1 << 10  # each of these elements is a long sum
 
 
 class Compiled:
@@ -42,7 +44,12 @@ class Compiled:
         sound = [x and (x.reference or (x.actual if x.is_constant else None)) for x in site.inputs]
         has_all = all(x or not actual.has(slot) for slot, x in enumerate(sound))
         call = Call(op, site.slot, site.result.actual.shape, actual, {})
-        replay = CompiledReplay(call, Inputs(sound, constant) if has_all else None)
+        # Against the reference, weights count as rounded. A lone number may be an exponent.
+        exact = [
+            x and each is not None and each.tensor.size == 1
+            for x, each in zip(constant, sound, strict=True)
+        ]
+        replay = CompiledReplay(call, Inputs(sound, exact) if has_all else None)
         is_stated = _meaning_is_known(op)
         with suppress(Declined), _declining():
             for guess in guesses(call):
@@ -67,7 +74,12 @@ class CompiledReplay(NamedTuple):
         return traits(op.type) | (traits_of_any(op.original_types) & ~Trait.MOVES)
 
     def sample(self, centre: Sequence[int]) -> Box:
-        return boxes.sample(self.call.shape, centre, _SAMPLE)
+        is_large_product = (
+            self.call.op.type in windows.PRODUCTS and math.prod(self.call.shape) > _SAMPLE
+        )
+        return boxes.sample(
+            self.call.shape, centre, _PRODUCT_SAMPLE if is_large_product else _SAMPLE
+        )
 
     def parts(self) -> Iterator[Box]:
         return boxes.slabs(self.call.shape, _PART)
