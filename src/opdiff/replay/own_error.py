@@ -74,20 +74,23 @@ def _trusted(question: Question, backend: Backend) -> Iterator[OwnError]:
     """A replay accuses nobody unless, fed the reference's inputs, it gives the reference."""
     for replay in backend.replays(question.site):
         with suppress(Declined, OpdiffError):
-            is_meant = _is_meant(replay, question, question.centre) if replay.is_guess else None
-            if is_meant is False:
+            misfit = _misfit(replay, question, question.centre) if replay.is_guess else None
+            if misfit is not None and misfit > thresholds.FLOORS:
                 continue
             found = _own_error(replay, question)
             is_wrong = found.weight.is_wrong
             if not found.weight.judged and not is_wrong:
                 return
             if not replay.is_guess and (is_wrong or question.has_grown):
-                place = found.weight.worst if is_wrong else question.centre
-                is_meant = _is_meant(replay, question, place)
+                misfit = _misfit(
+                    replay, question, found.weight.worst if is_wrong else question.centre
+                )
             if not is_wrong:
-                is_confirmed = bool(is_meant) or not replay.is_guess
-                yield found._replace(misfits=is_meant is False, is_confirmed=is_confirmed)
-            elif is_meant or (is_meant is None and _stands_alone(found, question)):
+                # The reference's constants were never rounded, so this needs a clear margin.
+                misfits = (misfit or 0) > thresholds.PART * thresholds.FLOORS
+                is_confirmed = misfit is not None or not replay.is_guess
+                yield found._replace(misfits=misfits, is_confirmed=is_confirmed)
+            elif _stands_alone(found, question) if misfit is None else misfit <= thresholds.FLOORS:
                 yield found
 
 
@@ -156,8 +159,8 @@ def _broken_rule(replay: Replay, contract: Contract, view: View, step: float) ->
     return check(slack=np.nan_to_num(slack, posinf=0))
 
 
-def _is_meant(replay: Replay, question: Question, centre: Sequence[int]) -> bool | None:
-    """Whether it is the reference's computation. None where the reference cannot tell."""
+def _misfit(replay: Replay, question: Question, centre: Sequence[int]) -> float | None:
+    """How many floors it is from the reference's computation. None where that cannot be told."""
     site, sound = question.site, replay.on_reference()
     if not (sound and (reference := site.result.reference)):
         return None
@@ -166,12 +169,12 @@ def _is_meant(replay: Replay, question: Question, centre: Sequence[int]) -> bool
     known = known._replace(size=question.arithmetic.size, least=question.arithmetic.least)
     site = site._replace(result=site.result._replace(actual=reference))
     if reference.shape != question.site.result.actual.shape and not replay.contract():
-        return False
+        return math.inf
     try:
         found = _own_error(sound, Question(site, known, tuple(centre)))
     except Declined:
-        return False
-    return found.weight.overall <= thresholds.FLOORS
+        return math.inf
+    return found.weight.overall
 
 
 def _stands_alone(found: OwnError, question: Question) -> bool:
