@@ -28,9 +28,7 @@ def demo_emulator(**options):
 def emulator_of(net, outputs, opset=17, **inputs):
     """An emulator of a Builder's nodes. Options start with an underscore."""
     options = {key[1:]: inputs.pop(key) for key in list(inputs) if key.startswith("_")}
-    model = net.model("net", {name: x.shape for name, x in inputs.items()}, {}, opset)
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
-    return Emulator(OnnxModel(model), inputs, **options)
+    return Emulator(OnnxModel(model_of(net, outputs, inputs, opset)), inputs, **options)
 
 
 def compared(folder, model=False, graph=True, **options):
@@ -86,3 +84,28 @@ class HandMade:
 def half(values):
     """A tensor that the device rounded, and its reference."""
     return np.asarray(values, np.float16), np.asarray(values, np.float32)
+
+
+class NpyDevice:
+    """A folder of .npy files, beside a capture of a Builder's nodes on the input `x`."""
+
+    def __init__(self, root, net, outputs, x):
+        self.folder, self.reference, self.model = root / "npu", root / "cpu", root / "model.onnx"
+        self.folder.mkdir(parents=True)
+        onnx.save(model_of(net, outputs, {"x": x}), self.model)
+        opdiff.capture(self.model, self.reference, inputs={"x": x})
+        self.save("x", x)
+
+    def save(self, name, *outputs):
+        for slot, values in enumerate(outputs):
+            np.save(self.folder / reference_name(name, slot, TIME), values)
+        return self
+
+    def compare(self):
+        return opdiff.compare(self.folder, self.reference, jobs=1)
+
+
+def model_of(net, outputs, inputs, opset=17):
+    model = net.model("net", {name: x.shape for name, x in inputs.items()}, {}, opset)
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
+    return model
