@@ -110,16 +110,16 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
     (
         _T.MOVES | _T.PICKS,
         """Gather GatherElements GatherND GatherNd GatherV2 GatherV2D Embedding Slice SliceD Split
-        SplitD SplitV SplitVD StridedSlice StridedSliceD StridedSliceV2 StridedSliceV3 Unpack
-        Select SelectV2 Where""",
+        SplitD SplitV SplitVD StridedSlice StridedSliceD StridedSliceV2 StridedSliceV3 Unpack Select
+        SelectV2 Where""",
     ),
     (
         _T.MATRIX,
         """BatchMatMul BatchMatMulV2 BatchMatMulV3 Conv Conv1d Conv1D Conv2D Conv2d Conv3D Conv3d
         Conv2DBackpropFilter Conv2DBackpropFilterD Conv2DBackpropInput Conv2DBackpropInputD
-        Conv2DTranspose Conv2DTransposeD Conv3DBackpropFilterD Conv3DBackpropInputD
-        Conv3DTransposeD ConvTranspose ConvTranspose1d ConvTranspose2d ConvTranspose3d Convolution
-        Deconvolution DepthwiseConv2D DepthwiseConv2dNative DepthwiseConv2DBackpropFilterD
+        Conv2DTranspose Conv2DTransposeD Conv3DBackpropFilterD Conv3DBackpropInputD Conv3DTransposeD
+        ConvTranspose ConvTranspose1d ConvTranspose2d ConvTranspose3d Convolution Deconvolution
+        DepthwiseConv2D DepthwiseConv2dNative DepthwiseConv2DBackpropFilterD
         DepthwiseConv2DBackpropInputD Einsum FullyConnection Gemm GEMM InnerProduct Linear MatMul
         MatMulV2 MatMulV3 Conv1dBackward Conv2dBackward Conv3dBackward ConvTranspose2dBackward
         LinearBackward Gradient""",
@@ -140,9 +140,9 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
     (_T.APPROXIMATED | _T.NEAR_ONE, "Log"),
     (
         _T.APPROXIMATED | _T.NEAR_ONE | _T.GENTLE,
-        """Cos Elu ELU Erf FastGelu FastGeluV2 GELU GELUActivation Gelu GeluV2 HardSigmoid
-        HardSwish Hardsigmoid Hardswish Mish NewGELUActivation Sigmoid SiLU SiLUActivation Silu Sin
-        Softplus SoftplusV2 Swish TanH Tanh""",
+        """Cos Elu ELU Erf FastGelu FastGeluV2 GELU GELUActivation Gelu GeluV2 HardSigmoid HardSwish
+        Hardsigmoid Hardswish Mish NewGELUActivation Sigmoid SiLU SiLUActivation Silu Sin Softplus
+        SoftplusV2 Swish TanH Tanh""",
     ),
     (
         _T.APPROXIMATED | _T.NORMALISES,
@@ -166,12 +166,12 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
         MaxPool MaxPool2d MaxPoolV3 Mean Min Minimum Neg Pooling ReduceMax ReduceMaxD ReduceMean
         ReduceMeanD ReduceMin ReduceMinD ReLU ReLU6 Relu Relu6 Select SelectV2 Sub Where""",
     ),
-    (_T.GENTLE | _T.SUMS, "BiasAddGrad ReduceSum ReduceSumD Sum"),
+    (_T.GENTLE | _T.SUMS, "BiasAddGrad CumSum Cumsum CumsumD ReduceSum ReduceSumD Sum"),
     (_T.SUMS, "Gradient"),
     (
         _T.THRESHOLD,
-        """Ceil Equal Floor FloorDiv FloorMod Greater GreaterEqual GreaterOrEqual IsInf Less
-        LessEqual LessOrEqual Mod NonZero NotEqual Rint Round Sign Trunc
+        """Ceil Equal Hardshrink Shrink ThresholdedRelu Floor FloorDiv FloorMod Greater GreaterEqual
+        GreaterOrEqual IsInf Less LessEqual LessOrEqual Mod NonZero NotEqual Rint Round Sign Trunc
         LeakyReluGrad LeakyReLUBackward Relu6Grad ReLU6Backward ReluGrad ReluGradV2 ReLUBackward""",
     ),
     (
@@ -190,8 +190,8 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
     ),
     (
         _T.ROUTES,
-        """ArgMaxWithValue ArgMinWithValue MaxPool1dBackward MaxPool2dBackward MaxPool3dBackward
-        MaxPool3DGrad MaxPoolGrad MaxPoolGradWithArgmax MaxPoolGradWithArgmaxV1
+        """Hardmax ArgMaxWithValue ArgMinWithValue MaxPool1dBackward MaxPool2dBackward
+        MaxPool3dBackward MaxPool3DGrad MaxPoolGrad MaxPoolGradWithArgmax MaxPoolGradWithArgmaxV1
         MaxPoolGradWithArgmaxV2 MaxPoolV3Grad MaxPoolWithArgmax MaxPoolWithArgmaxV1
         MaxPoolWithArgmaxV2""",
     ),

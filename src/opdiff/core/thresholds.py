@@ -44,6 +44,10 @@ GROWTH = 12.0
 GRADUAL_GROWTH = 3.0
 # Past this relative error, a tensor no longer says how wrong its readers should be.
 GROSS = 0.25
+# Ties are rare. If rounding flips more than this share of a threshold's results, it does harm.
+FLIPPED = 0.1
+# One figure is clearly beyond another, and not just by noise, if it is this many times as large.
+CLEARLY = 4.0
 # A sum is zero by construction if it is this share of what unrelated terms would add up to.
 CANCELLED = 0.01
 

@@ -36,10 +36,6 @@ class Ruling(NamedTuple):
     excuse: Excuse | None = None
     smallest_fault: float | None = None  # the relative error that would have made it wrong
 
-    @property
-    def span_is_replayed(self) -> bool:
-        return self.basis == "span"
-
 
 class Attribution:
     def __init__(self, flow: Flow, replayed: Mapping[Port, OwnError]) -> None:
@@ -96,7 +92,11 @@ class Attribution:
         if not reading.divergence:
             return None
         draws = step.traits & _DRAWS and not own
-        if draws and growth.looks_random(reading, _is_random_itself(step)):
+        if (
+            draws
+            and not _reference_copies(step, reading)
+            and growth.looks_random(reading, _is_random_itself(step))
+        ):
             ops = map(self.flow.graph.ops.__getitem__, step.span)
             name = next((x.name for x in ops if traits(x.type) & _DRAWS), step.op.name)
             return Excuse("random", Message("excuse.random", op=name))
@@ -106,7 +106,8 @@ class Attribution:
         return Excuse("wrong_reference", evidence) if evidence else None
 
     def _replayed_ruling(self, step: Step, own: OwnError) -> Ruling:
-        basis, smallest = own.replay.basis, thresholds.FLOORS * own.floor
+        basis, is_float = own.replay.basis, step.reading and step.reading.is_float
+        smallest = thresholds.FLOORS * own.floor if is_float else None
         if own.misfits and len(step.inputs) >= len(self.flow.upstream(step.op).readings):
             return Ruling(step, "wrong", basis, own)
         if _has_chosen(step, own) and not self._inherits(step):
@@ -184,6 +185,12 @@ def _is_random_itself(step: Step) -> bool:
     return bool(traits(step.op.type) & _DRAWS)
 
 
+def _reference_copies(step: Step, reading: Reading) -> bool:
+    """As Dropout does in inference."""
+    std, step_size = reading.stats.reference.std, thresholds.FLOAT32_STEP
+    return any(math.isclose(x.stats.reference.std, std, rel_tol=step_size) for x in step.inputs[:1])
+
+
 def _is_telling(step: Step, own: OwnError) -> bool:
     reading = step.reading
     assert reading
@@ -198,7 +205,7 @@ def _is_telling(step: Step, own: OwnError) -> bool:
         return False  # a module that is wrong going forward has another gradient too
     if not step.diverges and any(each.stats.nonfinite_mismatches for each in step.inputs):
         return False
-    is_nearer = own.weight.error > thresholds.PART**2 * stats.rms_error**2 * stats.count
+    is_nearer = own.weight.error > thresholds.CLEARLY**2 * stats.rms_error**2 * stats.count
     return not is_nearer or bool(
         stats.nonfinite_mismatches or (own.broken_rule and stats.differing)
     )
@@ -214,6 +221,10 @@ def _is_even(step: Step) -> bool:
 def _may_have_chosen(step: Step, reading: Reading) -> bool:
     truncates = step.traits & Trait.CONVERTS and not reading.is_float
     if not (step.traits & Trait.CHOOSES or truncates) or not reading.stats.differing:
+        return False
+    stats, is_ranking = reading.stats, step.traits & (Trait.RANKS | Trait.SUPPRESSES)
+    flipped = min(reading.levels.error**2, 1) * stats.count if reading.is_float else stats.differing
+    if not is_ranking and flipped > max(thresholds.FLIPPED * stats.count, 1):
         return False
     # A few rerouted gradients can pass a coarse tolerance here, and fail it further on.
     return step.diverges or reading.levels.peak > thresholds.GRADUAL_GROWTH * step.inherited.peak

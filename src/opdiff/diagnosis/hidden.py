@@ -4,24 +4,36 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
-from opdiff.core import thresholds
+import numpy as np
+
+from opdiff.core import boxes, thresholds
 from opdiff.core.dtypes import BFLOAT16, FLOAT16
 from opdiff.core.optypes import Trait
 from opdiff.diagnosis.flow import Reading
 from opdiff.diagnosis.precision import precision_in_bits
 from opdiff.diagnosis.replaying import Replayer
 from opdiff.diagnosis.steps import Step
+from opdiff.diagnosis.tolerances import Settings
+from opdiff.replay.own_error import OwnError
+from opdiff.replay.protocol import Declined
+from opdiff.replay.rounding import EXACT, Nearest
 
 T = TypeVar("T")
 _WITNESSES = 9  # tensors that are asked
-_FEWEST = 3  # operators that must err alike, lest one fault pass for the precision
+TF32 = "TF32"
 
 
 class Hidden(NamedTuple):
     precision: str
     doubted: str | None = None  # the operator that alone suggests it
+
+    def added_to(self, settings: Settings) -> Settings:
+        if self.precision == TF32:
+            return settings._replace(has_tf32=True)
+        return settings._replace(precision=self.precision)
 
 
 def hidden_precision(steps: Sequence[Step], replayer: Replayer) -> Hidden | None:
@@ -42,22 +54,32 @@ def _in_bits(reading: Reading) -> str | None:
 
 
 def _in_products(products: Sequence[Step], replayer: Replayer) -> Hidden | None:
-    """A matrix unit may round its inputs to bfloat16, and give a result with all its digits."""
-    if len(products) < _FEWEST:
-        return None
+    """A matrix unit may round what it reads, and give a result with all its digits."""
     known = [x for x in products if replayer.model or len(x.inputs) > 1]  # it has both factors
-    errors = [own.error for step in _spread(known) if (own := replayer.sample(step))]
-    if is_sure := len(errors) >= _FEWEST:
-        error = sorted(errors)[(len(errors) - 1) // 2]
-    else:  # the error of a product whose inputs were exact is its own
-        first = [x for x in products if x.inherited.error < FLOAT16.roundoff]
-        error = min((x.levels.error for x in first), default=0.0)
-        if any(2 * x.levels.bias > x.levels.error for x in first):
-            return None
-    # TF32 explains about one step of float16, and is always allowed for.
-    if not 2 * FLOAT16.roundoff < error < thresholds.FLOORS * BFLOAT16.roundoff / 2:
-        return None
-    return Hidden(BFLOAT16.name, None if is_sure else products[0].op.name)
+    replayed = [(x, own) for x in _spread(known) if (own := replayer.sample(x))]
+    tf32 = thresholds.FLOORS * FLOAT16.roundoff
+    rough = [(step, own) for step, own in replayed if own.error > FLOAT16.roundoff]
+    if 2 * sum(_is_bfloat16(*each) for each in rough) > len(replayed):
+        return Hidden(BFLOAT16.name)
+    # The error of a product whose inputs were exact is its own.
+    first = [x for x in products if x.inherited.error < thresholds.FLOAT32_STEP]
+    is_noise = all(2 * x.levels.bias < x.levels.error for x in first)
+    least = min((x.levels.error for x in first), default=0.0)
+    if products[1:] and not replayed and is_noise and tf32 < 2 * least < 2 * BFLOAT16.roundoff:
+        return Hidden(BFLOAT16.name, first[0].op.name)
+    errors = [*(own.error for _, own in replayed), *(x.levels.error for x in first)]
+    return Hidden(TF32) if any(thresholds.FLOAT32_STEP < x < tf32 for x in errors) else None
+
+
+def _is_bfloat16(step: Step, own: OwnError) -> bool:
+    """Whether rounding its factors brings the replay nearer. It would add to any other error."""
+    assert step.reading and step.reading.row.actual
+    box = own.replay.sample(own.weight.worst)
+    with suppress(Declined):
+        actual = boxes.read(step.reading.row.actual, box)
+        exact, rounded = (own.replay.run(box, x) for x in (EXACT, Nearest(BFLOAT16.roundoff)))
+        return bool(np.linalg.norm(actual - rounded) < np.linalg.norm(actual - exact))
+    return False
 
 
 def _spread(items: Sequence[T]) -> Sequence[T]:

@@ -54,7 +54,7 @@ def inquire(
     steps = walk(flow)
     hidden = None if settings.precision else hidden_precision(steps, Replayer(flow, model, workers))
     if hidden:
-        flow = Flow(plan, outcomes, settings._replace(precision=hidden.precision))
+        flow = Flow(plan, outcomes, hidden.added_to(settings))
         steps = walk(flow)
 
     culprits = _overwritten(flow)

@@ -125,7 +125,7 @@ def op_results(inquiry: Inquiry, tensors: Sequence[TensorResult]) -> tuple[OpRes
             worst[ruling.step.op.name] = ruling
     # What lies in a gap was checked together with the operator that ends it.
     for ruling in list(worst.values()):
-        if ruling.span_is_replayed and ruling.check == "sound":
+        if ruling.basis == "span" and ruling.check == "sound":
             worst |= {name: ruling for name in ruling.step.span if name not in worst}
     ops, groups = flow.graph.ops, flow.plan.groups
     return tuple(

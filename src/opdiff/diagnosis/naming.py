@@ -96,7 +96,7 @@ def _tested_cause(flow: Flow, ruling: Ruling) -> Explanation | None:
     if probe is None:
         return None
     found, shape = explain(probe), probe.view.shape
-    if probe.is_whole:
+    if probe.actual.size == math.prod(shape):
         return found
     is_region = found is None or (found.cause in regions.CAUSES and found.cause != "tail")
     if is_region and math.prod(shape) <= _LARGEST_WHOLE:

@@ -29,6 +29,6 @@ def precision_in_bits(actual: View, stats: Stats) -> str | None:
     for dtype in (FLOAT16, BFLOAT16) if values.size else ():
         # Coarsely quantised values also fit, but few of them need the type's last bit.
         needing = np.mean(~is_held(values, 2 * dtype.roundoff))
-        if is_held(values, dtype.roundoff).all() and needing > 1 / thresholds.PART:
+        if is_held(values, dtype.roundoff).all() and needing > 1 / thresholds.CLEARLY:
             return dtype.name
     return None

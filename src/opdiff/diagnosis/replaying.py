@@ -121,6 +121,7 @@ class Replayer:
             step=max(tolerance.step, FLOAT16.roundoff * is_tf32),
             size=reading and reading.stats.reference.rms,
             largest=dtype.largest,
+            flushed=tolerance.flushed(reading.stats.reference.rms) if reading else 0.0,
             least=least,
             is_biased=is_tf32,
             holds_mask=flow.masks_attention(step.op.name),

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from itertools import islice
 
 import numpy as np
 
-from opdiff.core import boxes, thresholds
+from opdiff.core import boxes, layouts, thresholds
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array, DType
 from opdiff.core.messages import Message
@@ -19,7 +18,6 @@ from opdiff.diagnosis.tolerances import Settings, Tolerance
 from opdiff.metrics.measure import measure
 
 _PART = 1 << 17  # elements that are held at a time
-_MOST_PARTS = 32  # of a larger result, one is read around the worst. Statistics cover the rest
 
 
 def judge_result(actual: View, reference: View, stats: Stats, tolerance: Tolerance) -> str | None:
@@ -29,10 +27,10 @@ def judge_result(actual: View, reference: View, stats: Stats, tolerance: Toleran
         return reason
     if not stats.differing or "complex" in kinds:
         return None
-    parts = list(islice(boxes.slabs(actual.shape, _PART), _MOST_PARTS + 1))
-    if len(parts) > _MOST_PARTS and stats.worst_element:
-        parts = [boxes.slab(actual.shape, stats.worst_element.index, _PART)]
     size = stats.reference.rms
+    if stats.peak_error * size <= thresholds.FLOORS * tolerance.step * min(size, 1):
+        return None  # no element is further off than rounding, so the values need not be read
+    parts = boxes.slabs(actual.shape, _PART)
     with np.errstate(all="ignore"):
         found = (_Part(actual, reference, box, tolerance, size).spoiled() for box in parts)
         return _about_mean(stats, tolerance) or next(filter(None, found), None)
@@ -108,7 +106,7 @@ class _Part:
         # Large values are whole by rounding alone.
         is_wrong = np.abs(self.error) > 2 * self.tolerance.step * np.abs(self.reference)
         for axis, others in [(-1, None), *_slicings(is_whole.shape)]:
-            wrong = np.atleast_1d(is_whole.all(others) & (2 * is_wrong.mean(others) > 1))
+            wrong = np.atleast_1d(is_whole.all(others) & is_wrong.any(others))
             if wrong.any() and axis < 0:
                 return Message("judge.unequal", wrong=is_wrong.sum(), count=is_wrong.size)
             if wrong.any():
@@ -118,9 +116,8 @@ class _Part:
 
     def _decisions(self) -> str | None:
         """The best class of each sample, where the reference's margin was clear."""
-        ours, theirs = (np.atleast_2d(x.squeeze()) for x in (self.actual, self.reference))
-        if theirs.ndim > 2 or self.kept is not None:
-            return None
+        width = (layouts.squeezed(self.reference.shape) or (1,))[-1]
+        ours, theirs = (x.reshape(-1, width) for x in (self.values + self.error, self.values))
         chosen = np.take_along_axis(theirs, ours.argmax(1)[:, None], 1)[:, 0]
         margins = theirs.max(1) - chosen
         rounding = thresholds.FLOORS * self.tolerance.step * np.abs(chosen)
@@ -141,13 +138,17 @@ def _sentinels(actual: Array, reference: Array, tolerance: Tolerance) -> Array |
         is_fill = finite == extreme
         if extreme and np.count_nonzero(is_fill) > 1:
             rest = np.abs(finite[~is_fill & (np.abs(finite) < abs(extreme))]).max(initial=0)
-            if 0 < thresholds.PART * rest < abs(extreme):
+            if 0 < thresholds.CLEARLY * rest < abs(extreme):
                 is_odd |= is_fill & (np.abs(actual - extreme) <= tolerance.error * abs(extreme))
     return is_odd if is_odd.any() else None
 
 
 def _slicings(shape: tuple[int, ...]) -> list[tuple[int, tuple[int, ...]]]:
-    """Each axis whose slices are long enough to judge, with the other axes."""
+    """Each axis whose slices can be judged, with the other axes.
+
+    Among many short slices, some are small by chance. A few, such as a box's fields, are not.
+    """
     axes, size = range(len(shape)), math.prod(shape)
-    long = (axis for axis in axes if 1 < shape[axis] <= size // thresholds.TELLING)
+    most = max(size // thresholds.TELLING, min(thresholds.TELLING, size // 2))
+    long = (axis for axis in axes if 1 < shape[axis] <= most)
     return [(axis, tuple(other for other in axes if other != axis)) for axis in long]

@@ -19,7 +19,12 @@ class Tolerance(NamedTuple):
 
     def faint(self, size: float) -> float:
         """The absolute error that means nothing in a tensor of this rms, as in a Sigmoid's tail."""
-        return self.step * min(size, 1.0)
+        return max(self.step * min(size, 1.0), self.flushed(size))
+
+    def flushed(self, size: float) -> float:
+        """Devices may flush float16's subnormal values to zero, harmlessly beside larger ones."""
+        is_harmless = size > thresholds.CLEARLY**2 * FLOAT16.least_normal
+        return FLOAT16.least_normal if self.precision == "float16" and is_harmless else 0.0
 
 
 def _usual(precision: str) -> Tolerance:
@@ -43,6 +48,7 @@ class Settings(NamedTuple):
     precision: str | None = None  # arithmetic that the files do not show
     tolerance: float | None = None  # replaces every precision's relative error
     min_coverage: float = 0.8
+    has_tf32: bool = False  # float32 products keep only the digits of float16
 
     def checked(self) -> Settings:
         if self.precision not in (None, *PRECISIONS[1:]):
@@ -60,6 +66,8 @@ class Settings(NamedTuple):
         return {name: self._set(_usual(coarsest((name, assumed)))) for name in PRECISIONS}
 
     def _set(self, usual: Tolerance) -> Tolerance:
+        if self.has_tf32 and usual.precision == "float32":
+            usual = _usual("float16")._replace(precision="float32", step=usual.step)
         if self.tolerance is None:
             return usual
         error = self.tolerance

@@ -20,6 +20,7 @@ class Ranking(NamedTuple):
     axis: int
     is_largest: bool = True
     is_sorted: bool = True
+    holds_values: bool = False  # the result is the best scores themselves, in any order
 
     def broken_by(self, indices: Array, slack: Array, step: float) -> str | None:
         shape = list(self.scores.shape)
@@ -30,12 +31,17 @@ class Ranking(NamedTuple):
         scores, slack, indices = (
             np.moveaxis(x, self.axis, -1) for x in (self.scores, slack, indices.reshape(shape))
         )
+        count, sign = indices.shape[-1], 1 if self.is_largest else -1
+        scores = sign * scores.astype(slack.dtype, copy=False)
+        if self.holds_values:
+            picked, best = (np.sort(x)[..., -count:] for x in (sign * indices, scores))
+            wrong = np.abs(picked - best) > slack.max(-1, keepdims=True) + step * np.abs(best)
+            return Message("replay.not_top", wrong=wrong.sum()) if wrong.any() else None
         if outside := _outside(indices, extent):
             return outside
-        indices, count = indices.astype(np.intp), indices.shape[-1]
+        indices = indices.astype(np.intp)
         if not np.diff(np.sort(indices)).all():
             return Message("replay.index_twice")
-        scores = (1 if self.is_largest else -1) * scores.astype(slack.dtype, copy=False)
         picked = np.take_along_axis(scores + slack, indices, -1)
         picked = picked if self.is_sorted else -np.sort(-picked)
         rivals = slack - scores

@@ -32,6 +32,7 @@ class Arithmetic(NamedTuple):
     step: float  # the largest relative error of one rounding
     size: float | None = None  # the whole result's rms, where a part is replayed
     largest: float = math.inf  # of the result's dtype
+    flushed: float = 0.0  # values below this may become zero
     least: float = 0.0  # an absolute floor, such as half of a quantisation step
     is_biased: bool = False  # the kernel may err one way by a rounding
     holds_mask: bool = False  # hugely negative values mean only "not this one"
@@ -91,6 +92,8 @@ class _Scales:
         if expected.dtype.kind == "i" and expected.itemsize >= 4:
             actual = np.where(_is_undefined(expected, known), expected, actual)
         actual, expected = (np.atleast_1d(x).astype(wide, copy=False) for x in (actual, expected))
+        if known.flushed:
+            actual = np.where((actual == 0) & (np.abs(expected) < known.flushed), expected, actual)
         self.exact, self.actual = expected, actual
         self.dropped, self.broken = _set_aside(actual, expected, known)
         if self.dropped is not None:

@@ -76,12 +76,15 @@ class NodesReplay:
         value, makers = self.target, {x: node for node in self.nodes for x in node.outputs}
         while (node := makers.get(value)) and traits(node.type) & Trait.RESHAPES:
             value = node.inputs[0]
-        if not node or node.type not in _CONTRACTS or value != node.outputs[-1]:
+        if not node or node.type not in _CONTRACTS:
+            return None
+        if (holds_values := value != node.outputs[-1]) and node.attrs.get("sorted", True):
             return None
         before = self.nodes[: self.nodes.index(node)]
         values = self._values(node.reads, before, rounding, {})
         given = [rounding(values[x], Trait.THRESHOLD) if x else None for x in node.inputs]
-        return _CONTRACTS[node.type](node, given)
+        found = _CONTRACTS[node.type](node, given)
+        return found._replace(holds_values=holds_values) if isinstance(found, Ranking) else found
 
     def on_reference(self) -> NodesReplay | None:
         whole = self.model.reference(self.target)

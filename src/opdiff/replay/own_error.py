@@ -87,7 +87,7 @@ def _trusted(question: Question, backend: Backend) -> Iterator[OwnError]:
                 )
             if not is_wrong:
                 # The reference's constants were never rounded, so this needs a clear margin.
-                misfits = (misfit or 0) > thresholds.PART * thresholds.FLOORS
+                misfits = (misfit or 0) > thresholds.CLEARLY * thresholds.FLOORS
                 is_confirmed = misfit is not None or not replay.is_guess
                 yield found._replace(misfits=misfits, is_confirmed=is_confirmed)
             elif _stands_alone(found, question) if misfit is None else misfit <= thresholds.FLOORS:

@@ -20,7 +20,7 @@ class Rounding:
     """Draws 2k and 2k + 1 of a `paired` series are opposite, so that each tie goes both ways."""
 
     def __init__(self, step: float = 0.0, draw: int = 0, paired: bool = False) -> None:
-        self.step = step
+        self.step, self._paired = step, paired
         seed, is_opposite = divmod(draw, 2) if paired else (draw, 0)
         self._size = step / 2 * MAGNIFIED * (-1 if is_opposite else 1)
         self._uses = itertools.count(seed << 16)
@@ -41,7 +41,19 @@ class Rounding:
         keep = ~np.isfinite(moved)
         if is_constant or reader & (Trait.THRESHOLD | Trait.CONVERTS):
             keep |= is_held(values, self.step)
+        elif self._paired and not reader & Trait.ROUTES:  # masks and counts stay exact
+            keep |= is_held(values, self.step) & (values == np.rint(values))
         return np.where(keep, values, moved) if keep.any() else np.asarray(moved)
+
+
+class Nearest(Rounding):
+    """No draw, but real rounding of what a matrix unit reads."""
+
+    def __call__(self, values: Array, reader: Trait, is_constant: bool = False) -> Array:
+        if not reader & Trait.MATRIX or values.dtype.kind != "f":
+            return values
+        fraction, exponent = np.frexp(values)
+        return np.asarray(np.ldexp(np.rint(fraction / self.step) * self.step, exponent))
 
 
 EXACT = Rounding()

@@ -26,10 +26,11 @@ def _extreme(call: Call) -> Ranking:
 
 
 def _top(call: Call) -> Ranking | None:
-    if call.slot == 0:
+    is_sorted = call.op.attrs.get("sorted", True)
+    if call.slot == 0 and is_sorted:
         return None
-    flags = call.attr("largest"), call.op.attrs.get("sorted", True)
-    return Ranking(_compared(call, 0), call.attr("dim"), *flags)
+    axis, is_largest = call.attr("dim"), call.attr("largest")
+    return Ranking(_compared(call, 0), axis, is_largest, is_sorted, holds_values=call.slot == 0)
 
 
 def _top_values(call: Call, box: Box) -> Array:
