@@ -9,11 +9,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opdiff import load_report
+from opdiff import compare, load_report
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message, sentences, worded
+from opdiff.diagnosis.remedies import CAUSES, with_remedies
+from opdiff.emulation.faults import KINDS
+from opdiff.emulation.planting import Fault
+from opdiff.formats.graphs import read_graph
 from opdiff.report import html_file, json_file, junit, notebook, terminal
-from tests.report.results import compared, emulator, enlarged, series
+from tests.report.results import CULPRIT, TAIL, compared, emulator, enlarged, series
 
 LABELS = json.loads((html_file.PAGE / "zh.json").read_text("utf-8"))
 NOT_DUMPED = Message("pairing.not_dumped")
@@ -140,3 +144,48 @@ def test_the_other_views_take_a_language(faulty):
     assert notebook.shown(result, "zh").startswith(f"<p><b>DIVERGE</b>: {chinese}")
     steps = replace(series(result, 2, 3, 1), files={"json": "out/report.json"})
     assert "已写入 out/report.json" in terminal.series_screen(steps, "zh")
+
+
+def untranslated(texts):
+    """Those with no Chinese, or with English words left in a value."""
+    chinese = {worded(text, "zh") for text in texts if text}
+    return [
+        text
+        for text in chinese
+        if not re.search("[\u4e00-\u9fff]", text) or re.search(r"\b[a-z]+ [a-z]+ [a-z]+\b", text)
+    ]
+
+
+def texts_of(result):
+    yield from (result.summary, *result.notes, *(x.reason for x in result.tensors))
+    for finding in (*result.culprits, *result.excused):
+        yield from (finding.title, finding.evidence, finding.remedy.advice)
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+def test_every_cause_has_a_title_and_advice_in_both_languages(faulty, cause):
+    (finding,) = with_remedies([replace(faulty.culprits[0], cause=cause)], read_graph(faulty.graph))
+    texts = Message(f"cause.{cause}"), finding.remedy.advice
+    assert all(text and text.isascii() for text in texts) and untranslated(texts) == []
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_what_emulated_faults_produce_is_translated(tmp_path, kind):
+    for variant, places in emulator().places(kind).items():
+        op = "conv2" if CULPRIT in [place.op.name for place in places] else None  # a large one
+        emulator().write_run(run := tmp_path / f"run-{variant}", [Fault(kind, op, variant=variant)])
+        for model in (None, run / "model.onnx"):
+            result = compared(run, out=None, model=model)
+            assert result.culprits and untranslated(texts_of(result)) == []
+
+
+def test_what_incomplete_runs_produce_is_translated(healthy, inconclusive, tmp_path):
+    results = [healthy, inconclusive, compare(healthy.actual, healthy.reference)]
+    emulator().write_run(tmp_path, [TAIL], "output", ["pool", "upsample"])
+    results.append(compared(tmp_path))
+    emulator(int8=True).write_run(tmp_path)
+    results.append(compared(tmp_path))
+    dump = next(tmp_path.glob("npu/**/*.pool.*"))
+    dump.write_bytes(dump.read_bytes()[:-100])
+    results.append(compared(tmp_path))
+    assert untranslated(text for result in results for text in texts_of(result)) == []
