@@ -1,0 +1,110 @@
+"""Behaviour on either side of each limit. `python -m benchmarks.thresholds` runs this file."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import opdiff
+from tests.diagnosis.runs import HandMade, half, normal
+
+# Values of about one size, which float16 holds exactly, and noise of size 1 with no gain or mean.
+X = (np.sign(normal(64, 64)) * (1 + normal(64, 64, seed=1) / 20)).astype("f2").astype("f4")
+X[1::2] = X[::2]
+NOISE = np.sign(normal(64, 64, seed=2))
+NOISE[1::2] = -NOISE[::2]
+ONE = np.zeros_like(X)
+ONE[5, 7] = np.sign(X[5, 7])
+
+
+def result_diverges(folder, actual, reference, precision="float16"):
+    np.save(folder / "a.npy", actual)
+    np.save(folder / "b.npy", reference)
+    result = opdiff.file_compare(folder / "a.npy", folder / "b.npy", precision=precision)
+    return result.verdict == "diverge"
+
+
+def result_noise(precision, folder, size):
+    return result_diverges(folder, X + size * NOISE, X, precision)
+
+
+def result_gain(folder, size):
+    return result_diverges(folder, X * (1 + size), X)
+
+
+def element_amid(noise, folder, size):
+    return result_diverges(folder, X + noise * NOISE + size * ONE, X)
+
+
+def elements_that_show_a_gain(folder, count):
+    return result_diverges(folder, 1.02 * X[0, : int(count)], X[0, : int(count)])
+
+
+def is_blamed(run, **options):
+    return "op" in [culprit.op for culprit in run.compare(jobs=1, **options).culprits]
+
+
+def own(dtype, pattern, folder, size):
+    run = HandMade(folder).add("x", "Data", [], (X.astype(dtype), X))
+    return is_blamed(run.add("op", "Abs", ["x"], ((abs(X) + size * pattern).astype(dtype), abs(X))))
+
+
+def after_noise(folder, before, kind, after):
+    run = HandMade(folder).add("first", "Custom", [], (half(X + before * NOISE)[0], X))
+    return run.add("op", kind, ["first"], (half(X + after * NOISE)[0], X))
+
+
+def growth_from(before, precision, folder, size):
+    run = after_noise(folder, before, "Custom", size)
+    # A result that is good again, so that only the growth can accuse.
+    return is_blamed(run.add("last", "Custom", ["op"], half(X)), precision=precision)
+
+
+def excuses(run):
+    return [finding.cause for finding in run.compare(jobs=1).excused]
+
+
+def change_that_is_random(folder, size):
+    return excuses(after_noise(folder, 0.001, "DropOutDoMask", size)) == ["random"]
+
+
+def sum_that_has_not_cancelled(folder, size):
+    terms = NOISE + size / 8  # 64 unrelated terms of size 1 add up to 8
+    ours = half(terms + normal(64, 64, seed=3) / 1000)[0]
+    run = HandMade(folder).add("dy", "Data", [], (ours, terms))
+    run.add("op", "BiasAddGrad", ["dy"], (half(ours.sum(0, "f4"))[0], terms.sum(0)))
+    return "zero_sum" not in excuses(run)
+
+
+# What is varied, the size at which it does not count yet, and the size at which it does.
+LIMITS = {
+    "own-noise": (partial(own, "f2", NOISE), 0.001, 0.0015),
+    "own-bias": (partial(own, "f2", abs(X) * (normal(64, 64, seed=4) > 0.5)), 0.001, 0.0015),
+    "own-element": (partial(own, "f2", ONE), 0.005, 0.007),
+    "own-noise-in-float32": (partial(own, "f4", NOISE), 3.5e-5, 4.5e-5),
+    "noise-in-float32": (partial(result_noise, "float32"), 0.0018, 0.0022),
+    "noise-in-float16": (partial(result_noise, "float16"), 0.027, 0.033),
+    "noise-in-bfloat16": (partial(result_noise, "bfloat16"), 0.135, 0.165),
+    "noise-in-int8": (partial(result_noise, "int8"), 0.36, 0.44),
+    "gain": (result_gain, 0.0068, 0.0083),
+    "gain-of-few-elements": (elements_that_show_a_gain, 15, 16),
+    "element-amid-much-noise": (partial(element_amid, 0.01), 0.9, 1.1),
+    "element-amid-little-noise": (partial(element_amid, 0.002), 0.37, 0.46),
+    "growth": (partial(growth_from, 0.001, None), 0.011, 0.014),
+    "growth-past-the-tolerance": (partial(growth_from, 0.02, None), 0.056, 0.07),
+    "growth-in-int8": (partial(growth_from, 0.001, "int8"), 0.17, 0.21),
+    "other-random-numbers": (change_that_is_random, 0.11, 0.14),
+    "cancelled-sum": (sum_that_has_not_cancelled, 0.009, 0.011),
+}
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+def test_just_inside_a_limit_nothing_counts(tmp_path, limit):
+    counts, inside, _ = LIMITS[limit]
+    assert not counts(tmp_path, inside)
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+def test_just_outside_a_limit_it_counts(tmp_path, limit):
+    counts, _, outside = LIMITS[limit]
+    assert counts(tmp_path, outside)
