@@ -101,8 +101,8 @@ class NpyDevice:
             np.save(self.folder / reference_name(name, slot, TIME), values)
         return self
 
-    def compare(self):
-        return opdiff.compare(self.folder, self.reference, jobs=1)
+    def compare(self, **options):
+        return opdiff.compare(self.folder, self.reference, jobs=1, **options)
 
 
 def model_of(net, outputs, inputs, opset=17):

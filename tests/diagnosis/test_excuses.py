@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opdiff.emulation.builder import Builder
-from tests.diagnosis.runs import HandMade, blamed, compared, emulator_of, half, normal
+from tests.diagnosis.runs import HandMade, NpyDevice, blamed, compared, emulator_of, half, normal
 
 X = normal(24, 80)
 DROPPED = [X * (normal(24, 80, seed=seed) > -0.84) / 0.8 for seed in (1, 2)]
@@ -108,3 +108,40 @@ def test_a_tie_is_no_fault_among_700_rows_of_a_large_vocabulary(tmp_path):
     run = HandMade(tmp_path).add("scores", "FullyConnection", [], (ours, scores))
     result = run.add("op", "ArgMaxV2", ["scores"], (ours.argmax(1), scores.argmax(1))).compare()
     assert (result.verdict, [x.cause for x in result.excused]) == ("agree", ["tie"])
+
+
+@pytest.mark.parametrize("model", [False, True])
+@pytest.mark.parametrize("kind", ["Less", "Cast"])
+def test_rounding_that_flips_most_results_is_harm_and_no_tie(tmp_path, kind, model):
+    net = Builder()
+    if kind == "Less":
+        x, y = normal(40, 20, mean=2500, scale=0.7), net.add(kind, "y", "x", np.float32(2500))
+    else:
+        x, y = normal(40, 20, mean=20_000, scale=3000), net.add(kind, "y", "x", to=6)
+    emulator_of(net, [y], x=x).write_run(tmp_path)
+    assert compared(tmp_path, model).verdict == "diverge"
+
+
+@pytest.mark.parametrize(("fault", "culprits"), [(np.copy, []), (np.ones_like, ["op"])])
+def test_a_fused_comparison_of_a_mask_has_no_ties(tmp_path, fault, culprits):
+    net, mask = Builder(), np.float32(X > 0)
+    y = net.add("Equal", "op", net.add("Mul", "scaled", "x", np.float32(3)), np.float32(3))
+    result = NpyDevice(tmp_path, net, [y], mask).save("op", fault(X > 0)).compare(min_coverage=0)
+    assert [culprit.op for culprit in result.culprits] == culprits
+
+
+def test_dropout_that_is_active_in_inference_is_a_fault(tmp_path):
+    run = HandMade(tmp_path).add("x", "Data", [], half(X))
+    result = run.add("op", "Dropout", ["x"], (DRAWN[0], X)).compare()
+    assert [culprit.op for culprit in result.culprits] == ["op"]
+
+
+@pytest.mark.parametrize(("is_sorted", "check"), [(False, "sound"), (True, "wrong")])
+def test_top_k_may_give_any_order_unless_it_is_sorted(tmp_path, is_sorted, check):
+    best = np.argsort(-X)[:, :4]
+    values, order = np.take_along_axis(X, best, 1), [2, 0, 3, 1]
+    pairs = (half(values[:, order])[0], values), (best[:, order], best)
+    attrs = {"dim": -1, "largest": True, "sorted": is_sorted}
+    run = HandMade(tmp_path).add("x", "Data", [], half(X))
+    result = run.add("op", "TopKD", ["x"], *pairs, attrs=attrs).compare()
+    assert (result.ops[-1].check, bool(result.culprits)) == (check, is_sorted)

@@ -31,6 +31,7 @@ def replayed(folder, kind, inputs, pair, attrs=None):
 
 PRODUCTS = {
     "TF32": lambda: ten_bits(A, 1 << 12) @ ten_bits(B, 1 << 12),
+    "truncated": lambda: ten_bits(A, 0) @ ten_bits(B, 0),
     "one term at a time": lambda: sum(np.outer(a, b) for a, b in zip(A.T, B, strict=True)),
 }
 
@@ -40,6 +41,28 @@ PRODUCTS = {
 def test_a_matrix_unit_may_round_float32(tmp_path, kernel, gain, culprits):
     pair = gain * PRODUCTS[kernel](), A @ B
     assert blamed(replayed(tmp_path, "MatMul", [(A, A), (B, B)], pair, PLAIN)) == culprits
+
+
+@pytest.mark.parametrize("carry", [0, 1 << 12], ids=["truncated", "rounded"])
+def test_tf32_may_add_up_through_a_deep_network(tmp_path, carry):
+    net, value, results = Builder(), "x", {}
+    ours = x = normal(16, 48)
+    for n in range(8):
+        weights = normal(48, 48, seed=n + 1, scale=0.2)
+        value = net.add("Tanh", f"tanh{n}", net.add("MatMul", f"fc{n}", value, weights))
+        results[f"fc{n}"] = ten_bits(ours, carry) @ ten_bits(weights, carry)
+        results[f"tanh{n}"] = ours = np.tanh(results[f"fc{n}"])
+    device = NpyDevice(tmp_path, net, [value], x)
+    for name, values in results.items():
+        device.save(name, values)
+    assert device.compare().verdict == "agree"
+
+
+@pytest.mark.parametrize(("least", "verdict"), [(2**-14, "agree"), (2**-9, "diverge")])
+def test_a_device_may_flush_subnormal_values_and_no_others(tmp_path, least, verdict):
+    x = half(normal(48, 48, scale=0.12))
+    pair = np.where(x[0] ** 2 < least, 0, x[0] ** 2), x[1] ** 2
+    assert replayed(tmp_path, "Square", [x], pair).verdict == verdict
 
 
 def test_a_long_sum_may_be_taken_in_another_order(tmp_path):

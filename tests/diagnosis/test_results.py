@@ -33,6 +33,8 @@ BOXES = np.hstack([CORNERS, CORNERS + uniform(10, 150, 60, 2, seed=1)])
 SCORES, LABELS = np.linspace(0.95, 0.2, 60), np.floor(uniform(0, 20, 60, seed=2))
 TABLE = np.column_stack([BOXES, SCORES, LABELS])
 PRESSURE = normal(24, 40, mean=1013, scale=8)
+TOKENS = normal(2, 24, 300, mean=25)
+TOKENS[..., 7] = TOKENS.max(-1) + 1
 LOGITS = normal(12, 500, mean=-60, scale=1.5)
 # The operator's type, a spoiled result, and the reference.
 SPOILED = {
@@ -43,6 +45,10 @@ SPOILED = {
     "classes one off": ("YoloV5DetectionOutput", TABLE + np.eye(6)[5], TABLE),
     "x for y": ("YoloV5DetectionOutput", TABLE[:, [1, 0, 3, 2, 4, 5]], TABLE),
     "label for score": ("DetectionOutput", TABLE[:, [0, 1, 2, 3, 5, 4]], TABLE),
+    "scores of a few": ("Decode", changed(TABLE[::8], np.s_[:, 4], 0.02), TABLE[::8]),
+    "classes of a few": ("Decode", TABLE[::8] + np.eye(6)[5], TABLE[::8]),
+    "one class": ("Decode", changed(TABLE, (31, 5), LABELS[31] + 1), TABLE),
+    "best tokens": ("Decode", changed(TOKENS, (1, np.s_[:5], 7), TOKENS[1, :5, 7] - 1.2), TOKENS),
     "only the mean": ("FullyConnection", np.full_like(PRESSURE, 1013), PRESSURE),
     "another sample's": ("FullyConnection", np.roll(LOGITS, 1, 0), LOGITS),
 }

@@ -49,13 +49,9 @@ def own(dtype, pattern, folder, size):
     return is_blamed(run.add("op", "Abs", ["x"], ((abs(X) + size * pattern).astype(dtype), abs(X))))
 
 
-def after_noise(folder, before, kind, after):
-    run = HandMade(folder).add("first", "Custom", [], (half(X + before * NOISE)[0], X))
-    return run.add("op", kind, ["first"], (half(X + after * NOISE)[0], X))
-
-
 def growth_from(before, precision, folder, size):
-    run = after_noise(folder, before, "Custom", size)
+    run = HandMade(folder).add("first", "Custom", [], (half(X + before * NOISE)[0], X))
+    run.add("op", "Custom", ["first"], (half(X + size * NOISE)[0], X))
     # A result that is good again, so that only the growth can accuse.
     return is_blamed(run.add("last", "Custom", ["op"], half(X)), precision=precision)
 
@@ -65,7 +61,9 @@ def excuses(run):
 
 
 def change_that_is_random(folder, size):
-    return excuses(after_noise(folder, 0.001, "DropOutDoMask", size)) == ["random"]
+    run = HandMade(folder).add("x", "Data", [], half(X / 2))
+    run.add("op", "DropOutDoMask", ["x"], (half(X + size * NOISE)[0], X))
+    return excuses(run) == ["random"]
 
 
 def sum_that_has_not_cancelled(folder, size):
@@ -74,6 +72,21 @@ def sum_that_has_not_cancelled(folder, size):
     run = HandMade(folder).add("dy", "Data", [], (ours, terms))
     run.add("op", "BiasAddGrad", ["dy"], (half(ours.sum(0, "f4"))[0], terms.sum(0)))
     return "zero_sum" not in excuses(run)
+
+
+def flipped_share(folder, share):
+    x = X.copy()
+    x.flat[: int(share * x.size)] = 1e-9  # float16 makes it 0
+    run = HandMade(folder).add("x", "Data", [], half(x))
+    run.add("zero", "Data", [], half(np.zeros(1)))
+    run.add("op", "Greater", ["x", "zero"], (half(x)[0] > 0, x > 0))
+    return run.compare(jobs=1).verdict == "diverge"
+
+
+def fill_that_is_set_aside(folder, size):
+    is_fill = normal(64, 64, seed=5) > -1
+    sides = (np.where(is_fill, size, np.sign(X) + noise * NOISE) for noise in (0.05, 0))
+    return result_diverges(folder, *(side.astype("f4") for side in sides))
 
 
 # What is varied, the size at which it does not count yet, and the size at which it does.
@@ -94,6 +107,8 @@ LIMITS = {
     "growth-past-the-tolerance": (partial(growth_from, 0.02, None), 0.056, 0.07),
     "growth-in-int8": (partial(growth_from, 0.001, "int8"), 0.17, 0.21),
     "other-random-numbers": (change_that_is_random, 0.11, 0.14),
+    "flipped-comparisons": (flipped_share, 0.09, 0.11),
+    "error-beside-a-fill": (fill_that_is_set_aside, 3.6, 4.4),
     "cancelled-sum": (sum_that_has_not_cancelled, 0.009, 0.011),
 }
 
