@@ -25,7 +25,7 @@ def precision_in_bits(actual: View, stats: Stats) -> str | None:
         return None
     centre = stats.worst_element.index if stats.worst_element else (0,) * len(actual.shape)
     values = boxes.read(actual, boxes.sample(actual.shape, centre, _READ))
-    values = values[np.isfinite(values) & (values != 0)]
+    values = np.unique(values[np.isfinite(values) & (values != 0)])
     for dtype in (FLOAT16, BFLOAT16) if values.size else ():
         # Coarsely quantised values also fit, but few of them need the type's last bit.
         needing = np.mean(~is_held(values, 2 * dtype.roundoff))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from opdiff.core.messages import Message, sentences
-from opdiff.core.optypes import Trait
+from opdiff.core.optypes import Trait, traits
 from opdiff.core.result import (
     REPLAYED,
     Certainty,
@@ -113,6 +113,11 @@ def _obstacle(
     """Why a run in which nothing diverges still cannot be said to agree."""
     flow, (actual, reference) = inquiry.flow, runs
     for tensor in tensors:
+        if (
+            tensor.skip == "shape_mismatch"
+            and traits(flow.graph.ops[tensor.op].type) & Trait.CHOOSES
+        ):
+            return Message("verdict.blind", op=tensor.op, reason=Message("verdict.other_count"))
         if tensor.skip in ("damaged", "shape_mismatch"):
             return Message("verdict.unreadable", tensor=tensor.name, reason=tensor.reason)
     if not coverage.compared:

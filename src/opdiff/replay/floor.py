@@ -17,12 +17,13 @@ from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.optypes import Trait
 from opdiff.core.thresholds import by_chance
 from opdiff.metrics.measure import MASK_LEVEL
-from opdiff.replay.rounding import MAGNIFIED, Rounding
+from opdiff.replay.rounding import MAGNIFIED, Rounding, nearest
 
 # More draws are spent only while the operator still looks wrong. They measure the floor better,
 # and move no limit.
 _DRAWS = (1, 4, 16)
 _BEYOND_DOUBT = 4  # times the limit, after four draws
+_Whole = tuple[float, float, float, float]
 _POOLED = 1 << 12  # elements that give the usual noise
 
 
@@ -106,7 +107,7 @@ class _Scales:
         absolute = max(self.half * (size > 0), near_one / self.unit) * self.is_float
         self.least = max(absolute, known.least / self.unit, 1e-15)
         self.stored = np.square(self.expected * (self.half * self.is_float))
-        self.is_biased = known.is_biased or bool(traits & (Trait.APPROXIMATED | Trait.MOVES))
+        self.is_biased = known.is_biased or bool(traits & Trait.APPROXIMATED)
         self.squares: Array | float = 0.0
         self.draws = 0
         self.biases: list[list[float]] = []
@@ -128,8 +129,7 @@ class _Scales:
             is_lost |= jumped
         noise[is_lost if self.dropped is None else is_lost | self.dropped] = 0
         self.squares, self.draws = self.squares + noise * noise, self.draws + 1
-        floor = self._floor()
-        self.biases.append([x for _, _, *biases in self._wholes(noise, floor) for x in biases])
+        self.biases.append(self._leaning(noise, self._floor()))
 
     def weight(self) -> Weight:
         error, floor, has_tie = self.error, self._floor(), False
@@ -140,7 +140,13 @@ class _Scales:
         wholes = list(self._wholes(error, floor))
         overall = max(rms / by_chance(count) for count, rms, *_ in wholes)
         local, worst = _local(np.square(error / floor))
-        floors = max(overall, local, *self._biases(wholes))
+        bias = self._bias(wholes, [])
+        if bias > thresholds.FLOORS:
+            # Equal values are all stored with the same error, and a function may err one way.
+            stored = np.nan_to_num(nearest(self.exact, 2 * self.half) - self.exact) / self.unit
+            leanings = [stored * (self.expected != 0), self.expected * (self.half * self.is_biased)]
+            bias = self._bias(wholes, [self._leaning(x * self.is_float, floor) for x in leanings])
+        floors = max(overall, local, bias)
         sums = [_dot(x, x) * self.unit**2 for x in (error, floor, self.expected)]
         if self.broken is not None and self.broken.any():
             floors = overall = sums[0] = math.inf
@@ -161,7 +167,7 @@ class _Scales:
             variance = variance + noise
         return np.maximum(np.sqrt(variance), least)
 
-    def _wholes(self, error: Array, floor: Array) -> Iterator[tuple[float, float, float, float]]:
+    def _wholes(self, error: Array, floor: Array) -> Iterator[_Whole]:
         """Count, rms, offset and gain, in floors: with elements alike, then by their size."""
         # Where both sides are zero, as after ReLU, there is nothing to judge.
         telling = ((self.expected != 0) | (error != 0)).astype(error.dtype)
@@ -172,17 +178,19 @@ class _Scales:
             offset, gain = float(weighted.sum()) / total, _dot(weighted, sign) / total
             yield count, math.sqrt(_dot(weighted, z) / total), offset, gain
 
-    def _biases(self, wholes: list[tuple[float, float, float, float]]) -> Iterator[float]:
+    def _leaning(self, error: Array, floor: Array) -> list[float]:
+        return [x for _, _, *biases in self._wholes(error, floor) for x in biases]
+
+    def _bias(self, wholes: list[_Whole], allowed: list[list[float]]) -> float:
         """A rounded constant errs one way everywhere, and the draws show how far."""
-        drawn = np.sqrt(np.mean(np.square(self.biases), 0)) if self.biases else np.zeros(4)
-        if self.is_biased:
-            gain = self._wholes(self.expected * self.half, self._floor())
-            drawn = np.hypot(drawn, [x for _, _, *biases in gain for x in biases])
-        for number, (count, _, *biases) in enumerate(wholes):
-            least = thresholds.ONE_SIDED_FLOORS / thresholds.FLOORS
-            chance = (by_chance(count) - 1) / 2
-            for bias, floor in zip(biases, drawn[2 * number :], strict=False):
-                yield abs(bias) / math.hypot(least, chance, floor)
+        drawn = np.mean(np.square(self.biases), 0) if self.biases else np.zeros(4)
+        floors = iter((drawn + np.square(allowed).sum(0)).tolist())
+        least = thresholds.ONE_SIDED_FLOORS / thresholds.FLOORS
+        return max(
+            abs(bias) / math.hypot(least, (by_chance(count) - 1) / 2, math.sqrt(next(floors)))
+            for count, _, *biases in wholes
+            for bias in biases
+        )
 
 
 def _set_aside(

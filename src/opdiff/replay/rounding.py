@@ -50,13 +50,17 @@ class Nearest(Rounding):
     """No draw, but real rounding of what a matrix unit reads."""
 
     def __call__(self, values: Array, reader: Trait, is_constant: bool = False) -> Array:
-        if not reader & Trait.MATRIX or values.dtype.kind != "f":
-            return values
-        fraction, exponent = np.frexp(values)
-        return np.asarray(np.ldexp(np.rint(fraction / self.step) * self.step, exponent))
+        is_rounded = reader & Trait.MATRIX and values.dtype.kind == "f"
+        return nearest(values, self.step) if is_rounded else values
 
 
 EXACT = Rounding()
+
+
+def nearest(values: Array, step: float) -> Array:
+    """The nearest floats that round by `step`, whatever their range."""
+    fraction, exponent = np.frexp(values)
+    return np.asarray(np.ldexp(np.rint(fraction / step) * step, exponent))
 
 
 def is_held(values: Array, step: float) -> Array:
