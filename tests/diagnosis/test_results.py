@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+import opdiff
 from tests.diagnosis.runs import HandMade, half, normal
+from tests.support import DATA, needs_shared
 
 
 def uniform(low, high, *shape, seed=0):
@@ -76,3 +78,23 @@ def test_an_index_is_an_index_in_any_dtype(tmp_path, dtypes, chosen, verdict):
     run = HandMade(tmp_path).add("x", "Data", [], half(changed(normal(1, 800), (0, 640), 9)))
     run.add("op", "ArgMaxD", ["x"], (np.array([chosen], ours), np.array([640], theirs)))
     assert run.compare().verdict == verdict
+
+
+@needs_shared
+@pytest.mark.parametrize("with_input", [False, True])
+@pytest.mark.parametrize(("gain", "verdict"), [(1, "agree"), (1.05, "diverge")])
+def test_a_real_ascend_310s_output_agrees(tmp_path, with_input, gain, verdict):
+    exact = np.load(DATA / "ascend310/fitted_output.npy")
+    image, output = (
+        np.fromfile(DATA / "ascend310" / name, "f4").reshape(exact.shape)
+        for name in ("hh.bin", "hh_output0.bin")
+    )
+    folders = tmp_path / "npu", tmp_path / "cpu"
+    for folder, values in zip(folders, (gain * output, exact), strict=True):
+        folder.mkdir()
+        np.save(folder / "output.npy", values)
+        if with_input:
+            np.save(folder / "input.npy", image)
+    files = [folder / "output.npy" for folder in folders]
+    results = opdiff.compare(*folders), opdiff.compare(*files), opdiff.file_compare(*files)
+    assert [result.verdict for result in results] == [verdict] * 3

@@ -33,7 +33,10 @@ def result_gain(folder, size):
 
 
 def element_amid(noise, folder, size):
-    return result_diverges(folder, X + noise * NOISE + size * ONE, X)
+    """In one long row, and far from its best value, so that no column or class shows it."""
+    actual, reference = (np.tile(side.ravel(), 4) for side in (X + noise * NOISE, X))
+    actual[0], reference[0] = -1 - size, -1
+    return result_diverges(folder, actual, reference)
 
 
 def elements_that_show_a_gain(folder, count):
@@ -101,8 +104,8 @@ LIMITS = {
     "noise-in-int8": (partial(result_noise, "int8"), 0.36, 0.44),
     "gain": (result_gain, 0.0068, 0.0083),
     "gain-of-few-elements": (elements_that_show_a_gain, 15, 16),
-    "element-amid-much-noise": (partial(element_amid, 0.01), 0.9, 1.1),
-    "element-amid-little-noise": (partial(element_amid, 0.002), 0.37, 0.46),
+    "element-amid-much-noise": (partial(element_amid, 0.01), 1.65, 1.95),
+    "element-amid-little-noise": (partial(element_amid, 0.002), 0.36, 0.44),
     "growth": (partial(growth_from, 0.001, None), 0.011, 0.014),
     "growth-past-the-tolerance": (partial(growth_from, 0.02, None), 0.056, 0.07),
     "growth-in-int8": (partial(growth_from, 0.001, "int8"), 0.17, 0.21),
