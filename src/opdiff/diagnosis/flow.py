@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from opdiff.metrics.jobs import Outcome
 from opdiff.metrics.measure import MASK_LEVEL
 from opdiff.pairing.plan import Plan, Row
 
-_LONGEST_SPAN = 2000  # operators; past this a gap is simply wide
+_SHARED_SPAN = 32  # undumped operators that are listed again, for a later reader
 _NARROW_FLOATS = ("float16", "bfloat16")
 
 
@@ -77,6 +78,8 @@ class Flow:
         self.readings: dict[int, Reading] = {}
         self.inputs: dict[str, dict[int, int]] = {}  # operator, slot -> row number
         self.witness: dict[Port, int] = {}  # the row that best shows each output
+        self._upstreams: dict[str, Upstream] = {}
+        self._first_readers: dict[str, Upstream] = {}  # of each undumped operator
         verdicts: dict[tuple[int, str], tuple[Stats, Levels, str | None]] = {}
         for number, (row, outcome) in enumerate(zip(self.rows, outcomes, strict=True)):
             if row.actual is None:
@@ -223,26 +226,41 @@ class Flow:
         return range(max(len(op.inputs), 1 + max(self.inputs.get(op.name, ()), default=-1)))
 
     def upstream(self, op: Op) -> Upstream:
-        found = Upstream([], [])
-        pending, seen = [op], {op.name}
-        while pending and len(found.span) < _LONGEST_SPAN:
-            op = pending.pop()
-            for slot in self.input_slots(op):
-                number = self.input_row(op, slot)
+        if op.name not in self._upstreams:
+            found = self._upstreams[op.name] = self._walked_back(op)
+            for name in found.span:
+                self._first_readers.setdefault(name, found)
+        return self._upstreams[op.name]
+
+    def _walked_back(self, op: Op) -> Upstream:
+        """Along a long undumped trunk, an earlier reader's answer stands for the far part."""
+        readings: dict[int, Reading] = {}
+        pending, seen, shared = [op], {op.name}, 0
+        for member in pending:
+            for slot in self.input_slots(member):
+                number = self.input_row(member, slot)
                 if number in self.readings:
-                    found.readings.append(self.readings[number])
-                elif slot < len(op.inputs) and not self._is_disproved(number):
-                    name = op.inputs[slot].op
-                    if (
-                        name in self.graph.ops
-                        and name not in seen
-                        and name not in self.plan.constants
-                    ):
-                        seen.add(name)
-                        found.span.append(name)
-                        pending.append(self.graph.ops[name])
-        found.span.sort(key=self.position.__getitem__)
-        return found
+                    readings[number] = self.readings[number]
+                    continue
+                name = member.inputs[slot].op if slot < len(member.inputs) else ""
+                if name in seen or name in self.plan.constants or name not in self.graph.ops:
+                    continue
+                if self._is_disproved(number):
+                    continue
+                seen.add(name)
+                if (earlier := self._first_readers.get(name)) and (
+                    shared := shared + 1
+                ) > _SHARED_SPAN:
+                    worst = heapq.nlargest(_SHARED_SPAN, earlier.readings, key=lambda x: x.levels)
+                    readings |= {each.number: each for each in worst}
+                else:
+                    pending.append(self.graph.ops[name])
+        span = (
+            sorted((x.name for x in pending[1:]), key=self.position.__getitem__)
+            if pending[1:]
+            else []
+        )
+        return Upstream(list(readings.values()), span)
 
     def _is_disproved(self, number: int | None) -> bool:
         return number is not None and self.rows[number].port is None

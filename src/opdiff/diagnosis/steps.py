@@ -44,7 +44,7 @@ def walk(flow: Flow) -> list[Step]:
             continue
         inputs, span = flow.upstream(op)
         if flow.has_unknown_inputs(op):
-            inputs += earlier
+            inputs = inputs + earlier
         inherited, kind = _worst_of(inputs), traits(op.type)
         if span or op.original_types:
             members = (op, *map(flow.graph.ops.__getitem__, span))

@@ -24,7 +24,7 @@ from opdiff.replay.rounding import MAGNIFIED, Rounding, nearest
 _DRAWS = (1, 4, 16)
 _BEYOND_DOUBT = 4  # times the limit, after four draws
 _Whole = tuple[float, float, float, float]
-_POOLED = 1 << 12  # elements that give the usual noise
+_POOLED = 1 << 14  # elements, from all over, that give the figures of the whole
 
 
 class Arithmetic(NamedTuple):
@@ -108,11 +108,16 @@ class _Scales:
         self.least = max(absolute, known.least / self.unit, 1e-15)
         self.stored = np.square(self.expected * (self.half * self.is_float))
         self.is_biased = known.is_biased or bool(traits & Trait.APPROXIMATED)
+        stride = actual.size // _POOLED + 1
+        while math.gcd(stride, actual.size) > 1:  # or it would meet only some columns
+            stride += 1
+        self.stride = stride
         self.squares: Array | float = 0.0
         self.draws = 0
         self.biases: list[list[float]] = []
         self.tied: Array | None = None
         self.low = self.high = self.exact
+        self.floor = self._floor()
 
     def add(self, results: list[Array]) -> None:
         """One draw, or two opposite ones. Where those do not mirror each other, it chose."""
@@ -129,17 +134,19 @@ class _Scales:
             is_lost |= jumped
         noise[is_lost if self.dropped is None else is_lost | self.dropped] = 0
         self.squares, self.draws = self.squares + noise * noise, self.draws + 1
-        self.biases.append(self._leaning(noise, self._floor()))
+        self.floor = self._floor()
+        self.biases.append(self._leaning(noise, self.floor))
 
     def weight(self) -> Weight:
-        error, floor, has_tie = self.error, self._floor(), False
+        error, floor, has_tie = self.error, self.floor, False
         if self.tied is not None:
             beyond = (self.actual - self.actual.clip(self.low, self.high)) / self.unit
             error = np.where(self.tied & (error != 0), beyond, error)
             has_tie = bool(np.any(np.abs(self.error - error) > thresholds.FLOORS * floor))
         wholes = list(self._wholes(error, floor))
         overall = max(rms / by_chance(count) for count, rms, *_ in wholes)
-        local, worst = _local(np.square(error / floor))
+        ratios = error / floor
+        local, worst = _local(np.square(ratios, out=ratios))
         bias = self._bias(wholes, [])
         if bias > thresholds.FLOORS:
             # Equal values are all stored with the same error, and a function may err one way.
@@ -154,24 +161,28 @@ class _Scales:
         count = error.size - (0 if self.dropped is None else np.count_nonzero(self.dropped))
         return Weight(floors, overall, sums[0], sums[1], sums[2], int(count), worst, has_tie)
 
+    def _some(self, values: Array) -> Array:
+        return values.reshape(-1)[:: self.stride]
+
     def _floor(self) -> Array:
         least, variance = self.least, self.stored
         if self.draws:
-            noise = self.squares / self.draws * np.ones(1, variance.dtype)
+            noise = np.asarray(self.squares / self.draws)
             # A few draws can be small by chance. Where terms cancel, the others show the usual.
-            stride = noise.size // _POOLED | 1
-            some, stored = noise.reshape(-1)[::stride], variance.reshape(-1)[::stride]
+            some, stored = self._some(noise), self._some(variance)
             if (usual := some[some > MAGNIFIED**2 * stored]).size:
                 usual.partition(usual.size // 2)
                 least = max(least, math.sqrt(usual[usual.size // 2]) / 2)
             variance = variance + noise
-        return np.maximum(np.sqrt(variance), least)
+        floor = np.sqrt(variance)
+        return np.maximum(floor, least, out=floor)
 
     def _wholes(self, error: Array, floor: Array) -> Iterator[_Whole]:
         """Count, rms, offset and gain, in floors: with elements alike, then by their size."""
+        error, floor, expected = map(self._some, (error, floor, self.expected))
         # Where both sides are zero, as after ReLU, there is nothing to judge.
-        telling = ((self.expected != 0) | (error != 0)).astype(error.dtype)
-        z, sign = error / floor, np.sign(self.expected)
+        telling = ((expected != 0) | (error != 0)).astype(error.dtype)
+        z, sign = error / floor, np.sign(expected)
         for weights in (telling, np.square(floor / floor.max()) * telling):
             total, weighted = float(weights.sum()) or 1.0, weights * z
             count = total**2 / (_dot(weights, weights) or 1)
