@@ -51,11 +51,15 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
         "-out", "--out", "--output", dest="out", default=".", metavar="DIR",
         help="where to write (default: here)",
     )  # fmt: skip
+    parser.add_argument(
+        "--rename", action="append", default=[], metavar="PATTERN=REPLACEMENT",
+        help="turn the names in -m into those in -g, by a regular expression (repeatable)",
+    )  # fmt: skip
     parser.add_argument("-ffts", action="store_true", help="keep FFTS+ slices apart")
 
 
 def source_options(args: argparse.Namespace) -> dict[str, Any]:
-    names = ("graph", "quant_rules", "reference_graph", "plugins", "model", "use_model")
+    names = ("graph", "quant_rules", "reference_graph", "plugins", "model", "use_model", "rename")
     return {name: getattr(args, name) for name in names} | {"merge_slices": not args.ffts}
 
 

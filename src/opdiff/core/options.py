@@ -15,6 +15,7 @@ class Options(NamedTuple):
     reference_graph: PathLike | None = None  # -cf
     model: PathLike | None = None  # by default, the one that the reference was captured from
     plugins: PathLike | None = None  # -c
+    rename: Sequence[str] = ()  # PATTERN=REPLACEMENT, from the actual names to the reference's
     precision: str | None = None
     tolerance: float | None = None
     min_coverage: float = 0.8
@@ -39,6 +40,7 @@ class Keywords(TypedDict, total=False):
     reference_graph: PathLike | None
     model: PathLike | None
     plugins: PathLike | None
+    rename: Sequence[str]
     precision: str | None
     tolerance: float | None
     min_coverage: float
