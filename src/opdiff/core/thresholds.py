@@ -11,6 +11,8 @@ import math
 FLOORS = 3.5
 # Error of one sign is a fault from this many floors. Rounding to the nearest value has no sign.
 ONE_SIDED_FLOORS = 1.0
+# The same, where most operators of its type err to that side too: their drift adds up.
+POOLED_FLOORS = 0.5
 # The error of a few elements can be this many times the usual by chance: see `by_chance`.
 CHANCE = 3.0
 # Fewer elements than this show no pattern.

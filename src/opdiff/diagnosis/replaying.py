@@ -21,6 +21,7 @@ from opdiff.pairing.plan import Row
 from opdiff.replay.compiled.backend import TYPES, Compiled
 from opdiff.replay.floor import Arithmetic
 from opdiff.replay.own_error import OwnError, Question, examine
+from opdiff.replay.pooling import leaning_together
 from opdiff.replay.protocol import Backend, Dumped, Site
 
 if TYPE_CHECKING:
@@ -43,7 +44,8 @@ class Replayer:
         # A sample in NumPy is mostly Python, so threads would only fight over the GIL.
         found = self._examined(steps, False, self.workers if self.model else Workers())
         doubtful = self._doubtful([step for step in steps if step.port in found], found)
-        return found | self._examined(doubtful, True, self.workers)
+        found |= self._examined(doubtful, True, self.workers)
+        return found | self._pooled({x.port: x for x in steps if x.port in found}, found)
 
     def sample(self, step: Step) -> OwnError | None:
         return self._examine(step, False) if self._can_replay(step) else None
@@ -71,8 +73,17 @@ class Replayer:
         found = workers.run(partial(self._examine, step, whole) for step in steps)
         return {step.port: own for step, own in zip(steps, found, strict=True) if own}
 
-    def _examine(self, step: Step, is_whole: bool) -> OwnError | None:
-        site, known = self.site(step), self._arithmetic(step)
+    def _pooled(self, steps: dict[Port, Step], found: dict[Port, OwnError]) -> dict[Port, OwnError]:
+        by_type: dict[tuple[str, int], dict[Port, OwnError]] = {}
+        for port, step in steps.items():
+            by_type.setdefault((step.op.type, port.slot), {})[port] = found[port]
+        wrong: dict[Port, OwnError] = {}
+        for peers in by_type.values():
+            wrong |= leaning_together(peers, lambda x: self._examine(steps[x], False, True))
+        return wrong
+
+    def _examine(self, step: Step, is_whole: bool, is_pooled: bool = False) -> OwnError | None:
+        site, known = self.site(step), self._arithmetic(step)._replace(has_leaning_peers=is_pooled)
         has_grown = step.levels.error > 2 * step.inherited.error + thresholds.FLOORS * known.step
         has_grown |= step.diverges and not step.has_diverging_input
         centre = focus(site.result.actual.shape, step.reading)

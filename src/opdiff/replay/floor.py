@@ -40,6 +40,7 @@ class Arithmetic(NamedTuple):
     # Its inputs are already wrong, which can drive a sound operator out of its range.
     has_wrong_inputs: bool = False
     has_wild_inputs: bool = False  # NaN or inf, which sound kernels treat in many ways
+    has_leaning_peers: bool = False  # the other operators of its type err to one side
 
 
 class Weight(NamedTuple):
@@ -53,6 +54,7 @@ class Weight(NamedTuple):
     judged: int  # elements that could be judged
     worst: tuple[int, ...]
     has_tie: bool = False
+    leaning: tuple[float, float] = (0.0, 0.0)  # the error's offset and gain, in floors
 
     @property
     def is_wrong(self) -> bool:
@@ -112,6 +114,8 @@ class _Scales:
         while math.gcd(stride, actual.size) > 1:  # or it would meet only some columns
             stride += 1
         self.stride = stride
+        is_pooled = known.has_leaning_peers
+        self.one_sided = thresholds.POOLED_FLOORS if is_pooled else thresholds.ONE_SIDED_FLOORS
         self.squares: Array | float = 0.0
         self.draws = 0
         self.biases: list[list[float]] = []
@@ -159,7 +163,8 @@ class _Scales:
             floors = overall = sums[0] = math.inf
             worst = _place(self.broken)
         count = error.size - (0 if self.dropped is None else np.count_nonzero(self.dropped))
-        return Weight(floors, overall, sums[0], sums[1], sums[2], int(count), worst, has_tie)
+        weight = Weight(floors, overall, sums[0], sums[1], sums[2], int(count), worst, has_tie)
+        return weight._replace(leaning=wholes[0][2:])
 
     def _some(self, values: Array) -> Array:
         return values.reshape(-1)[:: self.stride]
@@ -196,7 +201,7 @@ class _Scales:
         """A rounded constant errs one way everywhere, and the draws show how far."""
         drawn = np.mean(np.square(self.biases), 0) if self.biases else np.zeros(4)
         floors = iter((drawn + np.square(allowed).sum(0)).tolist())
-        least = thresholds.ONE_SIDED_FLOORS / thresholds.FLOORS
+        least = self.one_sided / thresholds.FLOORS
         return max(
             abs(bias) / math.hypot(least, (by_chance(count) - 1) / 2, math.sqrt(next(floors)))
             for count, _, *biases in wholes

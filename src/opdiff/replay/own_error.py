@@ -35,11 +35,15 @@ class OwnError(NamedTuple):
     replay: Replay
     weight: Weight
     share: float  # of the result's elements, that were replayed
-    step: float
+    arithmetic: Arithmetic
     broken_rule: str | None = None  # of a result that is indices
     # The device computed what the replay does, and that is not what the reference computed.
     misfits: bool = False
     is_confirmed: bool = True  # False for a guess that no reference could check
+
+    @property
+    def step(self) -> float:
+        return self.arithmetic.step
 
     @property
     def error(self) -> float:
@@ -100,7 +104,7 @@ def _own_error(replay: Replay, question: Question) -> OwnError:
         broken = _broken_rule(replay, contract, view, known.step)
         floors = math.inf if broken else 0.0
         weight = Weight(floors, floors, floors, 0.0, 0.0, 1, question.centre, has_tie=True)
-        return OwnError(replay, weight, 1.0, known.step, broken)
+        return OwnError(replay, weight, 1.0, known, broken)
     if not (total := math.prod(view.shape)):
         raise Declined
     if not question.is_whole:
@@ -109,14 +113,14 @@ def _own_error(replay: Replay, question: Question) -> OwnError:
         # A model's nodes may not treat each item of a batch alone, so their sample only acquits.
         is_final = share == 1 or replay.basis == "operator"
         with nullcontext() if is_final else suppress(Declined):
-            weight = _weight(replay, view, box, known)
+            weight = weight_of(replay, view, box, known)
             if is_final or not weight.is_wrong:
-                return OwnError(replay, weight, share, known.step)
-    weights = (_weight(replay, view, box, known) for box in replay.parts())
-    return OwnError(replay, reduce(_joined, weights), 1.0, known.step)
+                return OwnError(replay, weight, share, known)
+    weights = (weight_of(replay, view, box, known) for box in replay.parts())
+    return OwnError(replay, reduce(_joined, weights), 1.0, known)
 
 
-def _weight(replay: Replay, view: View, box: Box, known: Arithmetic) -> Weight:
+def weight_of(replay: Replay, view: View, box: Box, known: Arithmetic) -> Weight:
     expected, actual = replay.run(box), boxes.read(view, box)
 
     def typed(values: Array) -> Array:
