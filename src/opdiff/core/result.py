@@ -95,6 +95,8 @@ class OpResult:
     state: OpState
     check: Check | None = None  # None where nothing is computed, as for a constant
     basis: Basis | None = None
+    parent: str | None = None  # the operator of the module call that this one ran within
+    source: str | None = None  # the line of the user's code, as "file.py:12"
 
 
 @dataclass(frozen=True)

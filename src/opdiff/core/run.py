@@ -32,6 +32,8 @@ class OpRecord(NamedTuple):
     outputs: Slots
     exact_name: bool = False  # the name is the true one, not a file name's spelling of it
     damage: str | None = None  # why not even the header could be read
+    parent: str | None = None  # the operator of the module call that this one ran within
+    source: str | None = None  # the line of the user's code, as "file.py:12"
 
 
 class ModelFiles(NamedTuple):
@@ -52,6 +54,7 @@ class Run:
     is_quantised: bool = False  # .quant files
     notes: tuple[str, ...] = ()  # what a reader of any comparison with this run must be told
     model: ModelFiles | None = None
+    framework: str = ""  # that made the tensors, where the files say: "pytorch", "onnx", ...
 
     def find(self, name: str) -> OpRecord | None:
         """The record of the operator whose true name is `name`."""

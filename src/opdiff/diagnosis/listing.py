@@ -9,6 +9,7 @@ from dataclasses import replace
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Coverage, OpResult, OpState, Skip, Source, Status, TensorResult
+from opdiff.core.run import Run
 from opdiff.core.stats import Stats
 from opdiff.core.view import View
 from opdiff.diagnosis.attribution import CHOICES, Ruling
@@ -116,7 +117,9 @@ def coverage_of(flow: Flow, tensors: Sequence[TensorResult]) -> Coverage:
     return Coverage(len(compared), sum(compared.values()), dict(skipped))
 
 
-def op_results(inquiry: Inquiry, tensors: Sequence[TensorResult]) -> tuple[OpResult, ...]:
+def op_results(
+    inquiry: Inquiry, tensors: Sequence[TensorResult], actual: Run
+) -> tuple[OpResult, ...]:
     flow, states = inquiry.flow, _states(inquiry, tensors)
     worst: dict[str, Ruling] = {}
     for ruling in inquiry.rulings.values():
@@ -139,9 +142,11 @@ def op_results(inquiry: Inquiry, tensors: Sequence[TensorResult]) -> tuple[OpRes
             states.get(op.name, "not_compared"),
             found.check if found else "unchecked" if flow.computes(op) else None,
             found.basis if found else None,
+            record.parent if record else None,
+            record.source if record else None,
         )
         for op in flow.graph.order
-        for found in [worst.get(op.name)]
+        for found, record in [(worst.get(op.name), actual.find(op.name))]
     )
 
 

@@ -48,7 +48,7 @@ def diagnose(
     with np.errstate(all="ignore"):  # NaN and overflow are what we are looking into
         inquiry = inquire(plan, outcomes, reference, settings, model, workers)
     tensors = tensor_results(inquiry)
-    ops, coverage = op_results(inquiry, tensors), coverage_of(inquiry.flow, tensors)
+    ops, coverage = op_results(inquiry, tensors, actual), coverage_of(inquiry.flow, tensors)
     certainty = _certainty(inquiry, ops, reference)
 
     verdict: Verdict
