@@ -22,6 +22,7 @@ from opdiff.pairing import groups
 from opdiff.pairing.operators import compiled_away, is_compiled
 from opdiff.pairing.pair import pair
 from opdiff.pairing.plan import Plan, Row
+from opdiff.pairing.renaming import renamed
 
 
 class Planned(NamedTuple):
@@ -54,6 +55,7 @@ def plan_comparison(
             )
         note = Message("sources.two_references")
         ours, compiled = replace(ours, notes=(*ours.notes, note)), None
+    ours, compiled = renamed(ours, compiled, options.rename)
     plan = pair(
         ours,
         theirs,
