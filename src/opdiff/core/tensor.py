@@ -17,6 +17,7 @@ from opdiff.core.errors import DamagedFile
 from opdiff.core.graph import Port
 from opdiff.core.layouts import Recipe, Shape
 from opdiff.core.messages import Message
+from opdiff.core.summaries import Summary, no_values
 
 Stream = io.FileIO | io.BytesIO
 
@@ -43,12 +44,17 @@ class Tensor(NamedTuple):
     fortran: bool = False
     # For values that are not one range of a file. It must pickle, to travel to a cluster.
     fetch: Callable[[], bytes] | None = None
+    summary: Summary | None = None  # where the dump states one
 
     @staticmethod
     def of(array: Array, path: str = "array") -> Tensor:
         """An array in memory, as a tensor."""
         dtype = BY_NAME[array.dtype.name]
         return Tensor(path, 0, dtype, array.shape, fetch=partial(_encoded, dtype, array))
+
+    @property
+    def has_values(self) -> bool:
+        return self.fetch is not no_values
 
     @property
     def size(self) -> int:
