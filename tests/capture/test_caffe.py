@@ -68,7 +68,7 @@ def test_a_layer_that_opencv_cannot_run_is_refused_by_name(tmp_path):
 def test_truncated_weights_are_blamed_rather_than_a_layer(tmp_path):
     extra("cv2")
     (cut := tmp_path / "cut.caffemodel").write_bytes((TINY / "tiny.caffemodel").read_bytes()[:500])
-    with pytest.raises(OpdiffError, match=r"cut\.caffemodel: OpenCV cannot load it"):
+    with pytest.raises(OpdiffError, match=r"cut\.caffemodel: cannot be read as Caffe weights"):
         capture(TINY / "tiny.prototxt", tmp_path / "out", inputs=FEED, weights=cut)
 
 

@@ -67,13 +67,13 @@ class Network:
     root: Field
     layers: list[Layer]
 
-    def edited(self, edits: Iterable[tuple[Span, str]]) -> bytes:
-        """The file with each span replaced."""
-        pieces, done = [], 0
+    def edited(self, edits: Iterable[tuple[Span, str]], part: Span | None = None) -> bytes:
+        """The file, or a part of it, with each span replaced."""
+        pieces, (done, last) = [], part or self.root.span
         for (start, end), text in sorted(edits):
             pieces += [self.source[done:start], text]
             done = end
-        return _encoded("".join([*pieces, self.source[done:]]))
+        return _encoded("".join([*pieces, self.source[done:last]]))
 
     def wiring(self) -> Iterator[tuple[Layer, list[Port]]]:
         """Each layer that runs at inference, with the last writer of each of its bottoms."""

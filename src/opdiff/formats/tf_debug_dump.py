@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 from opdiff.core.errors import DamagedFile, OpdiffError
 from opdiff.core.graph import OUTPUT_TYPE, Graph, Op, Port, TensorInfo
 from opdiff.core.messages import Message, sentences
-from opdiff.core.run import OpRecord, Run
+from opdiff.core.run import ModelFiles, OpRecord, Run
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats import tf_events, tf_nodes
 
 _DEVICE, _GRAPH = "_tfdbg_device_", "_tfdbg_graph_"
 _TENSOR = re.compile(r"(.+)_([0-9]{1,4})_DebugIdentity_([0-9]{1,20})(?:-[0-9]+)?")
 _WATCH = re.compile(r"__dbg_(.+):([0-9]{1,4})_[0-9]+_DebugIdentity")
-_EDGE = re.compile(r"(.+):([0-9]{1,4})")
 _UPDATE = re.compile(r"(Resource)?(Sparse)?(Apply|Assign|Scatter(Add|Sub|Update))")
 # What the debugger and the partitioner put between a producer and its consumers.
 _RELAYS = frozenset({"Copy", "CopyHost", "_Send", "_HostSend", "_Recv", "_HostRecv"})
@@ -35,11 +34,13 @@ def holds_run(folder: Path, names: Collection[str]) -> bool:
 
 
 def read_run(folder: Path) -> Run:
-    files, graph_files = _list(folder)
+    files = _list(folder)
     if not files:
         raise OpdiffError(Message("tensorflow.no_tensors", folder=folder))
     try:
-        nodes = {node.name: node for path in graph_files for node in tf_events.read_nodes(path)}
+        nodes = {
+            node.name: node for path in graph_files(folder) for node in tf_events.read_nodes(path)
+        }
         told: list[str] = [] if nodes else [Message("tensorflow.graph_missing", folder=folder)]
     except DamagedFile as error:
         nodes, told = {}, [error.message]
@@ -53,25 +54,28 @@ def read_run(folder: Path) -> Run:
             ops[record.name] = ops[record.name]._replace(outputs=infos)
     told += tf_nodes.notes_about([(node.name, node.op) for node in nodes.values()])
     graph = Graph(folder.name, ops, path=str(folder)) if ops else None
-    return Run(str(folder), records, is_device=False, graph=graph, notes=tuple(told))
+    model = ModelFiles(str(folder)) if ops else None
+    return Run(str(folder), records, False, graph, notes=tuple(told), model=model)
 
 
-def _list(folder: Path) -> tuple[dict[Port, _File], list[str]]:
-    """Each tensor's newest file, as a loop writes one a turn, and the graphs' files."""
+def graph_files(folder: Path) -> list[str]:
+    """One for each device."""
+    return sorted(map(str, folder.glob(f"{_DEVICE}*/{_GRAPH}*")))
+
+
+def _list(folder: Path) -> dict[Port, _File]:
+    """Each tensor's newest file, as a loop writes one a turn."""
     files: dict[Port, _File] = {}
-    graphs = []
     for device in sorted(folder.glob(f"{_DEVICE}*")):
         for parent, _, names in os.walk(device):
             scope = Path(parent).relative_to(device).parts
             for name in names:
                 path = os.path.join(parent, name)
-                if name.startswith(_GRAPH):
-                    graphs.append(path)
-                elif (found := _TENSOR.fullmatch(name)) and not name.startswith("._"):
+                if (found := _TENSOR.fullmatch(name)) and not name.startswith("._"):
                     port = Port("/".join([*scope, found[1]]), int(found[2]))
                     file = _File(int(found[3]), path)
                     files[port] = max(file, files.get(port, file))
-    return files, graphs
+    return files
 
 
 def _records(
@@ -122,15 +126,14 @@ def _absent(port: Port, branches: bool) -> Unreadable:
 def _dataflow(nodes: Mapping[str, Any]) -> dict[str, Op]:
     senders = {_channel(node): node for node in nodes.values() if node.op.endswith("Send")}
 
-    def producer(edge: str) -> Port:
-        port = _port(edge)
+    def producer(port: Port) -> Port:
         for _ in range(8):  # copy, receive, send, copy; a corrupt graph could loop
             node = nodes.get(port.op)
             if node is None or node.op not in _RELAYS:
                 break
-            if not (edges := _data_edges(senders.get(_channel(node), node))):
+            if not (edges := tf_nodes.producers(senders.get(_channel(node), node))):
                 break
-            port = _port(edges[0])
+            port = edges[0]
         return tf_nodes.true_port(port)
 
     ops: dict[str, Op] = {}
@@ -138,7 +141,7 @@ def _dataflow(nodes: Mapping[str, Any]) -> dict[str, Op]:
         if node.op in _RELAYS or node.op == "NoOp" or node.name.startswith("__dbg_"):
             continue
         name = tf_nodes.true_port(Port(node.name, 0)).op
-        inputs = tuple(map(producer, _data_edges(node)))
+        inputs = tuple(map(producer, tf_nodes.producers(node)))
         if name not in ops or name == node.name:
             ops[name] = Op(name, tf_nodes.plain_type(node.op), len(ops), inputs)
     # A training step's results are its updates as well as what it fetched.
@@ -152,12 +155,3 @@ def _channel(node: Any) -> bytes:
     return b"".join(attr.value.s for attr in node.attr if attr.key == "tensor_name") or (
         node.name.encode()
     )
-
-
-def _data_edges(node: Any) -> list[str]:
-    return [edge for edge in node.input if not edge.startswith("^")]
-
-
-def _port(edge: str) -> Port:
-    found = _EDGE.fullmatch(edge)
-    return Port(found[1], int(found[2])) if found else Port(edge, 0)

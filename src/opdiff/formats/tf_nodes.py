@@ -2,17 +2,29 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from opdiff.core.graph import OUTPUT_TYPE, Port
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.formats import notes
 
+_EDGE = re.compile(r"(.+):([0-9]{1,4})")
 _FED = re.compile(r"_arg_(.+)_([0-9]{1,4})_[0-9]+")
 _HANDLES = re.compile(r"VarHandleOp|(OneShot)?Iterator(V2)?|.*Summary(V2)?|HashTable(V2)?")
 
 _GRAPH_TYPES = {"_Arg": "Data", "_Retval": OUTPUT_TYPE, "VarHandleOp": "Variable"}
 _OPTIMISER_NOTE = Message("tensorflow.optimiser_on")
+
+
+def port_of(edge: str) -> Port:
+    found = _EDGE.fullmatch(edge)
+    return Port(found[1], int(found[2])) if found else Port(edge, 0)
+
+
+def producers(node: Any) -> tuple[Port, ...]:
+    """What a NodeDef reads. An edge that begins with ^ only sets the order."""
+    return tuple(port_of(edge) for edge in node.input if not edge.startswith("^"))
 
 
 def true_port(port: Port) -> Port:

@@ -3,16 +3,51 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message
 from opdiff.core.run import ModelFiles
+from opdiff.formats import tf_debug_dump
 from opdiff.formats.checksums import checksum
+
+_FRAMEWORKS = {
+    ".onnx": "onnx",
+    **dict.fromkeys((".pb", ".keras", ".h5", ".hdf5"), "tensorflow"),
+    **dict.fromkeys((".prototxt", ".caffemodel"), "caffe"),
+}
+
+
+def framework_of(path: Path, weights: Path | None = None) -> str:
+    if not path.exists():
+        raise OpdiffError(Message("capture.no_model", path=path))
+    if weights:
+        return "caffe"
+    if (path / "saved_model.pb").is_file():
+        return "tensorflow"
+    if path.suffix.lower() not in _FRAMEWORKS:
+        raise OpdiffError(Message("capture.unknown_model", path=path))
+    return _FRAMEWORKS[path.suffix.lower()]
+
+
+def recorded_step(path: Path) -> Path | None:
+    """The one step that a DumpingDebugHook wrote in `path`, or in a folder of it."""
+    steps = [x for x in (path, *path.glob("run_*")) if tf_debug_dump.graph_files(x)]
+    if steps[1:]:
+        raise OpdiffError(Message("networks.several_steps", path=path, step=min(steps)))
+    return steps[0] if steps else None
+
+
+def caffe_files(path: Path, weights: Path | None) -> tuple[Path, Path]:
+    """The network's text and its weights, whichever of the two was named first."""
+    if path.suffix.lower() == ".caffemodel":
+        return weights or path.with_suffix(".prototxt"), path
+    return path, weights or path.with_suffix(".caffemodel")
 
 
 def model_files(framework: str, path: Path, weights: Path | None) -> ModelFiles:
     """Of a model that has just been loaded, with their checksums."""
     if framework == "caffe":
-        if path.suffix.lower() == ".caffemodel":
-            path, weights = weights or path.with_suffix(".prototxt"), path
-        files = [path, weights := weights or path.with_suffix(".caffemodel")]
+        path, weights = caffe_files(path, weights)
+        files = [path, weights]
     elif framework == "onnx":
         files = [path, *_external_weights(path)]
     elif path.is_dir() or path.name == "saved_model.pb":

@@ -1,4 +1,4 @@
-"""Runs a Caffe network in OpenCV, as a program: `opencv_worker.py FOLDER WEIGHTS`.
+"""Runs single Caffe layers in OpenCV, as a program that answers on its standard streams.
 
 OpenCV reads its memory setting once per process, and with the wrong one it silently reuses blobs.
 It can also crash on a damaged model. Hence a process of its own.
@@ -7,31 +7,58 @@ It can also crash on a damaged model. Hence a process of its own.
 import json
 import os
 import sys
-from pathlib import Path
+from collections.abc import Sequence
+from typing import IO, Any
 
 import numpy as np
 
+Arrays = Sequence[np.ndarray[Any, Any]]
 
-def main(folder: Path, weights: Path) -> None:
-    os.environ["OPENCV_DNN_DISABLE_MEMORY_OPTIMIZATIONS"] = "1"
-    import cv2
 
-    job = json.loads((folder / "job.json").read_bytes())
-    # Bytes rather than paths, as OpenCV cannot open Chinese names on Windows.
-    net = cv2.dnn.readNetFromCaffe(
-        np.fromfile(folder / "net.prototxt", np.uint8), np.fromfile(weights, np.uint8)
-    )
-    if not job["layers"]:
-        return
+def send(stream: IO[bytes], about: Any, arrays: Arrays) -> None:
+    """A line of JSON, then each array's bytes."""
+    described = [(array.dtype.str, array.shape) for array in arrays]
+    stream.write(json.dumps([about, described]).encode() + b"\n")
+    for array in arrays:
+        stream.write(np.ascontiguousarray(array).reshape(-1).data)
+    stream.flush()
+
+
+def receive(stream: Any) -> tuple[Any, Arrays]:
+    if not (line := stream.readline()):
+        raise EOFError
+    about, described = json.loads(line)
+    arrays = [np.empty(shape, dtype) for dtype, shape in described]
+    if any(stream.readinto(array.reshape(-1)) != array.nbytes for array in arrays):
+        raise EOFError
+    return about, arrays
+
+
+def _forward(cv2: Any, bottoms: list[str], tops: list[str], arrays: Arrays) -> Arrays:
+    text, weights, *inputs = arrays
+    net = cv2.dnn.readNetFromCaffe(text, weights)
     net.enableFusion(False)
     net.enableWinograd(False)
-    for blob in job["inputs"]:
-        net.setInput(cv2.Mat(np.load(folder / f"{blob}.npy"), wrap_channels=False), blob)
-    results = net.forwardAndRetrieve([name for name, _ in job["layers"]])
-    for (_, blobs), arrays in zip(job["layers"], results, strict=True):
-        for blob, array in zip(blobs, arrays, strict=False):
-            np.save(folder / f"{blob}.npy", array)
+    for name, array in zip(bottoms, inputs, strict=True):
+        net.setInput(cv2.Mat(array, wrap_channels=False), name)
+    # The layer has its first top's name. A convolution becomes one layer for each top.
+    layers = [top for top in tops if net.getLayerId(top) >= 0]
+    return [array for found in net.forwardAndRetrieve(layers) for array in found]
+
+
+def main() -> None:
+    os.environ["OPENCV_DNN_DISABLE_MEMORY_OPTIMIZATIONS"] = "1"
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # OpenCV logs there
+    import cv2
+
+    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        (bottoms, tops), arrays = receive(sys.stdin.buffer)
+        try:
+            send(answers, None, _forward(cv2, bottoms, tops, arrays))
+        except cv2.error as error:
+            send(answers, str(error), [])
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main()

@@ -11,13 +11,11 @@ import numpy as np
 
 from opdiff.core import limits
 from opdiff.core.dtypes import Array
-from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Graph, Op, Port
 from opdiff.core.messages import Message
 from opdiff.formats import notes, tf_nodes
 from opdiff.formats.recording import Recording, unusable
 from opdiff.frameworks import tensorflow_models
-from opdiff.frameworks.inputs import Input
 
 _BATCH_BYTES = 256 * limits.MIB
 _BATCH_OPS = (8, 256)  # each fetch has a fixed cost, and holds all its results at once
@@ -36,11 +34,11 @@ class TensorFlowCapture:
             with self._graph.as_default():
                 self._tf.graph_util.import_graph_def(frozen.graph_def, name="")
         except (ValueError, self._tf.errors.OpError) as error:
-            raise self._failure(error) from error
+            raise tensorflow_models.failure(self._path, error) from error
         self._results = [_port(self._graph.get_tensor_by_name(name)) for name in frozen.results]
         operations = self._graph.get_operations()
         fed = [op for op in operations if op.type == "Placeholder" and op.outputs[0].consumers()]
-        self.inputs = [_declared(op) for op in fed]
+        self.inputs = [tensorflow_models.declared(op.node_def) for op in fed]
         dataflow = {op.name: Op(op.name, op.type, inputs=_ports(op)) for op in operations}
         ordered = (self._graph.get_operation_by_name(op.name) for op in Graph("", dataflow).order)
         self._ops = [op for op in ordered if op.outputs and op.type != "Placeholder"]
@@ -65,15 +63,11 @@ class TensorFlowCapture:
 
     def _run(self, inputs: Mapping[str, Array]) -> Iterator[tuple[Any, Mapping[str, Array]]]:
         """Earlier results are fed back in, so that nothing is computed, or drawn, twice."""
-        v1 = self._tf.compat.v1
-        config = v1.ConfigProto(device_count={"GPU": 0})
-        config.graph_options.rewrite_options.disable_meta_optimizer = True
-        config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
         unread = Counter(tensor.name for op in self._ops for tensor in op.inputs)
         conditional = _after_switches(self._ops)
         live: dict[str, Array] = {}
         done, count = 0, _BATCH_OPS[0]
-        with v1.Session(graph=self._graph, config=config) as session:
+        with tensorflow_models.plain_session(self._graph) as session:
             while batch := self._ops[done : done + count]:
                 wanted = [tensor.name for op in batch for tensor in op.outputs if _plain(tensor)]
                 values = self._fetch(session, wanted, {**inputs, **live}, conditional)
@@ -99,26 +93,10 @@ class TensorFlowCapture:
             may_be_dead = any(name.rpartition(":")[0] in conditional for name in names)
             said = getattr(error, "message", "").partition("Original stack trace")[0]
             if not (may_be_dead and any(sign in said for sign in _NOT_FETCHABLE)):
-                raise self._failure(error) from error
+                raise tensorflow_models.failure(self._path, error) from error
         halves = (names[: len(names) // 2], names[len(names) // 2 :]) if names[1:] else ()
         found = (self._fetch(session, half, feeds, conditional) for half in halves)
         return {name: array for values in found for name, array in values.items()}
-
-    def _failure(self, error: Exception) -> OpdiffError:
-        return OpdiffError(
-            Message(
-                "frameworks.tensorflow_fails",
-                path=self._path,
-                error=tensorflow_models.summary(error),
-            )
-        )
-
-
-def _declared(placeholder: Any) -> Input:
-    tensor = placeholder.outputs[0]
-    extents = None if tensor.shape.rank is None else tensor.shape.as_list()
-    shape = None if extents is None else tuple("?" if n is None else n for n in extents)
-    return Input(placeholder.name, np.dtype(tensor.dtype.as_numpy_dtype), shape)
 
 
 def _plain(tensor: Any) -> bool:

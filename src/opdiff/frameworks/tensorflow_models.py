@@ -5,14 +5,19 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from opdiff.core import limits
+from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError, import_extra
 from opdiff.core.files import check_size
 from opdiff.core.messages import Message
 from opdiff.formats import tf_nodes
+from opdiff.frameworks.inputs import Input
 
 # A graph is a program. These write files or print, and no result depends on them.
 _WRITERS = frozenset(
@@ -52,6 +57,54 @@ def load(path: Path) -> Frozen:
         ) from error
 
 
+def step_graph(files: Iterable[str]) -> Any:
+    """The graph of a recorded step. It is not disarmed, so run only disarmed parts of it."""
+    from google.protobuf.message import DecodeError
+
+    v1 = tensorflow().compat.v1
+    graph_def = v1.GraphDef()
+    for file in files:
+        try:
+            graph_def.MergeFromString(v1.Event.FromString(Path(file).read_bytes()).graph_def)
+        except DecodeError as error:
+            raise failure(Path(file), error) from error
+    for node in graph_def.node:
+        if node.op.startswith("_Mkl"):
+            node.op = tf_nodes.plain_type(node.op)
+    return graph_def
+
+
+def plain_session(graph: Any) -> Any:
+    """On the CPU, and with nothing folded or fused."""
+    v1 = tensorflow().compat.v1
+    config = v1.ConfigProto(device_count={"GPU": 0})
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
+    return v1.Session(graph=graph, config=config)
+
+
+def declared(placeholder: Any) -> Input:
+    tf, attr = tensorflow(), placeholder.attr
+    stated = tf.TensorShape(attr["shape"].shape if "shape" in attr else None)
+    extents = None if stated.rank is None else stated.as_list()
+    shape = None if extents is None else tuple("?" if n is None else n for n in extents)
+    return Input(placeholder.name, np.dtype(tf.as_dtype(attr["dtype"].type).as_numpy_dtype), shape)
+
+
+def constant(node: Any, path: Path) -> Array:
+    try:
+        return np.asarray(tensorflow().make_ndarray(node.attr["value"].tensor))
+    except (ValueError, TypeError, LookupError) as error:
+        raise OpdiffError(
+            Message("frameworks.damaged_constant", path=path, name=node.name, error=error)
+        ) from error
+
+
+def failure(path: Path, error: Exception, node: str | None = None) -> OpdiffError:
+    said = Message("networks.at_node", name=node, error=summary(error)) if node else summary(error)
+    return OpdiffError(Message("frameworks.tensorflow_fails", path=path, error=said))
+
+
 def summary(error: Exception) -> str:
     """TensorFlow's message, without the Python stack that it quotes."""
     if error.args and isinstance(error.args[0], Message):
@@ -66,7 +119,7 @@ def _frozen(path: Path) -> Frozen:
     graph_def = tensorflow().compat.v1.GraphDef.FromString(path.read_bytes())
     if not graph_def.node:
         raise ValueError(Message("frameworks.no_graph"))
-    _disarm(graph_def, path)
+    disarm(graph_def, path)
     if variables := [n.name for n in graph_def.node if n.op.startswith(("Variable", "VarHandle"))]:
         raise OpdiffError(Message("frameworks.not_frozen", path=path, name=variables[0]))
     return Frozen(graph_def, [])
@@ -78,7 +131,7 @@ def _saved_model(path: Path) -> Frozen:
     check_size(path / "saved_model.pb", limits.MESSAGE_BYTES)
     saved = SavedModel.FromString((path / "saved_model.pb").read_bytes())
     for meta_graph in saved.meta_graphs:
-        _disarm(meta_graph.graph_def, path)
+        disarm(meta_graph.graph_def, path)
     # Loading already runs parts of the graph, so what is loaded is the disarmed copy.
     with tempfile.TemporaryDirectory() as copy:
         Path(copy, "saved_model.pb").write_bytes(saved.SerializeToString())
@@ -105,7 +158,7 @@ def _keras(path: Path) -> Frozen:
         return model(tf.nest.pack_sequence_as(structure, inputs), training=False)
 
     frozen = _freeze(tf.function(infer, autograph=False).get_concrete_function(*specs))
-    _disarm(frozen.graph_def, path)
+    disarm(frozen.graph_def, path)
     return frozen
 
 
@@ -116,7 +169,7 @@ def _freeze(function: Any) -> Frozen:
     return Frozen(frozen.graph.as_graph_def(), [tensor.name for tensor in frozen.outputs])
 
 
-def _disarm(graph_def: Any, path: Path) -> None:
+def disarm(graph_def: Any, path: Path) -> None:
     """Blank the nodes that write, and refuse any other that reaches outside the process."""
     from tensorflow.python.framework import op_def_registry
 
@@ -128,7 +181,9 @@ def _disarm(graph_def: Any, path: Path) -> None:
             node.ClearField("attr")
         definition = op_def_registry.get(node.op)
         contained = node.op.startswith(_CONTAINED) or tf_nodes.is_random(node.op)
-        if node.op in _READERS or (definition and definition.is_stateful and not contained):
+        # The debugger's nodes send tensors to files and servers, yet do not count as stateful.
+        reaches_out = node.op in _READERS or "debug_urls" in node.attr
+        if reaches_out or (definition and definition.is_stateful and not contained):
             raise OpdiffError(
                 Message("frameworks.unsafe_node", path=path, name=node.name, type=node.op)
             )

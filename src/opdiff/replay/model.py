@@ -11,7 +11,7 @@ import numpy as np
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Op, Port
 from opdiff.core.optypes import Trait, traits, traits_of_any
-from opdiff.core.run import Run
+from opdiff.core.run import Run, mangle
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
 from opdiff.replay.network import Network, Node
@@ -26,6 +26,10 @@ class Model:
         for node in network.nodes.values():
             self.ports |= {x: Port(node.name, slot) for slot, x in enumerate(node.outputs) if x}
         self.values = {port: value for value, port in self.ports.items()}
+        # Without a manifest, a run knows a node only by its file's spelling of the name.
+        spelled = {Port(mangle(x.op), x.slot): value for value, x in self.ports.items()}
+        shared = Counter(map(mangle, {port.op for port in self.ports.values()}))
+        self.values = {x: value for x, value in spelled.items() if shared[x.op] == 1} | self.values
         self._position = {name: place for place, name in enumerate(network.nodes)}
 
     @cached_property
@@ -33,15 +37,24 @@ class Model:
         """The values that depend on the inputs' values, not only on their shapes."""
         found = set(self.network.inputs)
         for node in self.network.nodes.values():
-            kind = traits(node.type)
-            if kind & Trait.SOURCE or not (kind & Trait.MEASURES or found.isdisjoint(node.reads)):
+            is_fixed = traits(node.type) & Trait.MEASURES or found.isdisjoint(node.reads)
+            if _draws(node, found) or not is_fixed:
                 found.update(node.outputs)
         return found
 
     def traits_of(self, op: Op) -> Trait:
         """Those of the nodes behind a compiled operator."""
-        nodes = filter(None, map(self.network.nodes.get, op.original_names))
-        return traits_of_any(node.type for node in nodes)
+        return traits_of_any(node.type for node in self.nodes_of(op))
+
+    def node(self, name: str) -> Node | None:
+        """By its name, or by a file's spelling of it."""
+        port = self.ports.get(self.values.get(Port(name, 0), ""))
+        return self.network.nodes.get(port.op if port else name)
+
+    def nodes_of(self, op: Op) -> list[Node]:
+        """A compiled operator's originals, but for the constants that were folded into it."""
+        nodes = filter(None, map(self.node, op.original_names))
+        return [node for node in nodes if not self.varying.isdisjoint(node.outputs)]
 
     def reference(self, value: str) -> Tensor | None:
         port = self.ports.get(value)
@@ -59,13 +72,17 @@ class Model:
         def is_given(value: str) -> bool:
             if value == target:
                 return False
-            if source := site.sources.get(self.ports.get(value, Port("", 0))):
+            name, slot = self.ports.get(value, Port("", 0))
+            ports = (x for x in (Port(name, slot), Port(mangle(name), slot)) if x in site.sources)
+            if source := next(
+                (site.sources[x] for x in ports if self.values.get(x) == value), None
+            ):
                 dumped[value] = source.actual
                 return True
             return value not in self.varying and self.reference(value) is not None
 
         nodes = self._nodes_for([target], is_given)
-        if nodes and not any(traits(node.type) & Trait.SOURCE for node in nodes):
+        if nodes and not any(_draws(node, self.varying) for node in nodes):
             yield NodesReplay(self, nodes, dumped, target, site.result.actual.shape, site.has_span)
 
     def outputs_given(self, changed: Mapping[Port, Array]) -> dict[Port, Array]:
@@ -114,3 +131,9 @@ class Model:
             pending += [each for each in node.reads if each not in seen]
             seen.update(node.reads)
         return sorted(chosen.values(), key=lambda node: self._position[node.name])
+
+
+def _draws(node: Node, varying: set[str]) -> bool:
+    """Whether only the device can say what it gave. A seeded generator reads no activation."""
+    kind = traits(node.type)
+    return bool(kind & Trait.SOURCE or (kind & Trait.DROPS and varying.isdisjoint(node.reads)))

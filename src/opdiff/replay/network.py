@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from opdiff.core.dtypes import Array
+from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Port
+from opdiff.core.messages import Message
+from opdiff.frameworks.inputs import Input
 
 
 class Node(NamedTuple):
@@ -42,6 +46,41 @@ class Network(Protocol):
         self, nodes: Sequence[Node], feeds: Mapping[str, Array], outputs: Sequence[str]
     ) -> Mapping[str, Array]:
         """`nodes` may be edited copies. What `feeds` lacks is a constant. Raises OpdiffError."""
+
+
+class Foreign(Network, Protocol):
+    """A model that is not ONNX, with what it takes to run the whole of it."""
+
+    framework: str
+    path: Path
+
+    @property
+    def declared(self) -> Sequence[Input]: ...
+
+    @property
+    def recorded_inputs(self) -> Mapping[str, Array]:
+        """What a recorded step was fed."""
+
+
+def run_in_order(
+    network: Foreign,
+    run_node: Callable[[Node, Sequence[Array], Sequence[int]], Sequence[Array]],
+    nodes: Sequence[Node],
+    feeds: Mapping[str, Array],
+    outputs: Sequence[str],
+) -> dict[str, Array]:
+    """`Network.run`, for a framework that gives some outputs of one node, by slot."""
+    values = {}
+    for name in outside_values(nodes):
+        if (value := feeds[name] if name in feeds else network.constant(name)) is None:
+            raise OpdiffError(Message("frameworks.no_value_given", path=network.path, name=name))
+        values[name] = value
+    wanted = {*outputs, *(name for node in nodes for name in node.reads)}
+    for node in nodes:
+        slots = [slot for slot, name in enumerate(node.outputs) if name in wanted]
+        results = run_node(node, [values[name] for name in node.inputs], slots)
+        values |= {node.outputs[slot]: x for slot, x in zip(slots, results, strict=True)}
+    return {name: values[name] for name in outputs}
 
 
 def outside_values(nodes: Sequence[Node]) -> list[str]:

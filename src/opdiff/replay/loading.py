@@ -1,0 +1,54 @@
+"""A model's files to the back end that runs its nodes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message
+from opdiff.core.run import ModelFiles, Run
+
+if TYPE_CHECKING:
+    from opdiff.replay.model import Model
+    from opdiff.replay.network import Foreign, Network
+
+
+def load_model(reference: Run) -> tuple[Model | None, Run]:
+    """The reference's model. If its framework is not installed, the reference gains a note."""
+    if reference.model is None:
+        return None, reference
+    from opdiff.replay.model import Model
+
+    try:
+        return Model(load_network(reference.model), reference), reference
+    except OpdiffError as error:
+        if not isinstance(error.__cause__, ImportError):
+            raise
+        note = Message("networks.not_replayed", path=reference.model.path, cause=error.message)
+        return None, replace(reference, model=None, notes=(*reference.notes, note))
+
+
+def load_network(files: ModelFiles) -> Network:
+    if foreign := load_foreign(files):
+        return foreign
+    from opdiff.frameworks.onnx_model import OnnxModel
+    from opdiff.replay.onnx_network import OnnxNetwork
+
+    return OnnxNetwork(OnnxModel.load(files.path))
+
+
+def load_foreign(files: ModelFiles) -> Foreign | None:
+    """None for an ONNX model."""
+    from opdiff.frameworks.model_files import framework_of, recorded_step
+    from opdiff.replay.tensorflow_network import TensorFlowNetwork
+
+    path, weights = Path(files.path), Path(files.weights) if files.weights else None
+    if step := recorded_step(path):
+        return TensorFlowNetwork.of_step(step)
+    if (framework := framework_of(path, weights)) == "caffe":
+        from opdiff.replay.caffe_network import CaffeNetwork
+
+        return CaffeNetwork(path, weights)
+    return TensorFlowNetwork.load(path) if framework == "tensorflow" else None
