@@ -39,7 +39,7 @@ def among_files(files, monkeypatch):
         (f"compare {SIDES} -o result", "The output folder is -out"),
         (f"compare {SIDES} --tolerance 5", "0.05 allows 5%"),
         (f"compare {SIDES} --tolerance five", "give 0.05 or 5%"),
-        (f"compare {SIDES} --model run/graph.json", "only an .onnx model"),
+        (f"compare {SIDES} --model run/graph.json", "expected the original model"),
         (f"compare {SIDES} -f other.json", "only 1 of the 23 operators"),
         ("compare -m run/reference -g run/npu -f run/graph.json", "the device's dumps to -m"),
         (f"compare {SIDES} -map --junit j.xml", "cannot go with -op or -map"),
@@ -73,7 +73,7 @@ def test_the_api_too_refuses_a_tolerance_that_lets_zeros_agree():
     ("options", "words"),
     [
         ({"model": "missing.pb"}, "no such file"),
-        ({"model": "run/graph.json"}, "only an .onnx model"),
+        ({"model": "run/graph.json"}, "expected the original model"),
         ({"model": "run/model.onnx", "use_model": False}, "cannot go with --no-model"),
         ({"max_elements": -1}, "0 for all"),
         ({"id_range": (1, 2)}, "start,end,step"),

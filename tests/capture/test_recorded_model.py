@@ -38,7 +38,7 @@ def loads(monkeypatch):
     seen, load = [], comparison.load_model
 
     def watched(*args):
-        seen.append((original := load(*args)) is not None)
+        seen.append((original := load(*args))[0] is not None)
         return original
 
     monkeypatch.setattr(comparison, "load_model", watched)

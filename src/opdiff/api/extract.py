@@ -11,8 +11,9 @@ from opdiff.core.messages import Message
 from opdiff.core.options import Keywords
 from opdiff.engine.workers import workers
 from opdiff.pipeline.checks import checked_options
-from opdiff.pipeline.comparison import compare_on, load_model
+from opdiff.pipeline.comparison import compare_on
 from opdiff.pipeline.sources import read_and_plan, reference_folder
+from opdiff.replay.loading import load_model
 from opdiff.tools.reproducer import Reproducer, save_reproducer
 
 if TYPE_CHECKING:
@@ -41,4 +42,4 @@ def extract(
                 raise OpdiffError(Message("extract.no_culprit", summary=result.summary))
             op = result.culprits[0].op
         planned = read_and_plan(actual, source, chosen)
-        return save_reproducer(planned, op, load_model(planned.reference), out)
+        return save_reproducer(planned, op, load_model(planned.reference)[0], out)

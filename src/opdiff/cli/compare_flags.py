@@ -43,6 +43,7 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", metavar="PATH", help="the original model: to replay it, and without -g to run it"
     )
+    parser.add_argument("--weights", metavar="PATH", help="the .caffemodel of a Caffe --model")
     parser.add_argument(
         "--no-model", dest="use_model", action="store_false",
         help="do not replay the model that the reference was captured from",
@@ -59,7 +60,11 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
 
 
 def source_options(args: argparse.Namespace) -> dict[str, Any]:
+<<<<<<< Updated upstream
     names = ("graph", "quant_rules", "reference_graph", "plugins", "model", "use_model", "rename")
+=======
+    names = ("graph", "quant_rules", "reference_graph", "plugins", "model", "weights", "use_model")
+>>>>>>> Stashed changes
     return {name: getattr(args, name) for name in names} | {"merge_slices": not args.ffts}
 
 

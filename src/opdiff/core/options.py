@@ -31,6 +31,7 @@ class Options(NamedTuple):
     junit: PathLike | None = None
     save_suspects: bool = False  # -p 1, for HDF5 files
     use_model: bool = True  # False is --no-model
+    weights: PathLike | None = None  # of a Caffe `model`
 
 
 class Keywords(TypedDict, total=False):
@@ -56,3 +57,4 @@ class Keywords(TypedDict, total=False):
     save_suspects: bool
     junit: PathLike | None
     use_model: bool
+    weights: PathLike | None

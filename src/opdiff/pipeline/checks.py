@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +41,14 @@ def checked_options(
     """A model that would silently go unused is refused."""
     options = options_of(graph, keywords)
     if not (model := options.model):
+        if options.weights:
+            raise OpdiffError(Message("networks.weights_alone"))
         return options
     if reference and not options.use_model:
         raise OpdiffError(Message("checks.model_and_no_model"))
-    if not os.path.exists(model):
-        raise OpdiffError(Message("capture.no_model", path=model))
-    if reference and not os.fspath(model).lower().endswith(".onnx"):
-        raise OpdiffError(Message("checks.not_replayable", model=model))
+    from opdiff.frameworks.model_files import framework_of
+
+    framework_of(Path(model), Path(options.weights) if options.weights else None)
     if not reference and out and Path(out).resolve().is_relative_to(Path(actual).resolve()):
         raise OpdiffError(Message("checks.out_inside_actual", out=out, actual=actual))
     return options

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from opdiff.compat import columns
 from opdiff.compat.tables import write_tables
@@ -20,10 +19,8 @@ from opdiff.engine.workers import Progress, Workers
 from opdiff.pairing.measuring import measure_rows
 from opdiff.pairing.planning import Planned
 from opdiff.pipeline.sources import read_and_plan, reference_folder
+from opdiff.replay.loading import load_model
 from opdiff.report import writing
-
-if TYPE_CHECKING:
-    from opdiff.replay.model import Model
 
 
 def compare_on(
@@ -70,19 +67,9 @@ def diagnosed(
     outcomes = measure_rows(planned.plan.rows, pool, progress)
     # Diagnosis reads little, and needs the whole plan, so it stays on this machine.
     local = Workers() if pool.is_remote else pool
-    model = load_model(planned.reference)
-    return diagnose(planned.plan, outcomes, planned[:2], _settings(options), model, local)
-
-
-def load_model(reference: Run) -> Model | None:
-    """Only ONNX models can be replayed; the others serve for capture."""
-    if reference.model is None or not reference.model.path.lower().endswith(".onnx"):
-        return None
-    from opdiff.frameworks.onnx_model import OnnxModel
-    from opdiff.replay.model import Model
-    from opdiff.replay.onnx_network import OnnxNetwork
-
-    return Model(OnnxNetwork(OnnxModel.load(reference.model.path)), reference)
+    model, reference = load_model(planned.reference)
+    runs = (planned.actual, reference)
+    return diagnose(planned.plan, outcomes, runs, _settings(options), model, local)
 
 
 def _settings(options: Options) -> Settings:

@@ -38,7 +38,8 @@ def _with_model(reference: Run, options: Options) -> Run:
     if not options.use_model:
         return replace(reference, model=None)
     if options.model:
-        return replace(reference, model=ModelFiles(os.fspath(options.model)))
+        weights = os.fspath(options.weights) if options.weights else None
+        return replace(reference, model=ModelFiles(os.fspath(options.model), weights))
     for path, recorded in reference.model.checksums.items() if reference.model else ():
         if not os.path.isfile(path):
             note = Message("sources.model_gone", path=path)
@@ -79,7 +80,9 @@ def reference_folder(
 
     with tempfile.TemporaryDirectory(prefix="opdiff-") as scratch:
         folder = vacated(output_folder(out or scratch) / "reference_capture")
-        capture(options.model, folder, inputs_from=actual, graph=options.graph)
+        capture(
+            options.model, folder, inputs_from=actual, graph=options.graph, weights=options.weights
+        )
         yield folder
 
 
