@@ -1,7 +1,6 @@
 """Kernels to a device's graph: dtypes and layouts are chosen, and conversions inserted."""
 
-import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opdiff.core import layouts
@@ -14,6 +13,8 @@ from opdiff.emulation.trace import Trace, input_op
 
 
 class Step(NamedTuple):
+    """An operator, with all that is known of it. `listing` leaves what a graph file would say."""
+
     op: Op
     kernel: Kernel | None = None  # None: it only holds or moves `value`
     value: str = ""  # the model's name for the first output
@@ -49,10 +50,17 @@ class _Held(NamedTuple):
 
 
 def compile_steps(
-    trace: Trace, kernels: Sequence[Kernel], precision: DType, keep: Collection[str]
+    trace: Trace,
+    kernels: Iterable[Kernel],
+    precision: DType,
+    keep: Collection[str],
+    numbers: Iterator[int],
 ) -> list[Step]:
-    """The operators in running order. Those with an original in `keep` work in float32."""
-    program = _Program(trace)
+    """The operators in running order. Those with an original in `keep` work in float32.
+
+    Inserted operators are named with `numbers`.
+    """
+    program = _Program(trace, numbers)
     for index, given in enumerate(trace.model.inputs):
         program.add_input(given.name, index)
     for kernel in kernels:
@@ -66,14 +74,14 @@ def compile_steps(
 
 
 class _Program:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, numbers: Iterator[int]) -> None:
         self.trace = trace
         self.steps: list[Step] = []
         self.names: set[str] = set()
         self.views: dict[str, str] = {}  # each elided reshape's result, and its source
         self.made: dict[str, _Held] = {}
         self.converted: dict[tuple[str, DType, Form, int], _Held] = {}
-        self.inserted = itertools.count()
+        self.inserted = numbers
 
     def add_input(self, name: str, index: int) -> None:
         shape = self.trace[name].shape
@@ -97,15 +105,10 @@ class _Program:
         if kernel.type == "Cast":
             attrs = _cast_attrs(dtypes[0], self._dtype(kernel.outputs[0], precision))
         op = _reading(inputs, kernel.name, kernel.type, attrs)
-        # As in ATC's graphs, an operator that no pass has touched names no original.
-        is_untouched = len(kernel.originals) == 1 and kernel.originals[0].op_type in ELEMENTWISE
-        if is_untouched and kernel.name not in self.names:
-            outputs = [info._replace(origin=None) for info in outputs]
-        else:
-            op = op._replace(
-                originals=tuple(node.name for node in kernel.originals),
-                original_types=tuple(lower(node, self.trace).type for node in kernel.originals),
-            )
+        op = op._replace(
+            originals=tuple(node.name for node in kernel.originals),
+            original_types=tuple(lower(node, self.trace).type for node in kernel.originals),
+        )
         name = self._append(Step(op._replace(outputs=tuple(outputs)), kernel, kernel.outputs[0]))
         for slot, value in enumerate(kernel.outputs):
             self.made[value] = _Held(Port(name, slot), outputs[slot])
@@ -129,7 +132,7 @@ class _Program:
         whole = [slot for slot, each in enumerate(shapes) if each == shape]
         if kernel.layouts == "any" and whole:
             held = self.made.get(kernel.inputs[whole[0]])
-            broadcasts = kernel.originals[0].op_type in ELEMENTWISE and any(
+            broadcasts = kernel.body[0].op_type in ELEMENTWISE and any(
                 layouts.squeezed(each) for each in shapes if each != shape
             )
             form = held.form if held and not broadcasts else forms[whole[0]]
@@ -216,6 +219,8 @@ class _Program:
         return TensorInfo(dtype, form.layout, stored, self._origin(name), form.origin_layout, shape)
 
     def _origin(self, name: str) -> Port:
+        if name in self.trace.inner:
+            return Port(self.trace.inner[name].name, 0)
         return self.trace.model.producers.get(name, Port(input_op(self.trace.model, name), 0))
 
 

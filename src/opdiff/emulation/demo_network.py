@@ -33,7 +33,7 @@ def network() -> OnnxModel:
     x = net.add("Relu", "relu3", net.add("Add", "add3", conv_bn(x, "3"), skip))
     x = net.add("Resize", "upsample", x, "", np.array([1, 1, 2, 2], np.float32), mode="linear")
     x = net.add("Relu", "relu4", conv_bn(x, "4"))
-    x = net.add("Reshape", "flatten", x, np.array([1, _WIDTH, -1], np.int64))
+    x = net.add("Reshape", "flatten", x, np.array([0, _WIDTH, -1], np.int64))
     x = net.add("Transpose", "tokens", x, perm=[0, 2, 1])
     x = net.add("LayerNormalization", "norm", x, normal(1, 0.1, _WIDTH), normal(0, 0.1, _WIDTH))
     x = net.add("Tanh", "tanh", dense(x, "mix", _WIDTH, 2 * _WIDTH))

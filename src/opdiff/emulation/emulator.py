@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,17 +14,23 @@ from google.protobuf.message import EncodeError
 from opdiff.core.dtypes import FLOAT16, Array, DType
 from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.files import PathLike, output_folder, publish, vacated
-from opdiff.core.graph import Graph
+from opdiff.core.graph import OUTPUT_TYPE, Graph, Op
 from opdiff.core.messages import Message, sentences
 from opdiff.emulation import planting, recording
 from opdiff.emulation.compiler import Step, compile_steps
 from opdiff.emulation.device import Device, Executed
+from opdiff.emulation.expansion import expand
 from opdiff.emulation.faults import KINDS
 from opdiff.emulation.fusion import Fusion, fuse
+from opdiff.emulation.gears import Gears, geared
+from opdiff.emulation.listing import listed_ops
+from opdiff.emulation.operators import Kernel
 from opdiff.emulation.planting import Fault, Planted, Planter
 from opdiff.emulation.quantisation import quantise
 from opdiff.emulation.recording import DumpMode
+from opdiff.emulation.redrawing import Replanter, effective
 from opdiff.emulation.storage import Overflow
+from opdiff.emulation.subgraphs import partitioned
 from opdiff.emulation.trace import Trace
 from opdiff.formats.graphs import write_graph
 from opdiff.frameworks.onnx_model import OnnxModel
@@ -48,8 +55,14 @@ class Emulator:
         fusion: Fusion = "all",
         int8: bool = False,
         keep: Collection[str] = (),
+        subgraphs: int = 0,
+        gears: Collection[int] = (),
     ) -> None:
-        """`keep` names nodes that stay in float32, as ATC's --keep_dtype does."""
+        """`keep` names nodes that stay in float32, as ATC's --keep_dtype does.
+
+        The graph file has `subgraphs` parts, or a copy of the model for each batch size in `gears`.
+        """
+        self.subgraphs, self.gears = subgraphs, Gears.of(gears, inputs, subgraphs)
         self.model, self.inputs, self.precision = model, inputs, precision
         self.fusion, self.keep = fusion, keep
         trace = Trace(model, inputs)
@@ -58,19 +71,24 @@ class Emulator:
         if self.quantised:
             trace = Trace(self.quantised.model, inputs)
         self.kernels = fuse(trace, fusion)
-        steps = compile_steps(trace, self.kernels, precision, keep)
+        steps = self._compiled(trace, self.kernels, self.gears.running)
         self.device = Device(trace, steps, overflow, {})
 
     @property
     def graph(self) -> Graph:
-        name = self.model.proto.graph.name or "model"
-        return Graph(name, {step.op.name: step.op for step in self.device.steps})
+        """The operators that run, as the graph file states them, but with no subgraphs."""
+        return self._listed(self.device.trace, self.device.steps, self.gears.running)
+
+    def operator(self, name: str) -> str:
+        """The compiled name of an operator, or of the last one that works for a node."""
+        return self._operators(name)[-1]
 
     def keeping(self, keep: Collection[str]) -> Emulator:
         """The same model with other nodes in float32. This costs far less than a new emulator."""
         other = copy.copy(self)
-        steps = compile_steps(self.device.trace, self.kernels, self.precision, keep)
-        other.keep, other.device = keep, self.device._replace(steps=steps)
+        other.keep = keep
+        steps = other._compiled(self.device.trace, self.kernels, self.gears.running)
+        other.device = self.device._replace(steps=steps)
         return other
 
     def places(self, kind: str) -> dict[str, list[Step]]:
@@ -78,8 +96,9 @@ class Emulator:
         return planting.places(self.device, kind, quantised=bool(self.quantised))
 
     def draw(self, seed: int, kinds: Iterable[str] = KINDS) -> Fault:
-        """A random fault among those that fit this model."""
-        return planting.draw({kind: self.places(kind) for kind in kinds}, seed)
+        """A random fault among those that fit this model and change a value."""
+        options = {kind: self.places(kind) for kind in kinds}
+        return effective(self.device, lambda each: planting.draw(options, each), seed)
 
     def run(self, faults: Sequence[Fault] = ()) -> Outcome:
         """Run without dumping."""
@@ -103,7 +122,14 @@ class Emulator:
         recording.write_reference(model, self.inputs, output_folder(folder))
 
     def write_graph(self, path: PathLike) -> None:
-        write_graph(self.graph, path)
+        graph = self.graph
+        if self.gears.sizes:
+            nested = geared([*map(self._gear, range(len(self.gears.sizes)))])
+            publish(Path(path), nested.encode(graph.name))
+        elif self.subgraphs:
+            publish(Path(path), partitioned(graph, self.subgraphs).encode(graph.name))
+        else:
+            write_graph(graph, path)
 
     def write_run(
         self,
@@ -129,10 +155,42 @@ class Emulator:
             _write_model(self.quantised.model, folder / "quantised.onnx")
         return outcome
 
+    def _compiled(self, trace: Trace, kernels: Sequence[Kernel], gear: int) -> list[Step]:
+        pieces = expand(kernels, trace, self.gears.suffix(gear))
+        numbers = itertools.count(gear, len(self.gears.sizes) or 1)  # no two gears share a name
+        return compile_steps(trace, pieces, self.precision, self.keep, numbers)
+
+    def _listed(self, trace: Trace, steps: Sequence[Step], gear: int) -> Graph:
+        name = self.model.proto.graph.name or "model"
+        return Graph(name, listed_ops(steps, trace, self.gears.suffix(gear)))
+
+    def _gear(self, gear: int) -> Graph:
+        if gear == self.gears.running:
+            return self.graph
+        trace = Trace(self.device.trace.model, self.gears.resized(self.inputs, gear))
+        return self._listed(trace, self._compiled(trace, fuse(trace, self.fusion), gear), gear)
+
+    def _operators(self, name: str) -> list[str]:
+        ops = [step.op for step in self.device.steps]
+        if found := [op.name for op in ops if name == op.name or name in op.original_names]:
+            return found
+        known = dict.fromkeys(each for op in ops for each in (op.name, *op.original_names))
+        raise OpdiffError(
+            sentences(Message("emulation.no_operator", name=name), nearest(name, known))
+        )
+
+    def _settled(self, fault: Fault) -> Fault:
+        options = self.places(fault.kind)
+
+        def drawn(seed: int) -> Fault:
+            return planting.settle(fault._replace(seed=seed), options)[0]
+
+        return drawn(fault.seed) if fault.op else effective(self.device, drawn, fault.seed)
+
     def _staged(self, faults: Sequence[Fault]) -> tuple[Emulator, list[Planter]]:
         """The emulator that can show these faults, and each at its operator there."""
         emulator = self
-        settled = [planting.settle(fault, self.places(fault.kind))[0] for fault in faults]
+        settled = [*map(self._settled, faults)]
         for index, fault in enumerate(settled):
             if rescale := (variant := planting.variant_of(fault)).rescale:
                 step = planting.settle(fault, emulator.places(fault.kind))[1]
@@ -145,36 +203,37 @@ class Emulator:
                     overflow=variant.overflow or emulator.device.overflow,
                     fusion=self.fusion,
                     keep=self.keep,
+                    subgraphs=self.subgraphs,
+                    gears=self.gears.sizes,
                 )
-                ops = emulator.graph.ops.values()
-                settled[index] = fault._replace(
-                    op=next(op.name for op in ops if node in op.original_names)
-                )
-        return emulator, [Planter(fault) for fault in settled]
+                settled[index] = fault._replace(op=emulator.operator(node))
+        return emulator, [Replanter(fault) for fault in settled]
 
     def _dump(
         self, root: Path, planters: list[Planter], mode: DumpMode, layers: Collection[str] | None
     ) -> Outcome:
         dumped = self._dumped(layers)
         folder = recording.step_folder(root, self.graph)
-        run = recording.dumping(self.device.run(planters), folder, mode, dumped)
+        choice = self.gears.choosing() if layers is None else []
+        dumped |= {done.step.op.name: done.step.op for done in choice}
+        run = recording.dumping(
+            itertools.chain(choice, self.device.run(planters)), folder, mode, dumped
+        )
         return self._finish(run, planters)
 
-    def _dumped(self, layers: Collection[str] | None) -> Collection[str]:
+    def _dumped(self, layers: Collection[str] | None) -> dict[str, Op]:
         graph = self.graph
-        if layers is None:
-            return graph.ops
-        for name in layers:
-            if name not in graph.ops:
-                raise OpdiffError(
-                    sentences(Message("emulation.no_operator", name=name), nearest(name, graph.ops))
-                )
+        listed = {op for name in layers or () for op in self._operators(name)}
         # A device dumps a model input only along with one of its readers.
-        listed = set(layers)
-        return {
+        listed -= {
             name
             for name in listed
-            if graph.ops[name].type != "Data" or listed.intersection(graph.consumers[name])
+            if graph.ops[name].type == "Data" and listed.isdisjoint(graph.consumers[name])
+        }
+        return {
+            name: op
+            for name, op in graph.ops.items()
+            if op.type != OUTPUT_TYPE and (layers is None or name in listed)
         }
 
     def _finish(self, run: Iterable[Executed], planters: list[Planter]) -> Outcome:

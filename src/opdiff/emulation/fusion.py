@@ -19,6 +19,11 @@ Rule = tuple[Pattern, Callable[[Match, Trace], Kernel | None]]
 
 VIEW = "View"  # the type of a kernel that only gives its input another shape
 _RESHAPES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+# For one node behind the product, and for two.
+_UB_PASSES = {
+    "convolution": ("TbeCommonRules0FusionPass", "TbeConvDoubleInFusionPass"),
+    "matrix": ("TbeFullyconnectionElemwiseDequantFusionPass",),
+}
 
 
 def fuse(trace: Trace, fusion: Fusion) -> list[Kernel]:
@@ -86,7 +91,9 @@ def _with_epilogue(match: Match, trace: Trace) -> Kernel | None:
     if kernel.layouts == "plain":
         return None
     body, inputs, name = [head, *rest], [*kernel.inputs], head.name
+    passes: tuple[str, ...] = ()
     if rest[0].op_type == "BatchNormalization":
+        passes = ("ConvBatchnormFusionPass",)
         norm = rest.pop(0)
         if (folded := fold_batch_norm(head, norm, trace)) is None:
             return None
@@ -98,6 +105,7 @@ def _with_epilogue(match: Match, trace: Trace) -> Kernel | None:
             return None
         inputs.append(bias)
         rest.pop(0)
+        passes = ("MatMulBiasAddFusionPass",)
     if residual := match.values.get("residual"):
         if trace[residual].shape != shape or len(inputs) < 3 or residual == body[0].output[0]:
             return None
@@ -108,6 +116,8 @@ def _with_epilogue(match: Match, trace: Trace) -> Kernel | None:
         originals=tuple(match.nodes.values()),
         body=tuple(body),
         inputs=tuple(inputs),
+        passes=passes,
+        ub_pass=_UB_PASSES[kernel.layouts][len(rest) - 1] if rest else "",
     )
 
 
@@ -129,12 +139,14 @@ def _layer_norm(match: Match, trace: Trace) -> Kernel | None:
         if mean.get("axes", slot=1) not in ([-1], [len(shape) - 1]):
             return None
     lowered = layer_norm(len(shape) - 1, epsilon, inputs)
-    return kernel_of(f"{nodes[-1].name}_LayerNorm", lowered, nodes)
+    kernel = kernel_of(f"{nodes[-1].name}_LayerNorm", lowered, nodes)
+    return kernel._replace(passes=("LayerNormONNXFusionPass",))
 
 
 def _gelu(match: Match, trace: Trace) -> Kernel:
     nodes = list(match.nodes.values())
-    return kernel_of(f"{nodes[-1].name}_Gelu", gelu("none", [match.values["x"]]), nodes)
+    kernel = kernel_of(f"{nodes[-1].name}_Gelu", gelu("none", [match.values["x"]]), nodes)
+    return kernel._replace(passes=("GeluONNXFusionPass",))
 
 
 _CONV: Pattern = ("Conv",)

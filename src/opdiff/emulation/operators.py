@@ -24,10 +24,12 @@ class Kernel(NamedTuple):
     inputs: tuple[str, ...]
     attrs: Mapping[str, Any]
     layouts: Layouts = "plain"
+    passes: tuple[str, ...] = ()  # the graph fusions that made it
+    ub_pass: str = ""  # the fusion in the buffer that came after them
 
     @property
     def outputs(self) -> list[str]:
-        return [name for name in self.originals[-1].output if name]
+        return [name for name in (self.body or self.originals)[-1].output if name]
 
 
 class Node:

@@ -2,13 +2,13 @@
 
 import itertools
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
 from opdiff.core.dtypes import Array
 from opdiff.core.files import output_folder, stamp
-from opdiff.core.graph import Graph, TensorInfo
+from opdiff.core.graph import Graph, Op, TensorInfo
 from opdiff.core.run import mangle
 from opdiff.core.tensor import Tensor
 from opdiff.emulation.device import Executed
@@ -31,14 +31,14 @@ def step_folder(root: Path, graph: Graph) -> Path:
 
 
 def dumping(
-    run: Iterable[Executed], folder: Path, mode: DumpMode, layers: Collection[str]
+    run: Iterable[Executed], folder: Path, mode: DumpMode, ops: Mapping[str, Op]
 ) -> Iterator[Executed]:
-    """Pass the run on, and dump each of `layers` on the way."""
+    """Pass the run on, and dump each of `ops` on the way."""
     for timestamp, done in zip(_clock(), run, strict=False):
-        op = done.step.op
+        op = ops.get(done.step.op.name, done.step.op)
         inputs = [*map(_tensor, done.inputs, op.input_infos)] if mode != "output" else []
         outputs = [*map(_tensor, done.outputs, op.outputs)] if mode != "input" else []
-        if op.name in layers and (inputs or outputs):
+        if op.name in ops and (inputs or outputs):
             path = names.fitting_path(folder, names.dump_name(op.type, op.name, op.id, timestamp))
             write_dump(path, op.name, inputs, outputs, timestamp)
         yield done

@@ -82,6 +82,7 @@ class Trace:
         self.outputs = {name: array for name, array in given.items() if array is not None}
         self.dynamic: set[str] = set()  # values whose shape may be another on the device
         self.sequences: set[str] = set()
+        self.inner: dict[str, NodeProto] = {}  # values between the pieces of a node
         self._values: dict[str, Value] = {}
         for name, array in inputs.items():
             self._measure(name, array)
@@ -105,6 +106,11 @@ class Trace:
     def add_constant(self, name: str, array: Array) -> str:
         self._folded[name] = array
         return name
+
+    def add_inner(self, name: str, like: str, node: NodeProto) -> None:
+        """A value that only the device has, so its range is not known."""
+        self.inner[name] = node
+        self._values[name] = Value(self[like].shape, self[like].dtype)
 
     def producer(self, name: str) -> NodeProto | None:
         port = self.model.producers.get(name)
