@@ -22,10 +22,12 @@ class NodeRunner:
         self._tf = tensorflow_models.tensorflow()
         self._sessions: dict[bytes, Callable[..., list[Any]]] = {}
 
-    def run(self, node: Any, inputs: Sequence[Array], slots: Sequence[int]) -> list[Array]:
-        """The outputs `slots` of a NodeDef, whose own edges are not read."""
+    def run(
+        self, node: Any, inputs: Sequence[Array], slots: Sequence[int], changed: Mapping[str, Any]
+    ) -> list[Array]:
+        """The outputs `slots` of a NodeDef, with some attributes `changed`."""
         try:
-            graph_def, dtypes = self._alone(node, slots)
+            graph_def, dtypes = self._alone(_edited(node, changed) if changed else node, slots)
             key = graph_def.SerializeToString(deterministic=True)
             if key not in self._sessions:
                 self._sessions[key] = self._session(graph_def, len(dtypes), len(slots))
@@ -86,11 +88,14 @@ def attributes(node: Any) -> dict[str, Any]:
     return found
 
 
-def with_attributes(node: Any, changed: Mapping[str, Any]) -> Any:
-    """A copy of a NodeDef with other numbers or flags."""
+def _edited(node: Any, changed: Mapping[str, Any]) -> Any:
     copy = type(node)(name=node.name, op=node.op, attr=_stated(node))
     for name, value in changed.items():
-        setattr(copy.attr[name], copy.attr[name].WhichOneof("value") or "f", value)
+        stated = copy.attr[name]
+        if (kind := stated.WhichOneof("value")) == "list":
+            (stated.list.f or stated.list.i)[:] = value
+        else:
+            setattr(stated, kind, value.encode() if isinstance(value, str) else value)
     return copy
 
 

@@ -59,6 +59,9 @@ class CaffeNetwork:
         return run_in_order(self, self._run_node, nodes, feeds, outputs)
 
     def _run_node(self, node: Node, inputs: Sequence[Array], slots: Sequence[int]) -> list[Array]:
+        stated = self.nodes.get(node.name)
+        if not stated or (node.type, node.attrs) != (stated.type, stated.attrs):
+            raise OpdiffError(Message("frameworks.no_node", path=self.path, name=node.name))
         layer = self._layers[node.name]
         count = len(layer.bottoms)
         tops = self._model.run(layer, inputs[:count], inputs[count:])

@@ -26,6 +26,7 @@ class Model:
         for node in network.nodes.values():
             self.ports |= {x: Port(node.name, slot) for slot, x in enumerate(node.outputs) if x}
         self.values = {port: value for value, port in self.ports.items()}
+        self._scratch = {value for node in network.nodes.values() for value in node.scratch}
         # Without a manifest, a run knows a node only by its file's spelling of the name.
         spelled = {Port(mangle(x.op), x.slot): value for value, x in self.ports.items()}
         shared = Counter(map(mangle, {port.op for port in self.ports.values()}))
@@ -65,12 +66,14 @@ class Model:
     def replays(self, site: Site) -> Iterator[NodesReplay]:
         """One, unless the output is no value of the model, or its inputs were not dumped."""
         target = self.values.get(site.result.origin or Port("", 0))
-        if target is None or any(x and x.origin == site.result.origin for x in site.inputs):
+        if target is None or target in self._scratch:
+            return
+        if any(x and x.origin == site.result.origin for x in site.inputs):
             return  # a conversion: the model has no node for it
         dumped: dict[str, View] = {}
 
         def is_given(value: str) -> bool:
-            if value == target:
+            if value == target or value in self._scratch:
                 return False
             name, slot = self.ports.get(value, Port("", 0))
             ports = (x for x in (Port(name, slot), Port(mangle(name), slot)) if x in site.sources)

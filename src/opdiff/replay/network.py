@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from opdiff.core.dtypes import Array
@@ -20,6 +21,8 @@ class Node(NamedTuple):
     outputs: tuple[str, ...]
     attrs: Mapping[str, Any]
     captured: tuple[str, ...] = ()  # what its branches or its loop's body read
+    defaults: Mapping[str, Any] = MappingProxyType({})  # of the attributes that its schema has
+    scratch: tuple[str, ...] = ()  # outputs whose meaning is each kernel's own
 
     @property
     def reads(self) -> list[str]:

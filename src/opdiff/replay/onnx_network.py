@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
 
-from onnx import NodeProto, helper
+from onnx import NodeProto, defs, helper
 
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Port
@@ -33,7 +35,8 @@ class OnnxNetwork:
             attrs.setdefault("axis", -1 if self.model.opset >= 13 else 1)
         captured = tuple(value for value in reads(proto) if value not in proto.input)
         inputs, outputs = tuple(proto.input), tuple(proto.output)
-        return Node(proto.name, proto.op_type, inputs, outputs, attrs, captured)
+        defaults = _defaults(proto.op_type, self.model.opset)
+        return Node(proto.name, proto.op_type, inputs, outputs, attrs, captured, defaults)
 
     def _proto(self, node: Node) -> NodeProto:
         stated = self.model.by_name.get(node.name)
@@ -43,3 +46,11 @@ class OnnxNetwork:
         return helper.make_node(
             node.type, node.inputs, node.outputs, node.name, domain=domain, **node.attrs
         )
+
+
+@cache
+def _defaults(kind: str, opset: int) -> dict[str, Any]:
+    if not defs.has(kind, opset):
+        return {}
+    known = (x.default_value for x in defs.get_schema(kind, opset).attributes.values())
+    return attributes(NodeProto(attribute=[x for x in known if x.type]))

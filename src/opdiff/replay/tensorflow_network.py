@@ -18,7 +18,7 @@ from opdiff.core.tensor import Tensor
 from opdiff.formats import tf_debug_dump, tf_nodes
 from opdiff.frameworks import tensorflow_models
 from opdiff.frameworks.inputs import Input
-from opdiff.frameworks.tensorflow_runner import NodeRunner, attributes, signature, with_attributes
+from opdiff.frameworks.tensorflow_runner import NodeRunner, attributes, signature
 from opdiff.replay.network import Node, run_in_order
 
 _FED = ("Placeholder", "Data")
@@ -37,13 +37,13 @@ class TensorFlowNetwork:
         self.path, self._step = path, step
         self._runner = NodeRunner(path, graph_def)
         self._defs = {node.name: node for node in graph_def.node}
+        self._stored: dict[str, str] = {}  # each constant, and the Const that holds it
         self._arrays: dict[str, Array] = {}
         read = {port for op in graph.ops.values() for port in op.inputs}
         fed = (op.name for op in graph.ops.values() if op.type in _FED)
         self.inputs = {name: Port(name, 0) for name in fed if Port(name, 0) in read}
         nodes = (self._node(op) for op in graph.order if op.type not in (*_FED, OUTPUT_TYPE))
         self.nodes = {node.name: node for node in nodes if node.outputs}
-        self._stored: dict[str, str] = {}  # each constant, and the Const that holds it
         for node in self.nodes.values():
             if node.type == "Const":
                 self._stored[node.name] = node.name
@@ -99,12 +99,13 @@ class TensorFlowNetwork:
         return run_in_order(self, self._run_node, nodes, feeds, outputs)
 
     def _run_node(self, node: Node, inputs: Sequence[Array], slots: Sequence[int]) -> list[Array]:
-        stated, definition = self.nodes[node.name], self._defs[node.name]
+        stated, definition = self.nodes.get(node.name), self._defs.get(node.name)
+        if not stated or definition is None or node.type != stated.type:
+            raise OpdiffError(Message("frameworks.no_node", path=self.path, name=node.name))
         if self._reads_state(node.type):
             return [self._recorded(stated.outputs[slot]) for slot in slots]
-        if changed := {k: v for k, v in node.attrs.items() if v != stated.attrs.get(k)}:
-            definition = with_attributes(definition, changed)
-        return self._runner.run(definition, inputs, slots)
+        changed = {k: v for k, v in node.attrs.items() if v != stated.attrs.get(k)}
+        return self._runner.run(definition, inputs, slots, changed)
 
     def _node(self, op: Op) -> Node:
         try:
@@ -112,10 +113,14 @@ class TensorFlowNetwork:
             count, attrs = len(signature(definition)[1]), attributes(definition)
         except KeyError:  # another program's operator, which fails only if it is run
             count, attrs = max(len(op.outputs), 1), {}
-        ports = (Port(op.name, slot) for slot in range(count))
-        outputs = tuple(_value(port) for port in ports)
+        ports = [Port(op.name, slot) for slot in range(count)]
+        # BatchNorm's gradient reads the first scratch output. Only a GPU fills the others.
+        scratch = [_value(port) for port in ports if tf_nodes.is_scratch(port, op.type)]
+        self._arrays |= dict.fromkeys(scratch[1:], np.zeros((), np.float32))
+        self._stored |= {value: value for value in scratch[1:]}
+        outputs = tuple(_value(port) for port in ports if _value(port) not in scratch[1:])
         inputs = () if self._reads_state(op.type) else tuple(map(_value, op.inputs))
-        return Node(op.name, op.type, inputs, outputs, attrs)
+        return Node(op.name, op.type, inputs, outputs, attrs, scratch=tuple(scratch[:1]))
 
     def _reads_state(self, op_type: str) -> bool:
         return bool(self._step and (op_type in _VARIABLES or traits(op_type) & Trait.SOURCE))

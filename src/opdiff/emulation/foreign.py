@@ -1,0 +1,79 @@
+"""A TensorFlow or Caffe model in the form that the emulator works on.
+
+Each node has a stand-in, an ONNX node that tells the compiler's passes what part it plays. The
+model's own framework still runs it, unless a pass has rewritten it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from onnx import NodeProto, TensorProto, helper
+
+from opdiff.core.dtypes import Array
+from opdiff.core.run import ModelFiles
+from opdiff.emulation import caffe_stand_ins, tensorflow_stand_ins
+from opdiff.emulation.stand_ins import StandIn
+from opdiff.frameworks.onnx_model import ModelInput, OnnxModel, outside_values
+from opdiff.replay.loading import load_foreign
+from opdiff.replay.network import Foreign, Node
+
+_DIALECTS = {"caffe": caffe_stand_ins.stand_in, "tensorflow": tensorflow_stand_ins.stand_in}
+_OPSET = 17
+
+
+def load(files: ModelFiles) -> OnnxModel:
+    """A model of any framework, ready for the emulator."""
+    network = load_foreign(files)
+    return ForeignModel(network) if network else OnnxModel.load(files.path)
+
+
+class ForeignModel(OnnxModel):
+    def __init__(self, network: Foreign) -> None:
+        self.network = network
+        nodes = _needed(network)
+        self.stand_ins: dict[str, StandIn] = {
+            node.name: _DIALECTS[network.framework](node, network) for node in nodes
+        }
+        self._derived = {k: v for x in self.stand_ins.values() for k, v in x.constants.items()}
+        protos = [self.stand_ins[node.name].proto(node) for node in nodes]
+        stored = [TensorProto(name=x) for x in outside_values(protos) if self.is_constant(x)]
+        # Only their names count here. `inputs` has their types.
+        fed = [helper.make_tensor_value_info(x, TensorProto.FLOAT, None) for x in network.inputs]
+        results = list(map(helper.make_empty_tensor_value_info, network.outputs))
+        graph = helper.make_graph(protos, network.path.stem, fed, results, stored)
+        proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)])
+        super().__init__(proto, str(network.path))
+        self.inputs = [ModelInput(*each) for each in network.declared]
+
+    def is_constant(self, value: str) -> bool:
+        return value in self._derived or self.network.is_constant(value)
+
+    def constant(self, value: str) -> Array | None:
+        return self._derived[value] if value in self._derived else self.network.constant(value)
+
+    def run(
+        self,
+        nodes: Sequence[NodeProto],
+        feeds: Mapping[str, Array],
+        outputs: Sequence[str] | None = None,
+    ) -> dict[str, Array]:
+        values = self._gather(nodes, feeds)
+        for node in nodes:
+            if node is self.by_name.get(node.name) and not self.stand_ins[node.name].constants:
+                values |= self.network.run([self.network.nodes[node.name]], values, node.output)
+            else:
+                values |= super().run([node], values)
+        made = [value for node in nodes for value in node.output]
+        return {name: values[name] for name in (made if outputs is None else outputs)}
+
+
+def _needed(network: Foreign) -> list[Node]:
+    """The nodes that the results depend on, each cut after its last output that counts."""
+    wanted, kept = set(network.outputs), []
+    for node in reversed(list(network.nodes.values())):
+        slots = [slot for slot, value in enumerate(node.outputs) if value in wanted]
+        if slots and not network.is_constant(node.outputs[0]):
+            wanted.update(node.reads)
+            kept.append(node._replace(outputs=node.outputs[: slots[-1] + 1]))
+    return kept[::-1]
