@@ -60,11 +60,16 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
 
 
 def source_options(args: argparse.Namespace) -> dict[str, Any]:
-<<<<<<< Updated upstream
-    names = ("graph", "quant_rules", "reference_graph", "plugins", "model", "use_model", "rename")
-=======
-    names = ("graph", "quant_rules", "reference_graph", "plugins", "model", "weights", "use_model")
->>>>>>> Stashed changes
+    names = (
+        "graph",
+        "quant_rules",
+        "reference_graph",
+        "plugins",
+        "model",
+        "weights",
+        "use_model",
+        "rename",
+    )
     return {name: getattr(args, name) for name in names} | {"merge_slices": not args.ffts}
 
 

@@ -33,12 +33,9 @@ class OpRecord(NamedTuple):
     outputs: Slots
     exact_name: bool = False  # the name is the true one, not a file name's spelling of it
     damage: str | None = None  # why not even the header could be read
-<<<<<<< Updated upstream
     parent: str | None = None  # the operator of the module call that this one ran within
     source: str | None = None  # the line of the user's code, as "file.py:12"
-=======
     call: Call | None = None  # for an entry of msprobe's
->>>>>>> Stashed changes
 
 
 class ModelFiles(NamedTuple):
