@@ -53,6 +53,11 @@ CLEARLY = 4.0
 # A sum is zero by construction if it is this share of what unrelated terms would add up to.
 CANCELLED = 0.01
 
+# A cause takes the place of a simpler one only if it leaves under this share of that one's error.
+BETTER = 0.75
+# Wrong values in more than this share of a tensor are error all over, and no region.
+REGION = 0.6
+
 
 def by_chance(count: float) -> float:
     """How much a limit widens for a figure that rests on `count` elements."""
