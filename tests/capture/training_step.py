@@ -17,10 +17,14 @@ DENSE = SEEDED.randn(48, 5).astype("f4") / 7
 LABELS = np.array([1, 3], "i4")
 
 
-def run(dropout=False, optimised=False):
+def record(loss, train_op, feed, optimised=False):
     setup, step = re.findall(r"```python\n(.*?)```", GUIDE.read_text("utf-8"), re.DOTALL)
     if optimised:
         setup = re.sub(r"config\.graph_options.*\n", "", setup)
+    exec(setup + step, {"loss": loss, "train_op": train_op, "feed": feed})
+
+
+def run(dropout=False, optimised=False):
     with tf.Graph().as_default():
         images = tf.placeholder(tf.float32, IMAGES.shape, "input")
         labels = tf.placeholder(tf.int32, LABELS.shape, "labels")
@@ -35,8 +39,7 @@ def run(dropout=False, optimised=False):
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
         loss = tf.reduce_mean(losses, name="loss")
         train_op = tf.train.MomentumOptimizer(0.1, 0.9).minimize(loss)
-        feed = {images: IMAGES, labels: LABELS}
-        exec(setup + step, {"loss": loss, "train_op": train_op, "feed": feed})
+        record(loss, train_op, {images: IMAGES, labels: LABELS}, optimised)
 
 
 if __name__ == "__main__":

@@ -6,14 +6,16 @@ model's own framework still runs it, unless a pass has rewritten it.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from onnx import NodeProto, TensorProto, helper
 
 from opdiff.core.dtypes import Array
+from opdiff.core.layouts import Shape
+from opdiff.core.optypes import Trait, traits
 from opdiff.core.run import ModelFiles
 from opdiff.emulation import caffe_stand_ins, tensorflow_stand_ins
-from opdiff.emulation.stand_ins import StandIn
+from opdiff.emulation.stand_ins import Operator, StandIn
 from opdiff.frameworks.onnx_model import ModelInput, OnnxModel, outside_values
 from opdiff.replay.loading import load_foreign
 from opdiff.replay.network import Foreign, Node
@@ -31,6 +33,7 @@ def load(files: ModelFiles) -> OnnxModel:
 class ForeignModel(OnnxModel):
     def __init__(self, network: Foreign) -> None:
         self.network = network
+        self._drawn: dict[str, Mapping[str, Array]] = {}
         nodes = _needed(network)
         self.stand_ins: dict[str, StandIn] = {
             node.name: _DIALECTS[network.framework](node, network) for node in nodes
@@ -52,6 +55,11 @@ class ForeignModel(OnnxModel):
     def constant(self, value: str) -> Array | None:
         return self._derived[value] if value in self._derived else self.network.constant(value)
 
+    def operator(self, node: str, shape: Callable[[str], Shape]) -> Operator:
+        lower = self.stand_ins[node].lower
+        assert lower
+        return lower(shape)
+
     def run(
         self,
         nodes: Sequence[NodeProto],
@@ -61,11 +69,20 @@ class ForeignModel(OnnxModel):
         values = self._gather(nodes, feeds)
         for node in nodes:
             if node is self.by_name.get(node.name) and not self.stand_ins[node.name].constants:
-                values |= self.network.run([self.network.nodes[node.name]], values, node.output)
+                values |= self._run_own(node, values)
             else:
                 values |= super().run([node], values)
         made = [value for node in nodes for value in node.output]
         return {name: values[name] for name in (made if outputs is None else outputs)}
+
+    def _run_own(self, node: NodeProto, values: Mapping[str, Array]) -> Mapping[str, Array]:
+        """Numbers are drawn once, or no two runs could be compared."""
+        if node.name in self._drawn:
+            return self._drawn[node.name]
+        results = self.network.run([self.network.nodes[node.name]], values, node.output)
+        if traits(node.op_type) & Trait.RANDOM:
+            self._drawn[node.name] = results
+        return results
 
 
 def _needed(network: Foreign) -> list[Node]:

@@ -21,7 +21,7 @@ def framework_of(path: Path, weights: Path | None = None) -> str:
         raise OpdiffError(Message("capture.no_model", path=path))
     if weights:
         return "caffe"
-    if (path / "saved_model.pb").is_file():
+    if (path / "saved_model.pb").is_file() or recorded_step(path):
         return "tensorflow"
     if path.suffix.lower() not in _FRAMEWORKS:
         raise OpdiffError(Message("capture.unknown_model", path=path))

@@ -110,16 +110,17 @@ class TensorFlowNetwork:
     def _node(self, op: Op) -> Node:
         try:
             definition = self._defs[op.name]
-            count, attrs = len(signature(definition)[1]), attributes(definition)
+            (takes, count), attrs = map(len, signature(definition)), attributes(definition)
         except KeyError:  # another program's operator, which fails only if it is run
-            count, attrs = max(len(op.outputs), 1), {}
+            takes, count, attrs = len(op.inputs), max(len(op.outputs), 1), {}
         ports = [Port(op.name, slot) for slot in range(count)]
         # BatchNorm's gradient reads the first scratch output. Only a GPU fills the others.
         scratch = [_value(port) for port in ports if tf_nodes.is_scratch(port, op.type)]
         self._arrays |= dict.fromkeys(scratch[1:], np.zeros((), np.float32))
         self._stored |= {value: value for value in scratch[1:]}
         outputs = tuple(_value(port) for port in ports if _value(port) not in scratch[1:])
-        inputs = () if self._reads_state(op.type) else tuple(map(_value, op.inputs))
+        # oneDNN adds edges that carry its own workspaces.
+        inputs = () if self._reads_state(op.type) else tuple(map(_value, op.inputs[:takes]))
         return Node(op.name, op.type, inputs, outputs, attrs, scratch=tuple(scratch[:1]))
 
     def _reads_state(self, op_type: str) -> bool:
