@@ -7,6 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+from opdiff.core import thresholds
 from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Finding, Remedy
 from opdiff.core.run import Run
@@ -32,11 +35,35 @@ def faults(flow: Flow, rulings: Iterable[Ruling], reference: Run) -> list[Culpri
     for ruling in (each for each in rulings if each.check == "wrong"):
         name = ruling.step.op.name
         worst[name] = max(worst.get(name, ruling), ruling, key=added_error)
-    found = []
-    for count, ruling in enumerate(worst.values()):
-        cause, evidence = name_cause(flow, ruling, reference, search=count < _NAMED)
+    found: list[Culprit] = []
+    pooled: set[str] = set()
+    for name, ruling in worst.items():
+        if name in pooled:
+            continue
+        cause, evidence = name_cause(flow, ruling, reference, search=len(found) < _NAMED)
+        if cause == "biased_rounding":
+            peers = [x for x in worst.values() if _leans_alike(x, ruling)]
+            pooled.update(x.step.op.name for x in peers)
+            evidence = sentences(evidence, _drift(peers))
         found.append(_culprit(flow, ruling, cause, evidence, added_error(ruling)))
     return found
+
+
+def _leans_alike(ruling: Ruling, first: Ruling) -> bool:
+    """Operators of one type that all round one way are one finding."""
+    ours, theirs = ruling.own, first.own
+    if not (ours and theirs and ruling.step.op.type == first.step.op.type):
+        return False
+    is_slight = ours.error <= thresholds.FLOORS * ours.step
+    return is_slight and np.dot(ours.weight.leaning, theirs.weight.leaning) > 0
+
+
+def _drift(peers: Sequence[Ruling]) -> str:
+    if len(peers) < 2:
+        return ""
+    names, kind = [x.step.op.name for x in peers], peers[0].step.op.type
+    drift = sum(map(added_error, peers))
+    return Message("finding.pooled", count=len(peers), type=kind, names=names, drift=drift)
 
 
 def harmful(flow: Flow, harms: Sequence[Harm], reference: Run) -> list[Culprit]:

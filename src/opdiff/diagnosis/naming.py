@@ -12,53 +12,90 @@ from opdiff.core import boxes, thresholds
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
-from opdiff.core.messages import Message
+from opdiff.core.messages import Message, sentences
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.run import Run
 from opdiff.diagnosis.attribution import Ruling
-from opdiff.diagnosis.causes import ranges, regions, values
-from opdiff.diagnosis.causes.probe import Probe
+from opdiff.diagnosis.causes import neighbours, ranges, regions, values
+from opdiff.diagnosis.causes.probe import LARGEST_WHOLE, PROBED, Probe
 from opdiff.diagnosis.causes.search import Explanation, explain
+from opdiff.diagnosis.causes.whereabouts import whereabouts
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.judge import judge
 from opdiff.diagnosis.levels import own_allowance
 from opdiff.diagnosis.replaying import focus
 from opdiff.diagnosis.steps import Step
 from opdiff.replay.own_error import OwnError
-from opdiff.replay.protocol import Declined, Replay
+from opdiff.replay.protocol import Declined
 
-_PROBED = 1 << 21  # elements on which causes are tested
-_LARGEST_WHOLE = 1 << 24  # elements searched for the ends of a wrong region
+_MEANINGS = ("variant", "resize_mode", "epsilon", "gelu_form", "inputs_swapped")
 
 
 def name_cause(flow: Flow, ruling: Ruling, reference: Run, search: bool) -> tuple[str, str]:
     """The cause and its evidence. Without `search`, no hypothesis is tried."""
     step, own = ruling.step, ruling.own
-    found, reading, is_input = None, step.reading, step.traits & Trait.INPUT
+    found, place, reading, is_input = None, "", step.reading, step.traits & Trait.INPUT
     if flow.plan.is_cut and reading and not own and not is_input:
         return "unchecked", reading.divergence or _growth(step)
     if own and own.broken_rule:
         return "invalid_result", own.broken_rule
     with suppress(OpdiffError, Declined):
         if search:
-            found = _tested_cause(flow, ruling)
-        # A region says where, not why. A replay has already tried the why.
-        if search and (found is None or (found.cause in regions.CAUSES and not own)):
-            found = ranges.out_of_range(flow, step.port, reference) or found
-    has_constants = any(port.op in flow.plan.constants for port in step.op.inputs)
-    if own and own.misfits and has_constants and not (found and own.weight.is_wrong):
-        return "constant", Message("finding.constant", more=found.evidence if found else "")
+            found, place = _searched(flow, ruling, reference)
+    if own and own.misfits and not (found and own.weight.is_wrong):
+        if search and (meaning := _other_meaning_compiled(step, own)):
+            return meaning
+        if _has_weights(flow, step):
+            return "constant", Message("finding.constant", more=found.evidence if found else "")
     if found:
         return found.cause, found.evidence
     if own and own.weight.is_wrong and own.error < math.inf:
         evidence = _own_error(own)
     else:
         evidence = (reading and reading.divergence) or _growth(step)
+    evidence = sentences(evidence, place)
     if reading and _agrees_but_for_nan(reading):
         return "nan", evidence
     if is_input:
         return "input", evidence
     return "constant" if step.op.name in flow.plan.constants else "unknown", evidence
+
+
+def _searched(flow: Flow, ruling: Ruling, reference: Run) -> tuple[Explanation | None, str]:
+    """The best explanation or, failing that, where the error lies."""
+    step, reading = ruling.step, ruling.step.reading
+    if reading and step.traits & Trait.INPUT:
+        found = neighbours.other_input(flow, reading)
+    else:
+        found = neighbours.earlier_tensor(flow, step)
+    if found or not (probe := _probe(flow, ruling)):
+        return found, ""
+    found = _tested_cause(flow, step, probe)
+    # These say where, not why.
+    if not found or (found.cause in (*regions.CAUSES, "nan", "dirty_padding") and not ruling.own):
+        found = ranges.out_of_range(flow, step.port, reference) or found
+    if not found and reading and not step.traits & Trait.INPUT:
+        found = neighbours.constant_result(reading)
+    return found, "" if found else whereabouts(probe)
+
+
+def _other_meaning_compiled(step: Step, own: OwnError) -> tuple[str, str] | None:
+    """The device did as the compiled operator says, so the search is for what the reference did."""
+    from opdiff.replay.variants.search import matches
+
+    sound, reading = own.replay.on_reference(), step.reading
+    if own.weight.is_wrong or not (sound and reading and reading.row.reference):
+        return None
+    centre = focus(reading.shape, reading)
+    found = list(matches(sound, reading.row.reference, own.arithmetic, centre))
+    if not found or found[-1].cause not in _MEANINGS:
+        return None
+    cause, change, left = found[-1]
+    return cause, Message("evidence.compiled_otherwise", change=change, error=left)
+
+
+def _has_weights(flow: Flow, step: Step) -> bool:
+    return any(port.op in flow.plan.constants for port in step.op.inputs)
 
 
 def name_harm(flow: Flow, steepest: Ruling, reference: Run) -> tuple[str, str]:
@@ -91,16 +128,13 @@ def _agrees_but_for_nan(reading: Reading) -> bool:
     return stats.actual.nan > stats.reference.nan and judge(rest, reading.tolerance) is None
 
 
-def _tested_cause(flow: Flow, ruling: Ruling) -> Explanation | None:
-    probe = _probe(flow, ruling)
-    if probe is None:
-        return None
+def _tested_cause(flow: Flow, step: Step, probe: Probe) -> Explanation | None:
     found, shape = explain(probe), probe.view.shape
     if probe.actual.size == math.prod(shape):
         return found
     is_region = found is None or (found.cause in regions.CAUSES and found.cause != "tail")
-    if is_region and math.prod(shape) <= _LARGEST_WHOLE:
-        wider = _filled(flow, ruling.step, replace(probe, box=boxes.whole(shape)))
+    if is_region and math.prod(shape) <= LARGEST_WHOLE:
+        wider = _filled(flow, step, replace(probe, box=boxes.whole(shape)))
         if whole := explain(wider, [regions.region]):
             return whole
     share = probe.actual.size / math.prod(shape)
@@ -111,12 +145,12 @@ def _tested_cause(flow: Flow, ruling: Ruling) -> Explanation | None:
 
 def _probe(flow: Flow, ruling: Ruling) -> Probe | None:
     step, own = ruling.step, ruling.own
-    view, replay = flow.rows[flow.witness[step.port]].actual, None
+    view, wrong = flow.rows[flow.witness[step.port]].actual, None
     if view is None or view.tensor.dtype.kind == "complex" or not (own or step.reading):
         return None
     if own and own.weight.is_wrong:
         floor = own.floor if own.floor < thresholds.GROSS else 0.0
-        replay, noise, centre = own.replay, own_allowance(max(own.step, floor)), own.weight.worst
+        wrong, noise, centre = own, own_allowance(max(own.step, floor)), own.weight.worst
         if step.reading and step.reading.stats.typical_error > thresholds.GROSS:
             centre = focus(view.shape, step.reading)
     else:
@@ -134,20 +168,21 @@ def _probe(flow: Flow, ruling: Ruling) -> Probe | None:
         only_moves and any(x & Trait.INPUT for x in kinds)
     )
     normalises = bool(step.traits & Trait.NORMALISES) and not step.span
-    box, nothing = boxes.slab(view.shape, centre, _PROBED), np.empty(0)
-    probe = Probe(view, box, nothing, nothing, noise, replay, sources, is_input, normalises)
+    box, nothing = boxes.slab(view.shape, centre, PROBED), np.empty(0)
+    probe = Probe(view, box, nothing, nothing, noise, wrong, sources, is_input, normalises)
+    probe.nan_maker = neighbours.nan_maker(flow, step)
     return _filled(flow, step, probe)
 
 
-def _expected(step: Step, replay: Replay | None, box: Box) -> Array:
-    if replay:
-        return replay.run(box)
+def _expected(step: Step, own: OwnError | None, box: Box) -> Array:
+    if own:
+        return own.replay.run(box)
     assert step.reading and step.reading.row.reference
     return boxes.read(step.reading.row.reference, box)
 
 
 def _filled(flow: Flow, step: Step, probe: Probe) -> Probe:
-    actual, expected = boxes.read(probe.view, probe.box), _expected(step, probe.replay, probe.box)
+    actual, expected = boxes.read(probe.view, probe.box), _expected(step, probe.own, probe.box)
     dtype = np.promote_types(actual.dtype, np.float32)
     actual, expected = (np.ascontiguousarray(x, dtype) for x in (actual, expected))
     actual, expected = flow.without_mask(step.op.name, actual, expected)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -18,9 +18,8 @@ from opdiff.core.layouts import Shape
 from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.core.view import View
 from opdiff.replay.contracts import Ranking, Suppression
-from opdiff.replay.knobs import NODE_KNOBS, OVERFLOW, narrowed
 from opdiff.replay.network import Node, outside_values
-from opdiff.replay.protocol import Contract, Declined, Knob
+from opdiff.replay.protocol import Contract, Declined
 from opdiff.replay.rounding import EXACT, Rounding
 
 if TYPE_CHECKING:
@@ -28,6 +27,10 @@ if TYPE_CHECKING:
     from opdiff.replay.model import Model
 
 _WHOLE = 1 << 20  # elements of a result that is always replayed whole
+
+Values = Mapping[str, Array]
+Run = Callable[[Node, Values], Values]
+Edit = Callable[[Node, Values, Run], Values]  # runs one node in some other way
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class NodesReplay:
     target: str
     shape: Shape
     has_span: bool = False
+    edits: Mapping[str, Edit] = field(default_factory=dict)  # by node: they make it a variant
     is_guess = False
 
     @property
@@ -62,14 +66,11 @@ class NodesReplay:
     def parts(self) -> Iterator[Box]:
         yield boxes.whole(self.shape)
 
-    def run(
-        self, box: Box, rounding: Rounding = EXACT, turned: Mapping[str, Any] | None = None
-    ) -> Array:
-        is_items = box != boxes.whole(self.shape) and box == self.sample([x.start for x in box])
-        if is_items and not turned:
-            result = self._values([self.target], self.nodes, rounding, {}, box[0])[self.target]
+    def run(self, box: Box, rounding: Rounding = EXACT) -> Array:
+        if box != boxes.whole(self.shape) and box == self.sample([x.start for x in box]):
+            result = self._values([self.target], self.nodes, rounding, box[0])[self.target]
             return _shaped(result, boxes.extents(box))
-        result = self._values([self.target], self.nodes, rounding, turned or {})[self.target]
+        result = self._values([self.target], self.nodes, rounding)[self.target]
         return np.asarray(_shaped(result, self.shape)[box])
 
     def contract(self, rounding: Rounding = EXACT) -> Contract | None:
@@ -81,7 +82,7 @@ class NodesReplay:
         if (holds_values := value != node.outputs[-1]) and node.attrs.get("sorted", True):
             return None
         before = self.nodes[: self.nodes.index(node)]
-        values = self._values(node.reads, before, rounding, {})
+        values = self._values(node.reads, before, rounding)
         given = [rounding(values[x], Trait.THRESHOLD) if x else None for x in node.inputs]
         found = _CONTRACTS[node.type](node, given)
         return found._replace(holds_values=holds_values) if isinstance(found, Ranking) else found
@@ -108,54 +109,38 @@ class NodesReplay:
                 feeds[value] = model.holding(value, view.read())
         return feeds
 
-    def knobs(self) -> list[Knob]:
-        found = [OVERFLOW] if len(self.nodes) > 1 else []
-        found += [Knob("epsilon", name, value) for name, value in self._epsilons.items()]
-        for node in self.nodes:
-            if knob := NODE_KNOBS.get(node.type):
-                found.append(knob._replace(stated=node.attrs.get(knob.name, knob.stated)))
-        return found
-
-    @cached_property
-    def _epsilons(self) -> dict[str, float]:
-        """Constants that are added just before a square root."""
-        roots = {node.inputs[0] for node in self.nodes if node.type == "Sqrt"}
-        sums = (node for node in self.nodes if node.type == "Add" and node.outputs[0] in roots)
-        constants = {x: self.model.network.constant(x) for node in sums for x in node.inputs}
-        return {k: float(v.item()) for k, v in constants.items() if v is not None and v.size == 1}
-
     def _values(
         self,
         wanted: Sequence[str],
         nodes: Sequence[Node],
         rounding: Rounding,
-        turned: Mapping[str, Any],
         items: slice | None = None,
     ) -> dict[str, Array]:
         """Node by node, so that each can round what it reads."""
         network, values = self.model.network, self.feeds(items)
-        if turned:
-            values |= {k: np.array(v, np.float32) for k, v in turned.items() if k in self._epsilons}
 
         def held(value: str) -> Array:
             found = values[value] if value in values else network.constant(value)
             if found is None:
                 raise Declined
-            return narrowed(found, turned.get("overflow"))
+            return found
 
         last_reader = {value: node for node in nodes for value in node.reads}
         try:
             for node in nodes:
                 kind = traits(node.type)
                 feeds = {x: rounding(held(x), kind, self._is_fixed(x)) for x in node.reads}
-                made = [value for value in node.outputs if value]
-                values |= network.run([_turned(node, turned)], feeds, made)
+                edit = self.edits.get(node.name)
+                values |= edit(node, feeds, self._run_one) if edit else self._run_one(node, feeds)
                 for value in node.reads:
                     if last_reader[value] is node and value not in wanted:
                         values.pop(value, None)
             return {value: values[value] if value in values else held(value) for value in wanted}
         except OpdiffError as error:
             raise Declined from error
+
+    def _run_one(self, node: Node, feeds: Values) -> Values:
+        return self.model.network.run([node], feeds, [value for value in node.outputs if value])
 
     def _is_fixed(self, value: str) -> bool:
         return value not in self.model.varying
@@ -165,13 +150,6 @@ def _shaped(result: Array, shape: Shape) -> Array:
     if not isinstance(result, np.ndarray) or result.size != math.prod(shape):
         raise Declined
     return result.reshape(shape)
-
-
-def _turned(node: Node, turned: Mapping[str, Any]) -> Node:
-    knob = NODE_KNOBS.get(node.type)
-    if not knob or knob.name not in turned:
-        return node
-    return node._replace(attrs={**node.attrs, knob.name: turned[knob.name]})
 
 
 def _extreme(node: Node, given: list[Any]) -> Ranking:

@@ -13,17 +13,23 @@ from opdiff.core import boxes
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Recipe, Shape
+from opdiff.core.messages import Message
 from opdiff.core.view import View, covering_dims
 from opdiff.diagnosis.levels import Levels
-from opdiff.replay.protocol import Replay
+from opdiff.replay.own_error import OwnError
 
-_SAMPLE = 1 << 15
+# These bound the cost of the search, in elements. They decide nothing.
+PROBED = 1 << 21  # on which causes are tested
+LARGEST_WHOLE = 1 << 24  # of a tensor that is read whole
+_SAMPLE = 1 << 15  # that a few parameters are fitted to
+_BLOCKS = (16, 32, 64, 128)  # the sizes in which kernels cut an axis
 
 
 class Guess(NamedTuple):
     cause: str
     undoing: str  # completes "... leaves 0.02% error"
-    predicted: Array  # what the device would hold if the guess were right
+    predicted: Array | None  # what the device would hold if the guess were right
+    left: float = 0.0  # in its place: the error that remains, in a replay that was accepted
 
 
 @dataclass
@@ -35,10 +41,11 @@ class Probe:
     actual: Array
     expected: Array  # the replay's result, or else the reference
     noise: Levels  # what may be left once the cause is undone
-    replay: Replay | None = None
+    own: OwnError | None = None  # where a replay shows it to be wrong
     sources: tuple[View, ...] = ()  # the operator's inputs
     is_model_input: bool = False
     normalises: bool = False
+    nan_maker: str | None = None  # the operator that made the NaN or inf in its inputs
 
     @property
     def is_whole(self) -> bool:
@@ -72,6 +79,17 @@ class Probe:
 
 
 Hypothesis = Callable[[Probe], Iterator[Guess]]
+
+
+def partial_block(probe: Probe, marked: Array, is_filled: bool = False) -> str:
+    """Says so if all marks lie in the last block of an axis, which a kernel must pad."""
+    for axis, extent in enumerate(marked.shape if probe.is_whole else ()):
+        along = np.moveaxis(marked, axis, 0).reshape(extent, -1)
+        first = int(along.any(1).argmax())
+        is_last = first and any(first == extent // size * size for size in _BLOCKS)
+        if is_last and (along[first:].all() or not is_filled):
+            return Message("evidence.last_block", first=first, extent=extent, axis=axis)
+    return ""
 
 
 def tiling(recipe: Recipe, shape: Shape) -> Recipe | None:

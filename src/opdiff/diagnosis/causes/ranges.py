@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import numpy as np
 
+from opdiff.core import thresholds
 from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.graph import Op, Port
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor
+from opdiff.diagnosis.causes.probe import LARGEST_WHOLE
 from opdiff.diagnosis.causes.search import Explanation
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.judge import judge
 from opdiff.diagnosis.levels import Levels
 from opdiff.metrics.measure import measure_arrays
 
-_LARGEST = 1 << 24  # elements
-
 
 def out_of_range(flow: Flow, port: Port, reference: Run) -> Explanation | None:
     op, result = flow.graph.ops[port.op], flow.reading(port)
     if not result or not result.divergence or result.row.precision != "float16":
         return None
-    if result.stats.count > _LARGEST:
+    if result.stats.count > LARGEST_WHOLE:
         return None
     inputs, span = flow.upstream(op)
     sources = [x for x in inputs if x.stats.count == result.stats.count and not x.divergence]
@@ -80,6 +80,6 @@ def _error_beside(result: Reading, excluded: Array) -> float | None:
     if not excluded.any():
         return None
     left = measure_arrays(*(side.reshape(len(excluded), -1)[~excluded] for side in result.sides()))
-    before, after = result.levels, Levels.of(left)
-    has_fallen = after.error < before.error / 2 or after.peak < before.peak / 2
+    before, after, far = result.levels, Levels.of(left), thresholds.BETTER**2
+    has_fallen = after.error < far * before.error or after.peak < far * before.peak
     return after.error if has_fallen and not judge(left, result.tolerance) else None

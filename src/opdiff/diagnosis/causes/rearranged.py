@@ -5,22 +5,25 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from opdiff.core import thresholds
 from opdiff.core.dtypes import BY_NAME, Array
 from opdiff.core.messages import Message
 from opdiff.diagnosis.causes.probe import Guess, Probe, tiling
 
+# These bound the cost of the search. They decide nothing.
 _MOST_CHANNELS = 64
+_MOST_ORDERS = 120  # all those of five axes
 _MOST_PADDING = 128
-_HEAD = 4096  # elements: enough to reject a wrong arrangement
+_GLANCE = 256  # elements: enough to reject a wrong arrangement
 
 
 def _is_gross(probe: Probe) -> bool:
-    return probe.actual.size > 3 and not probe.fits_sample(probe.sample[1])
+    return probe.actual.size > thresholds.CHANCE and not probe.fits_sample(probe.sample[1])
 
 
 def _starts_alike(probe: Probe, predicted: Array) -> bool:
     """`predicted` holds the elements in the actual tensor's order, in any shape."""
-    places = np.linspace(0, predicted.size - 1, min(predicted.size, _HEAD // 8), dtype=int)
+    places = np.linspace(0, predicted.size - 1, min(predicted.size, _GLANCE), dtype=int)
     ours, theirs = probe.actual.reshape(-1)[places], predicted.flat[places]
     return bool(np.linalg.norm(ours - theirs) <= 2 * probe.noise.error * np.linalg.norm(theirs))
 
@@ -30,7 +33,7 @@ def channel_order(probe: Probe) -> Iterator[Guess]:
         if not 1 < count <= min(_MOST_CHANNELS, probe.actual.size // 4):
             continue
         length = probe.actual.size // count
-        places = np.linspace(0, length - 1, min(length, 256), dtype=int)
+        places = np.linspace(0, length - 1, min(length, _GLANCE), dtype=int)
         actual, expected = (
             np.stack([channel.flat[places] for channel in np.moveaxis(x, axis, 0)])
             for x in (probe.actual, probe.expected)
@@ -49,7 +52,7 @@ def transposed(probe: Probe) -> Iterator[Guess]:
         return
     shape = probe.actual.shape
     axes = [axis for axis, extent in enumerate(shape) if extent > 1]
-    for moved in itertools.islice(itertools.permutations(axes), 1, 120):
+    for moved in itertools.islice(itertools.permutations(axes), 1, _MOST_ORDERS):
         order = [dict(zip(axes, moved, strict=True)).get(i, i) for i in range(len(shape))]
         written = probe.expected.transpose(order)
         misread = probe.expected.reshape(written.shape).transpose(np.argsort(order))
@@ -97,10 +100,12 @@ def row_stride(probe: Probe) -> Iterator[Guess]:
             some = slice(1, None, max(rows // 8, 1))
             ours = padded[: rows * (width + padding)].reshape(rows, -1)[:, :width]
             theirs = dense[: rows * width].reshape(rows, width)
-            if np.linalg.norm(ours[some] - theirs[some]) >= probe.noise.error * np.linalg.norm(
-                theirs[some]
-            ):
+            allowed = probe.noise.error * np.linalg.norm(theirs[some])
+            if np.linalg.norm(ours[some] - theirs[some]) >= allowed:
                 continue
+            unmoved = padded[: rows * width].reshape(rows, width)
+            if np.linalg.norm(unmoved[some] - theirs[some]) < allowed:
+                continue  # rows that are all alike fit any pitch
             predicted = actual.copy()
             if padded_is_actual:
                 predicted[: rows * (width + padding)].reshape(rows, -1)[:, :width] = theirs
@@ -124,6 +129,10 @@ def other_dtype(probe: Probe) -> Iterator[Guess]:
         raw = written.encode(probe.expected)
         known = min(count, raw.size * 8 // dtype.bits)
         misread, start = dtype.decode(raw, known), probe.actual.reshape(-1)[:known]
-        if written is not dtype and known > 3 and np.array_equal(misread, start, equal_nan=True):
+        if (
+            written is not dtype
+            and known > thresholds.CHANCE
+            and np.array_equal(misread, start, equal_nan=True)
+        ):
             undoing = Message("evidence.other_dtype", written=written, read=dtype)
             yield Guess("input_dtype", undoing, probe.actual)

@@ -1,19 +1,17 @@
 """Hypotheses under which one part of the tensor is wrong, and the rest is right."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from opdiff.core import layouts
+from opdiff.core import layouts, thresholds
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Recipe
 from opdiff.core.messages import Message
 from opdiff.diagnosis.causes.probe import Guess, Probe, tiling
 
 CAUSES = ("tail", "range", "channel", "spikes")  # they say where, not why
-_MOST_SPIKES = 64
-_LARGEST_SHARE = 0.6
-_BY_CHANCE = 1e-3  # the odds of unrelated errors sharing one index that we accept
 
 
 def region(probe: Probe) -> Iterator[Guess]:
@@ -22,7 +20,7 @@ def region(probe: Probe) -> Iterator[Guess]:
     A strict test also catches stray noise, which makes a run look like spikes or many slices.
     """
     masks = []
-    for share in (0.25, 0.5, 1):
+    for share in np.geomspace(1 / thresholds.PART, 1, 3):
         wrong = ~(probe.local_error <= share * probe.noise.peak)
         if 0 < np.count_nonzero(wrong) < _largest_part(probe, wrong) and wrong.ndim:
             # Where both sides are zero, as after ReLU, a fault cannot show.
@@ -41,7 +39,7 @@ def region(probe: Probe) -> Iterator[Guess]:
 def _largest_part(probe: Probe, wrong: Array) -> float:
     """In elements. Error all over is no region, but zeros are never noise."""
     is_partly_zeroed = probe.actual.any() and not probe.actual[wrong].any()
-    return wrong.size * (1 if is_partly_zeroed else _LARGEST_SHARE)
+    return wrong.size * (1 if is_partly_zeroed else thresholds.REGION)
 
 
 def _restoring(probe: Probe, cause: str, where: Array, undoing: str) -> Guess:
@@ -54,16 +52,19 @@ def _run(probe: Probe, wrong: Array, telling: Array) -> Guess | None:
         start, stop = places[0], places[-1] + 1
         visible = recipe.pack(telling).reshape(-1)
         zeroed = not probe.actual[wrong].any()
-        if places.size < (1 if zeroed else 3):
+        if places.size < (1 if zeroed else thresholds.CHANCE):
             continue
-        is_long = stop - start > _LARGEST_SHARE * visible.size
+        is_long = stop - start > thresholds.REGION * visible.size
         if is_long and recipe.pack(probe.actual).reshape(-1)[start:stop].any():
             continue
-        if places.size < 0.5 * np.count_nonzero(visible[start:stop]):
+        if 2 * places.size < np.count_nonzero(visible[start:stop]):
             continue
         # The last few of a tail can be right by chance.
         after = np.count_nonzero(visible[stop:])
-        is_tail = probe.is_whole and after <= 2 + places.size // 100
+        is_tail = (
+            probe.is_whole
+            and after < thresholds.CHANCE + math.sqrt(places.size) / thresholds.CLEARLY
+        )
         inside = np.zeros(visible.size, bool)
         inside[start : None if is_tail else stop] = True
         first = np.add(np.argwhere(wrong)[0], [part.start for part in probe.box])
@@ -91,12 +92,17 @@ def _slices(probe: Probe, wrong: Array, telling: Array, is_run: bool) -> Guess |
     for axis in axes:
         hit = np.asarray(wrong.any(tuple(other for other in axes if other != axis)))
         indices, extent = np.flatnonzero(hit), wrong.shape[axis]
-        if extent == 1 or indices.size > max(1, extent // 4) or (is_run and indices.size > 1):
+        if extent == 1 or indices.size > (1 if is_run else max(1, extent / thresholds.PART)):
             continue
         density = count / np.count_nonzero(telling.take(indices, axis))
-        if (indices.size / extent) ** (count - indices.size) > _BY_CHANCE:
+        if (indices.size / extent) ** (count - indices.size) > math.erfc(
+            thresholds.CHANCE / 2**0.5
+        ):
+            # Unrelated errors could well have shared these indices.
             continue
-        needed = 0.9 if is_run else 0.3 if indices.size > 1 or extent < 8 else 0
+        is_one_of_many = indices.size == 1 and 2 * extent >= thresholds.TELLING
+        needed = 0 if is_one_of_many else 1 / thresholds.PART
+        needed = 1 - 1 / thresholds.TELLING if is_run else needed
         if density >= needed and (best is None or density > best[0]):
             best = density, axis, hit, indices + probe.box[axis].start
     if best is None:
@@ -111,13 +117,14 @@ def _slices(probe: Probe, wrong: Array, telling: Array, is_run: bool) -> Guess |
 
 def _spikes(probe: Probe, wrong: Array) -> Guess | None:
     count = np.count_nonzero(wrong)
-    if count > min(_MOST_SPIKES, wrong.size / 50) or np.mean(probe.actual[wrong] == 0) > 0.5:
+    is_few = count <= math.sqrt(wrong.size / thresholds.TELLING)
+    if not is_few or 2 * np.count_nonzero(probe.actual[wrong]) < count:
         return None
     if not np.isfinite(probe.actual[wrong]).all():
         return None  # that is a first NaN
     # They must stand clear of the rest, or they are only the tail of a noisy kernel's errors.
     others = np.where(wrong, 0, probe.local_error).max()
-    if np.median(probe.local_error[wrong]) < 4 * others:
+    if np.median(probe.local_error[wrong]) < thresholds.CLEARLY * others:
         return None
     first = np.add(np.argwhere(wrong)[0], [part.start for part in probe.box])
     undoing = Message("evidence.spikes", count=count, index=first)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opdiff.core import thresholds
 from opdiff.core.messages import Message
-from opdiff.diagnosis.causes import rearranged, regions, semantics, values
+from opdiff.diagnosis.causes import nonfinite, rearranged, regions, semantics, values
 from opdiff.diagnosis.causes.probe import Guess, Hypothesis, Probe
 from opdiff.diagnosis.levels import Levels
 from opdiff.metrics.measure import measure_arrays
@@ -24,16 +25,15 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
     rearranged.unconverted,
     rearranged.row_stride,
     values.clipping,
+    values.one_sided,
     values.affine,
     semantics.other_meaning,
     semantics.larger_epsilon,
-    values.first_nan,
+    nonfinite.first_nan,
     regions.region,
     values.coarse_step,
     values.affine_per_channel,
 )
-_CLEARLY_LESS = 0.75
-_FAR_LESS = 0.5  # for a region, as restoring it also removes its rounding
 
 
 class Explanation(NamedTuple):
@@ -48,7 +48,8 @@ def explain(probe: Probe, hypotheses: Sequence[Hypothesis] = HYPOTHESES) -> Expl
     for hypothesis in hypotheses:
         for guess in hypothesis(probe):
             found = _tested(guess, probe, before)
-            needed = _FAR_LESS if guess.cause in regions.CAUSES else _CLEARLY_LESS
+            # Restoring a region also removes its rounding, so it must win twice over.
+            needed = thresholds.BETTER ** (2 if guess.cause in regions.CAUSES else 1)
             if found and (best is None or found.left < needed * best.left):
                 best = found
         if best and best.left <= probe.view.tensor.dtype.roundoff / 2:
@@ -57,9 +58,12 @@ def explain(probe: Probe, hypotheses: Sequence[Hypothesis] = HYPOTHESES) -> Expl
 
 
 def _tested(guess: Guess, probe: Probe, before: Levels) -> Explanation | None:
-    stats = measure_arrays(probe.actual, np.asarray(guess.predicted, probe.actual.dtype))
-    after = Levels.of(stats)
-    if after.over(probe.noise) > 1 or after.over(probe.noise) > before.over(probe.noise) / 2:
-        return None
-    evidence = Message("evidence.leaves", undoing=guess.undoing, error=after.error)
-    return Explanation(guess.cause, evidence, after.error)
+    left = guess.left
+    if guess.predicted is not None:
+        predicted = np.asarray(guess.predicted, probe.actual.dtype)
+        after = Levels.of(measure_arrays(probe.actual, predicted))
+        if after.over(probe.noise) > min(1, thresholds.BETTER**2 * before.over(probe.noise)):
+            return None
+        left = after.error
+    evidence = Message("evidence.leaves", undoing=guess.undoing, error=left)
+    return Explanation(guess.cause, evidence, left)

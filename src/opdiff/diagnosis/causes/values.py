@@ -1,18 +1,16 @@
 """Hypotheses under which every value went through the same wrong function."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from opdiff.core import thresholds
 from opdiff.core.dtypes import FLOAT16, Array, DType
 from opdiff.core.messages import Message
-from opdiff.core.view import View
 from opdiff.diagnosis.causes.probe import Guess, Probe
 
-_MOST_CHANNELS = 4096
-_FEWEST_LEVELS = 4  # within a whole step of fewer, any values fit
+_FITTED = 2048  # elements of each channel; it bounds the cost
 
 
 def _narrow_type(probe: Probe) -> DType:
@@ -52,7 +50,8 @@ def overflow(probe: Probe) -> Iterator[Guess]:
 
 def underflow(probe: Probe) -> Iterator[Guess]:
     dtype, actual = _narrow_type(probe), probe.actual
-    if not 0 < probe.size < 100 * (least := dtype.least_normal):
+    # Beside larger values, what the subnormal ones lose is within the noise.
+    if not 0 < probe.size * probe.noise.bias < (least := dtype.least_normal):
         return
     undoing = Message("evidence.least_step", size=probe.size, dtype=dtype)
     yield Guess("underflow", undoing, _rounded(probe, dtype.smallest))
@@ -60,26 +59,6 @@ def underflow(probe: Probe) -> Iterator[Guess]:
         flushed = (actual == 0) & (np.abs(probe.expected) < least + _margin(probe, least))
         undoing = Message("evidence.flushed", size=probe.size)
         yield Guess("underflow", undoing, np.where(flushed, 0, probe.expected))
-
-
-def first_nan(probe: Probe) -> Iterator[Guess]:
-    new = ~np.isfinite(probe.actual) & np.isfinite(probe.expected)
-    if count := np.count_nonzero(new):
-        first = np.add(np.unravel_index(new.argmax(), new.shape), [x.start for x in probe.box])
-        predicted = np.where(new, probe.actual, probe.expected)
-        if any(_has_dirty_padding(source) for source in probe.sources):
-            undoing = Message("evidence.dirty_padding", count=count, index=first)
-            yield Guess("dirty_padding", undoing, predicted)
-        else:
-            yield Guess("nan", Message("evidence.nan", count=count, index=first), predicted)
-
-
-def _has_dirty_padding(source: View) -> bool:
-    padding = source.tensor.size - math.prod(source.shape)
-    if not padding or source.tensor.size > 1 << 24:
-        return False
-    stored = source.tensor.stored()
-    return not np.isfinite(stored).all() and bool(np.isfinite(source.recipe.unpack(stored)).all())
 
 
 def clipping(probe: Probe) -> Iterator[Guess]:
@@ -92,15 +71,42 @@ def clipping(probe: Probe) -> Iterator[Guess]:
         yield Guess("clipping", undoing, probe.expected.clip(low, high))
 
 
-def affine(probe: Probe) -> Iterator[Guess]:
+def one_sided(probe: Probe) -> Iterator[Guess]:
+    """Rounding down, up or towards zero: an error of one sign, in proportion to each value."""
     actual, expected = (x.astype(np.float64) for x in probe.sample)
-    if not expected.any():
+    if not probe.own or expected.size < thresholds.TELLING or not _is_float(probe):
         return
-    fits: list[Any] = [(actual @ expected / (expected @ expected), 0.0)]
-    if expected.size > 3:
-        fits += [(1.0, np.mean(actual - expected)), tuple(map(float, fit_line(actual, expected)))]
+    terms = np.stack([expected, np.abs(expected)], 1)
+    gain, lean = np.linalg.lstsq(terms, actual - expected, rcond=None)[0]
+    # One such rounding errs by under a step on average. A kernel may make a few.
+    most = thresholds.FLOORS * probe.own.step
+    if probe.own.error <= most:
+        way = Message("evidence.up") if lean > 0 else Message("evidence.down")
+        if abs(gain) > abs(lean):
+            way = Message("evidence.from_zero") if gain > 0 else Message("evidence.to_zero")
+        undoing = Message("evidence.one_sided", way=way, size=max(abs(gain), abs(lean)))
+        predicted = probe.expected * (1 + gain) + np.abs(probe.expected) * lean
+        yield Guess("biased_rounding", undoing, predicted)
+
+
+def _is_float(probe: Probe) -> bool:
+    return probe.view.tensor.dtype.kind == "float"
+
+
+def affine(probe: Probe) -> Iterator[Guess]:
+    """An offset or a gain alone comes first. A few indices fit either by chance."""
+    actual, expected = (x.astype(np.float64) for x in probe.sample)
+    if not expected.any() or (expected.size < thresholds.TELLING and not _is_float(probe)):
+        return
+    gain, offset = actual @ expected / (expected @ expected), np.mean(actual - expected)
+    fits: list[Any] = [(gain, 0.0), (1.0, offset)]
+    if expected.size > thresholds.CHANCE:
+        both = tuple(map(float, fit_line(actual, expected)))
+        fits += [both] * (abs(both[0] - 1) > probe.noise.bias)
+    elif expected.size == 1:
+        fits = []  # any one value is a multiple of any other
     for gain, offset in fits:
-        if abs(gain) > 1e-6 and probe.fits_sample(gain * expected + offset):
+        if np.ptp(actual) and probe.fits_sample(gain * expected + offset):
             undoing = Message("evidence.affine", offset=offset, gain=gain)
             if gain == 1:
                 undoing = Message("evidence.offset", offset=offset)
@@ -114,11 +120,13 @@ def affine(probe: Probe) -> Iterator[Guess]:
 def affine_per_channel(probe: Probe) -> Iterator[Guess]:
     shape, letters = probe.actual.shape, probe.view.recipe.letters
     axes = [letters.index("C")] if "C" in letters else []
-    for axis in dict.fromkeys([*axes, min(1, len(shape) - 1), len(shape) - 1]) if shape else ():
+    # A norm's rows each have a gain of their own, which says nothing of a channel's parameters.
+    axes += [min(1, len(shape) - 1)] * (not probe.normalises)
+    for axis in dict.fromkeys([*axes, len(shape) - 1]) if shape else ():
         count = shape[axis]
-        if not 1 < count <= min(_MOST_CHANNELS, probe.actual.size // 16):
+        if not 1 < count <= probe.actual.size // thresholds.TELLING:
             continue
-        stride = max(probe.actual.size // count // 2048, 1) | 1
+        stride = max(probe.actual.size // count // _FITTED, 1) | 1
         actual, expected = (
             np.moveaxis(x, axis, 0).reshape(count, -1)[:, ::stride].astype(np.float64)
             for x in (probe.actual, probe.expected)
@@ -129,7 +137,7 @@ def affine_per_channel(probe: Probe) -> Iterator[Guess]:
         odd = np.abs(gains - 1) * probe.size + np.abs(offsets) > probe.noise.bias * probe.size
         if left > probe.noise.error * np.linalg.norm(actual) or odd.mean() <= 0.5:
             continue
-        if np.abs(gains).min() < 1e-6:
+        if not np.ptp(actual, axis=1)[np.ptp(expected, axis=1) > 0].all():
             continue
         undoing = Message(
             "evidence.per_channel", gains=_some(gains), offsets=_some(offsets), axis=axis
@@ -165,15 +173,15 @@ def coarse_step(probe: Probe) -> Iterator[Guess]:
         points = np.rint(distances / step)
         near = np.abs(points) <= reach
         step = distances[near] @ points[near] / (points[near] @ points[near])
-    slack = probe.view.tensor.dtype.roundoff * 2 * np.abs(levels) + step / 20
+    slack = probe.view.tensor.dtype.roundoff * 2 * np.abs(levels) + step / thresholds.TELLING
     if np.any(np.abs(distances - np.rint(distances / step) * step) > slack):
         return
     # The dtype's own least step is underflow.
-    if step <= max(probe.noise.bias * probe.size, 1.5 * _narrow_type(probe).smallest):
+    if step <= max(probe.noise.bias * probe.size, _narrow_type(probe).smallest / thresholds.BETTER):
         return
     error = probe.actual - probe.expected
     yield Guess("quantisation_step", Message("evidence.lattice", step=step), _rounded(probe, step))
-    if levels.size > _FEWEST_LEVELS:
+    if levels.size**2 > thresholds.TELLING:  # within a whole step of very few, any values fit
         for down in (np.float32(1), np.sign(probe.expected)):  # floor, and truncation
             cut = probe.expected + down * _limited(down * error, -step, 0)
             yield Guess("quantisation_step", Message("evidence.lattice_down", step=step), cut)

@@ -1,0 +1,177 @@
+"""Variants of a compiled operator, for when there is no model."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opdiff.core.boxes import Box
+from opdiff.core.dtypes import FLOAT16, Array
+from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait, traits
+from opdiff.replay import narrow
+from opdiff.replay.compiled.backend import REPLAYS, CompiledReplay
+from opdiff.replay.compiled.call import Inputs
+from opdiff.replay.rounding import EXACT, Rounding
+from opdiff.replay.variants import operands, vocabulary
+from opdiff.replay.variants.variant import BLOCKS, Dial, Variant
+
+_SUMS = ("ReduceSum", "ReduceSumD", "ReduceMean", "ReduceMeanD")
+
+
+class _Watched(dict[str, Any]):
+    """Attributes that note which of them are read. A real operator has dozens that are not."""
+
+    def __init__(self, attrs: Mapping[str, Any]) -> None:
+        super().__init__(attrs)
+        self.read: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        return self.read.setdefault(name, super().__getitem__(name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default
+
+
+class _Reading(Rounding):
+    """Shows each part of an input that a replay reads to `change`, which may replace it."""
+
+    def __init__(self, rounding: Rounding, change: Callable[[int, Array], Array]) -> None:
+        self._rounding, self._change, self._count = rounding, change, itertools.count()
+        self.step = rounding.step
+
+    def __call__(self, values: Array, reader: Trait, is_constant: bool = False) -> Array:
+        return self._change(next(self._count), self._rounding(values, reader, is_constant))
+
+
+class _Rerun(CompiledReplay):
+    """The same operator, computed by another function."""
+
+    compute: Callable[[Box, Rounding], Array]
+
+    def run(self, box: Box, rounding: Rounding = EXACT) -> Array:
+        return self.compute(box, rounding)
+
+
+class CompiledVariants:
+    def __init__(self, replay: CompiledReplay, box: Box, step: float) -> None:
+        self.replay, self.call, self.box, self.step = replay, replay.call, box, step
+        watched = _Watched(self.call.op.attrs)
+        self._with(op=self.call.op._replace(attrs=watched)).run(box)
+        watched.get("half_pixel_centers")  # align_corners hides it
+        self.attrs = {**watched.read, **self.call.turned}
+        self.parts = self._parts(box, EXACT)
+
+    def of_range(self) -> Iterator[Variant]:
+        if traits(self.call.op.type) & Trait.NORMALISES:
+            for chip in narrow.OVERFLOWS:
+                held = self._with(turned={**self.call.turned, "overflow": chip})
+                yield Variant("hidden_overflow", Message("variant.range"), held)
+
+    def of_meaning(self) -> Iterator[Variant | Dial]:
+        rank = max((part.ndim for part in self.parts), default=0)
+        for cause, said, changed in vocabulary.other_attributes(self.attrs, rank):
+            yield Variant(cause, said, self._setting(changed))
+        yield from self._functions()
+        yield from self._inputs()
+        for name, value in self.attrs.items():
+            if isinstance(value, float):
+                yield Dial(vocabulary.cause_of(name), name, value, partial(self._dialled, name))
+        yield from self._sums()
+
+    def _with(self, **changed: Any) -> CompiledReplay:
+        return self.replay._replace(call=self.call._replace(**changed))
+
+    def _setting(self, changed: Mapping[str, Any]) -> CompiledReplay:
+        op = self.call.op._replace(attrs={**self.call.op.attrs, **changed})
+        return self._with(op=op, turned={**self.call.turned, **changed})
+
+    def _dialled(self, name: str, value: float) -> CompiledReplay:
+        return self._setting({name: value})
+
+    def _rerun(self, compute: Callable[[Box, Rounding], Array]) -> _Rerun:
+        rerun = _Rerun(*self.replay)
+        rerun.compute = compute
+        return rerun
+
+    def _parts(self, box: Box, rounding: Rounding) -> list[Array]:
+        """What the replay reads of its inputs, in order."""
+        parts: dict[int, Array] = {}
+        self.replay.run(box, _Reading(rounding, parts.setdefault))
+        return list(parts.values())
+
+    def _functions(self) -> Iterator[Variant]:
+        op = self.call.op
+        for cause, name, function in vocabulary.stand_ins(op.type):
+            said = Message("variant.function", other=name, stated=op.type)
+            yield Variant(cause, said, self._rerun(partial(self._applying, function)))
+        for kind in filter(REPLAYS.__contains__, vocabulary.siblings(op.type)):
+            said = Message("variant.function", other=kind, stated=op.type)
+            yield Variant("variant", said, self._with(op=op._replace(type=kind)))
+
+    def _applying(self, function: Callable[..., Array], box: Box, rounding: Rounding) -> Array:
+        return function(*self._parts(box, rounding))
+
+    def _inputs(self) -> Iterator[Variant]:
+        inputs = self.call.inputs
+        slots = [slot for slot in range(len(inputs)) if inputs.has(slot)]
+        for number, part in enumerate(self.parts):
+            # A misreading moves values about, so it needs the whole input and not a part of it.
+            whole = [slot for slot in slots if inputs[slot].shape == part.shape]
+            name = Message("variant.operand", shape=part.shape) if whole else ""
+            name = name or Message("variant.some_operand")
+            shape = part.shape if whole else ()
+            for said, misreading in operands.misreadings(name, shape, part.dtype.kind):
+                misreads = partial(self._misreading, number, misreading)
+                yield Variant("variant", said, self._rerun(misreads))
+        for pair in itertools.combinations(slots[:4], 2):
+            order = [dict((pair, pair[::-1])).get(slot, slot) for slot in range(len(inputs))]
+            views = [inputs[slot] if inputs.has(slot) else None for slot in order]
+            exchanged = Inputs(views, [inputs.constant[slot] for slot in order])
+            said = Message("variant.exchanged", names=pair)
+            yield Variant("inputs_swapped", said, self._with(inputs=exchanged))
+
+    def _misreading(
+        self, number: int, misreading: operands.Misreading, box: Box, rounding: Rounding
+    ) -> Array:
+        def change(count: int, values: Array) -> Array:
+            return operands.misread(values, misreading) if count == number else values
+
+        return self.replay.run(box, _Reading(rounding, change))
+
+    def _sums(self) -> Iterator[Variant]:
+        kind = self.call.op.type
+        if "MatMul" in kind and traits(kind) & Trait.MATRIX:
+            compute, length = self._narrow_product, self._factors(self.parts)[0].shape[-1]
+        elif kind in _SUMS:
+            compute = self._narrow_sum
+            length = self._terms(self.parts).size // self.replay.run(self.box).size
+        else:
+            return
+        for block in (block for block in BLOCKS if block < length):
+            said = Message("variant.accumulator", length=length, block=block)
+            step = max(self.step, FLOAT16.roundoff)
+            yield Variant("accumulator", said, self._rerun(partial(compute, block, step)))
+
+    def _factors(self, parts: list[Array]) -> list[Array]:
+        flags = (self.call.attr(f"transpose_x{n}", f"adj_x{n}") for n in (1, 2))
+        return [x.swapaxes(-1, -2) if flag else x for x, flag in zip(parts, flags, strict=False)]
+
+    def _narrow_product(self, block: int, step: float, box: Box, rounding: Rounding) -> Array:
+        left, right = self._factors(self._parts(box, rounding))
+        error = narrow.narrow_product(left, right, block, step) - left @ right
+        return np.asarray(self.replay.run(box, rounding) + error)
+
+    @staticmethod
+    def _terms(parts: list[Array]) -> Array:
+        return next(part for part in parts if part.dtype.kind == "f")
+
+    def _narrow_sum(self, block: int, step: float, box: Box, rounding: Rounding) -> Array:
+        terms, exact = self._terms(self._parts(box, rounding)), self.replay.run(box)
+        axes = np.ravel(self.call.parameter("axes", 1)) % terms.ndim
+        total = narrow.narrow_sum(terms, axes, block, step).reshape(exact.shape)
+        return total * exact.size / terms.size if "Mean" in self.call.op.type else total

@@ -1,0 +1,40 @@
+"""The ways in which a kernel misreads one of its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from opdiff.core.dtypes import Array
+from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
+
+Misreading = Callable[[Array], Array]
+
+
+def misreadings(name: str, shape: Shape, kind: str) -> Iterator[tuple[str, Misreading]]:
+    """The words and the function of each. `kind` is that of the input's NumPy dtype."""
+    yield Message("variant.ignored", name=name, value=0), np.zeros_like
+    yield Message("variant.ignored", name=name, value=1), np.ones_like
+    if kind == "b":
+        yield Message("variant.inverted", name=name), np.logical_not
+    if kind == "i":
+        yield Message("variant.not_negative", name=name), lambda x: np.maximum(x, 0)
+        yield Message("variant.held_in", name=name, dtype="int32"), lambda x: x.astype(np.int32)
+        yield Message("variant.held_in", name=name, dtype="float16"), lambda x: x.astype("f2")
+        yield Message("variant.held_in", name=name, dtype="float32"), lambda x: x.astype("f4")
+        for shift in (-1, 1):
+            yield Message("variant.shifted", name=name, shift=shift), lambda x, by=shift: x + by
+    if len(shape) > 1 and shape[-1] == shape[-2] > 1:
+        yield Message("variant.transposed", name=name), lambda x: x.swapaxes(-1, -2)
+        yield Message("variant.mirrored", name=name), lambda x: x[..., ::-1, ::-1]
+    for axis in (axis for axis, extent in enumerate(shape) if extent > 1):
+        yield (
+            Message("variant.first_only", name=name, axis=axis),
+            lambda x, axis=axis: np.broadcast_to(x.take([0], axis), x.shape),  # type: ignore[misc]
+        )
+
+
+def misread(values: Array, misreading: Misreading) -> Array:
+    return np.array(misreading(values), values.dtype, order="C")

@@ -1,0 +1,118 @@
+"""Trying each variant of a replay. One is accepted if, by the rule for blame, it is not wrong."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from opdiff.core import boxes, thresholds
+from opdiff.core.dtypes import Array
+from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message
+from opdiff.core.view import View
+from opdiff.replay.compiled.backend import CompiledReplay
+from opdiff.replay.floor import Arithmetic
+from opdiff.replay.nodes import NodesReplay
+from opdiff.replay.own_error import weight_of
+from opdiff.replay.protocol import Declined, Replay
+from opdiff.replay.variants.of_compiled import CompiledVariants
+from opdiff.replay.variants.of_nodes import NodeVariants
+from opdiff.replay.variants.variant import Dial, Variant
+
+_SECONDS = 2.0  # of processor time, for one operator
+_FITTING_STEPS = 24
+# A variant need not fit its operator's shapes or dtypes.
+_MISFITS = (Declined, OpdiffError, ValueError, TypeError, LookupError, ArithmeticError)
+
+
+class Match(NamedTuple):
+    cause: str
+    change: str
+    left: float  # the relative error that remains
+
+
+def matches(
+    replay: Replay, view: View, known: Arithmetic, centre: Sequence[int]
+) -> Iterator[Match]:
+    """The variants that give the values in `view`, each nearer than the one before."""
+    with suppress(*_MISFITS):
+        yield from _Search(replay, view, known, replay.sample(centre)).matches()
+
+
+class _Search:
+    def __init__(self, replay: Replay, view: View, known: Arithmetic, box: boxes.Box) -> None:
+        self.replay, self.view, self.known, self.box = replay, view, known, box
+        self.actual = boxes.read(view, box).astype(np.float64)
+        self.deadline = time.process_time() + _SECONDS
+
+    def matches(self) -> Iterator[Match]:
+        least = self._distance(self.replay)
+        for each in self._variants():
+            if time.process_time() > self.deadline:
+                return
+            with suppress(*_MISFITS):
+                variant = self._fitted(each) if isinstance(each, Dial) else each
+                if (distance := self._distance(variant.replay)) >= thresholds.BETTER * least:
+                    continue
+                weight = weight_of(variant.replay, self.view, self.box, self.known)
+                if weight.judged and not weight.is_wrong:
+                    least, left = distance, math.sqrt(weight.error / (weight.size or 1))
+                    yield Match(variant.cause, variant.change, left)
+                    if weight.error <= weight.floor:
+                        return
+
+    def _variants(self) -> Iterator[Variant | Dial]:
+        source: NodeVariants | CompiledVariants
+        if isinstance(self.replay, NodesReplay):
+            source = NodeVariants(self.replay, self.box, self.known.step)
+        elif isinstance(self.replay, CompiledReplay):
+            source = CompiledVariants(self.replay, self.box, self.known.step)
+        else:
+            return
+        yield from source.of_range()
+        # Many changes make a result constant, so such a result is evidence for none of them.
+        if self.actual.size == 1 or np.any(self.actual != self.actual.flat[0]):
+            yield from source.of_meaning()
+
+    def _errors(self, replay: Replay) -> Array:
+        result = replay.run(self.box)
+        if result.shape != self.actual.shape:
+            raise Declined
+        is_alike = (result == self.actual) | (np.isnan(result) & np.isnan(self.actual))
+        return np.where(is_alike, 0, result - self.actual)
+
+    def _distance(self, replay: Replay) -> float:
+        return float(np.nan_to_num(np.linalg.norm(self._errors(replay)), nan=math.inf))
+
+    def _fitted(self, dial: Dial) -> Variant:
+        value = best_fit(lambda x: self._errors(dial.turned_to(x)), dial.stated)
+        said = Message("variant.number", name=dial.name, value=value, stated=dial.stated)
+        return Variant(dial.cause, said, dial.turned_to(value))
+
+
+def best_fit(errors: Callable[[float], Array], stated: float) -> float:
+    """The number, of the sign of `stated`, that leaves the least error. By the secant method."""
+    last, last_errors = stated, errors(stated).ravel()
+    value = 1.1 * stated or 1e-3
+    for _ in range(_FITTING_STEPS):
+        now = errors(value).ravel()
+        moved = now - last_errors
+        if not np.isfinite(moved).all():
+            break
+        if last == stated and moved @ moved < 1e-6 * (now @ now):
+            value *= (
+                100  # such as an epsilon of 1e-12, which changes nothing until it is far larger
+            )
+            continue
+        steps = -float(now @ moved / (moved @ moved or 1))
+        following = value + steps * (value - last)
+        if steps**2 * (moved @ moved) < 1e-3 * (now @ now):
+            return following
+        last, last_errors = value, now
+        value = following if following * value > 0 else value / 100
+    return last

@@ -1,0 +1,179 @@
+"""What can be mistaken for what: attributes' values, and functions. Names are of all frameworks."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from opdiff.core.dtypes import Array
+from opdiff.core.messages import Message
+
+_AXES = frozenset(
+    "axes axis begin_norm_axis concat_dim dim dimension split_dim".split()  # noqa: SIM905
+)
+_WORDS = (
+    "half_pixel asymmetric align_corners pytorch_half_pixel tf_half_pixel_for_nn",
+    "round_prefer_floor floor round_prefer_ceil ceil",
+    "nearest linear cubic",
+    "nearest bilinear bicubic",
+    "half_pixel output_half_pixel",
+    "constant reflect edge wrap",
+    "zeros border reflection",
+    "REFLECT SYMMETRIC",
+    "SAME_UPPER SAME_LOWER",
+    "DCR CRD",
+    "none tanh",
+    "none add mul max min",
+    "avg max",
+    "forward reverse",
+    "LEFT RIGHT",
+)
+# Attributes that state one convention between them, so that two may change at once.
+_JOINT = (
+    ("align_corners", "half_pixel_centers"),
+    ("coordinate_transformation_mode", "nearest_mode"),
+)
+_CAUSES = {
+    **dict.fromkeys(itertools.chain(*_JOINT), "resize_mode"),
+    **dict.fromkeys(("epsilon", "eps"), "epsilon"),
+    "approximate": "gelu_form",
+}
+_SIBLINGS = (
+    "Add Sub Mul Div Max Min",
+    "AddV2 Sub Mul RealDiv Maximum Minimum",
+    "Add Sub Mul RealDiv Maximum Minimum",
+    "Greater GreaterOrEqual GreaterEqual Less LessOrEqual LessEqual",
+    "And Or Xor",
+    "LogicalAnd LogicalOr",
+    "Sin Cos",
+    "Sqrt Rsqrt Reciprocal",
+    "Softmax LogSoftmax",
+    "SoftmaxV2 LogSoftmaxV2",
+    "MaxPool AveragePool AvgPool",
+    "GlobalAveragePool GlobalMaxPool",
+    "ReduceMean ReduceSum ReduceMax ReduceMin",
+    "ReduceMeanD ReduceSumD ReduceMaxD ReduceMinD",
+    "Mean Sum Max Min",
+    "ReduceL1 ReduceL2 ReduceSumSquare",
+    "LayerNorm RmsNorm",
+    "ResizeBilinear ResizeNearestNeighbor",
+    "ResizeBilinearV2 ResizeNearestNeighborV2",
+    "ResizeBilinearV2D ResizeNearestNeighborV2D",
+)
+
+
+def _sigmoid(x: Array) -> Array:
+    return 1 / (1 + np.exp(-x))
+
+
+def _hard_sigmoid(x: Array) -> Array:
+    return np.asarray(np.clip(x / 6 + 0.5, 0, 1))
+
+
+def _tanh_gate(x: Array) -> Array:
+    return (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+
+
+Functions = Mapping[str, Callable[..., Array]]
+_GATES: Functions = {"GELU (tanh)": _tanh_gate, "FastGelu": lambda x: _sigmoid(1.702 * x)}
+_GELUS: Functions = {k: lambda x, gate=gate: x * gate(x) for k, gate in _GATES.items()}
+_ERFS: Functions = {k: lambda x, gate=gate: 2 * gate(2**0.5 * x) - 1 for k, gate in _GATES.items()}
+_ACTIVATIONS: Functions = {
+    "Relu": lambda x: np.maximum(x, 0),
+    "Relu6": lambda x: np.clip(x, 0, 6),
+    "Sigmoid": _sigmoid,
+    "Tanh": np.tanh,
+    "clip(x/6 + 0.5, 0, 1)": _hard_sigmoid,
+    "clip(x/5 + 0.5, 0, 1)": lambda x: _hard_sigmoid(1.2 * x),
+    "Swish": lambda x: x * _sigmoid(x),
+    "HardSwish": lambda x: x * _hard_sigmoid(x),
+}
+_ROUNDINGS: Functions = {
+    "round(x)": np.rint,
+    "trunc(x)": np.trunc,
+    "floor(x)": np.floor,
+    "ceil(x)": np.ceil,
+    "floor(x + 0.5)": lambda x: np.floor(x + 0.5),
+    "sign(x) * floor(abs(x) + 0.5)": lambda x: np.sign(x) * np.floor(np.abs(x) + 0.5),
+}
+_QUOTIENTS: Functions = {"floor(a/b)": np.floor_divide, "trunc(a/b)": lambda a, b: np.trunc(a / b)}
+_REMAINDERS: Functions = {"a - b * floor(a/b)": np.mod, "a - b * trunc(a/b)": np.fmod}
+# The types that a kernel may replace by each of these functions, and the cause's name.
+_STAND_INS: tuple[tuple[str, str, Functions], ...] = (
+    ("Gelu GeluV2 FastGelu", "gelu_form", _GELUS),
+    ("Erf", "gelu_form", _ERFS),
+    (
+        """Clip Elu ELU Gelu HardSigmoid HardSwish LeakyRelu Mish PRelu Relu ReLU Relu6 Selu Sigmoid
+        Softplus Swish TanH Tanh""",
+        "variant",
+        _ACTIVATIONS,
+    ),
+    ("Cast Ceil Floor Rint Round Trunc", "variant", _ROUNDINGS),
+    ("Div FloorDiv", "variant", _QUOTIENTS),
+    ("FloorMod Mod", "variant", _REMAINDERS),
+)
+
+
+def stand_ins(kind: str) -> Iterator[tuple[str, str, Callable[..., Array]]]:
+    """The cause, name and function of each, which takes the operator's first inputs."""
+    for kinds, cause, functions in _STAND_INS:
+        if kind in kinds.split():
+            arity = 2 if functions in (_QUOTIENTS, _REMAINDERS) else 1
+            for name, function in functions.items():
+                yield cause, name, lambda *xs, f=function, n=arity: f(*xs[:n])
+
+
+def siblings(kind: str) -> list[str]:
+    """The types that take the same inputs and attributes."""
+    return _others(kind, _SIBLINGS)
+
+
+def cause_of(attribute: str) -> str:
+    return _CAUSES.get(attribute, "variant")
+
+
+def other_attributes(attrs: Mapping[str, Any], rank: int) -> Iterator[tuple[str, str, Any]]:
+    """Each change of a discrete attribute: its cause, its words, and the changed attributes."""
+    others = {name: other_values(name, value, rank) for name, value in attrs.items()}
+    groups = [(name,) for name in attrs] + [x for x in _JOINT if attrs.keys() >= set(x)]
+    for names in groups:
+        for values in itertools.product(*(others[name] for name in names)):
+            changed = dict(zip(names, values, strict=True))
+            said = [
+                Message("variant.value", name=name, value=str(value), stated=str(attrs[name]))
+                for name, value in changed.items()
+            ]
+            yield cause_of(names[0]), Message("variant.both", changes=said), changed
+
+
+def other_values(name: str, value: Any, rank: int) -> list[Any]:
+    if isinstance(value, str):
+        return _others(value, _WORDS)
+    if isinstance(value, int):
+        if name in _AXES:
+            return [axis for axis in range(rank) if axis != value % rank]
+        return [type(value)(not value)] if value in (0, 1) else [value - 1, value + 1]
+    if not (isinstance(value, list | tuple) and value and all(type(x) is int for x in value)):
+        return []
+    given, half = list(value), len(value) // 2
+    if name in _AXES:
+        given = sorted(axis % max(rank, 1) for axis in given)
+        lists = [list(x) for n in (1, len(given)) for x in itertools.combinations(range(rank), n)]
+    elif name == "perm":
+        lists = [np.argsort(given).tolist()]
+    else:
+        # Height for width, and padding at the other end or at one end only.
+        pairs = [given[min(i ^ 1, len(given) - 1)] for i in range(len(given))]
+        ends = [a + b for a, b in zip(given[:half], given[half:], strict=False)]
+        lists = [given[::-1], given[half:] + given[:half], pairs]
+        lists += [[0] * half + ends, ends + [0] * half] * (name == "pads")
+    return [list(x) for x in dict.fromkeys(map(tuple, lists)) if list(x) != given]
+
+
+def _others(word: str, families: tuple[str, ...]) -> list[str]:
+    members = (x for family in map(str.split, families) if word in family for x in family)
+    return [x for x in dict.fromkeys(members) if x != word]
