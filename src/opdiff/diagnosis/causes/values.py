@@ -78,12 +78,11 @@ def one_sided(probe: Probe) -> Iterator[Guess]:
         return
     terms = np.stack([expected, np.abs(expected)], 1)
     gain, lean = np.linalg.lstsq(terms, actual - expected, rcond=None)[0]
-    # One such rounding errs by under a step on average. A kernel may make a few.
-    most = thresholds.FLOORS * probe.own.step
-    if probe.own.error <= most:
+    # A rounding or two. More than that is a wrong gain, and so is any gain away from zero.
+    is_slight = max(abs(gain), abs(lean)) <= 2 * probe.own.step and gain < abs(lean)
+    if is_slight and probe.own.error <= thresholds.FLOORS * probe.own.step:
         way = Message("evidence.up") if lean > 0 else Message("evidence.down")
-        if abs(gain) > abs(lean):
-            way = Message("evidence.from_zero") if gain > 0 else Message("evidence.to_zero")
+        way = Message("evidence.to_zero") if abs(gain) > abs(lean) else way
         undoing = Message("evidence.one_sided", way=way, size=max(abs(gain), abs(lean)))
         predicted = probe.expected * (1 + gain) + np.abs(probe.expected) * lean
         yield Guess("biased_rounding", undoing, predicted)
