@@ -54,6 +54,12 @@ def dumped(folder):
     return {op.name: op for op in read_run(folder).ops}
 
 
+def answered(op, slot=0):
+    """The node whose result an operator's output holds, by what the graph says."""
+    origin = op.outputs[slot].origin
+    return origin.op if origin else op.original_names[0]
+
+
 def error(actual, reference):
     return np.linalg.norm(actual.astype("f8") - reference) / np.linalg.norm(reference.astype("f8"))
 

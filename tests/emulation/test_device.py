@@ -32,7 +32,7 @@ def test_every_dumped_output_is_its_reference_with_a_few_roundings(tmp_path, pre
     for name, record in n.dumped(tmp_path / "npu").items():
         for info, tensor in zip(graph.ops[name].outputs, record.outputs.values(), strict=True):
             assert (tensor.dtype, tensor.layout, tensor.shape) == info[:3]
-            expected = reference[info.origin.op if info.origin else name].outputs[0].read()
+            expected = reference[n.answered(graph.ops[name])].outputs[0].read()
             errors.append(n.error(tensor.read(), expected))
     assert len(errors) > 15
     assert precision.roundoff / 4 < max(errors) < precision.roundoff * 4
@@ -102,7 +102,7 @@ def test_dumped_filters_unpack_to_the_rounded_weights(
     attrs = {"group": groups, "strides": [stride] * rank}
     emulator = n.emulated(lambda net, x: net.add("Conv", "conv", x, weights, **attrs), x)
     outcome = emulator.write_dumps(folder := tmp_path_factory.mktemp("npu"))
-    stored = n.dumped(folder)["conv"].inputs[1].read()
+    stored = n.dumped(folder)[emulator.operator("conv")].inputs[1].read()
     assert np.array_equal(stored.reshape(weights.shape), weights.astype(np.float16))
     assert n.error(n.only(outcome.outputs), n.only(emulator.expected)) < 3e-3
 

@@ -27,8 +27,7 @@ def test_a_fault_first_shows_at_the_operator_that_it_names(emulator, kind, varia
     ops, reference = outcome.emulator.graph.ops, n.dumped(tmp_path / "reference")
     assert planted.is_beyond_rounding
     for name, record in n.dumped(tmp_path / "npu").items():
-        origin = ops[name].outputs[0].origin
-        expected = reference[origin.op if origin else name].outputs[0].read()
+        expected = reference[n.answered(ops[name])].outputs[0].read()
         with np.errstate(invalid="ignore"):
             error = n.error(record.outputs[0].read(), expected)
         if name == planted.op:
@@ -102,7 +101,7 @@ def test_draws_repeat_and_cover_every_kind(emulator):
     ("fault", "message"),
     [
         (Fault("rust"), "The kinds are: channel_order"),
-        (Fault("epsilon", "pool"), "It fits norm"),
+        (Fault("epsilon", "pool"), "It fits PartitionedCall_norm_"),
         (Fault("overflow"), "in this precision"),
     ],
 )
