@@ -29,6 +29,17 @@ def run(tmp_path_factory):
     return folder
 
 
+WATCHER = {
+    "dump_scene": "watcher",
+    "dump_mode": "output",
+    "dump_list": [{"layer": ["relu"], "watcher_nodes": ["tail/a"]}],
+}
+
+
+def entry(**keys):
+    return {"dump_list": [{"model_name": "net", **keys}]}
+
+
 def faults(tmp_path, run, **changes):
     dump = {"dump_list": [{"model_name": "net"}], "dump_path": str(tmp_path), "dump_mode": "all"}
     (tmp_path / "acl.json").write_text(json.dumps({"dump": dump | changes}))
@@ -88,7 +99,7 @@ def test_a_path_on_the_device_is_not_built_here(cli, run, tmp_path):
 def test_mindspore_lites_pair_of_files_is_checked_through_the_ini(cli, run, tmp_path):
     dump_config(run / "graph.json", tmp_path, target="mindspore-lite")
     ini = tmp_path / "config.ini"
-    assert ini.read_text() == "[ascend_context]\ndump_config_file=./dump.json\n"
+    assert ini.read_text() == f"[ascend_context]\ndump_config_file={tmp_path}/dump.json\n"
     assert cli("dump-config", run / "graph.json", "--check", ini).code == 0
     (tmp_path / "dump.json").write_text('{"dump": {},}')
     done = cli("dump-config", "--check", ini)
@@ -113,7 +124,6 @@ def test_tensorflows_lines_run_and_keep_a_path_as_text(cli, run, tmp_path, monke
     ("changes", "message"),
     [
         ({"dump_list": [{"model_name": "net.om"}]}, 'the model is called "net"'),
-        ({"dump_list": [{"model_name": "net", "layer": ["relu"]}]}, "compiled into convrelu"),
         ({"dump_list": [{"model_name": "net", "layer": ["x"]}]}, "only with a consumer"),
         ({"dump_list": [{"model_name": "net", "layer": ["tail_a"]}]}, "Nearest names: tail/a"),
         ({"dump_list": [{"model_name": "net", "layer": []}]}, "is empty"),
@@ -123,12 +133,71 @@ def test_tensorflows_lines_run_and_keep_a_path_as_text(cli, run, tmp_path, monke
         ({"dump_mode": "ALL"}, '"dump_mode" is'),
         ({"dump_op_switch": False}, '"on" or "off"'),
         ({"dump_path": "~/dump"}, "nothing expands"),
-        ({"dump_data": "stats"}, "statistics"),
+        ({"dump_path": "/" + "数" * 171}, "512 bytes"),
+        ({"dump_data": "statistic"}, '"tensor" or "stats"'),
+        ({"dump_level": "L2"}, '"kernel" or "all"'),
+        ({"dump_debug": True}, '"on" or "off"'),
+        ({"dump_scene": "exception"}, "aic_err_brief_dump"),
+        ({"dump_kernel_data": "printf, tensor"}, "' tensor'"),
+        ({"dump_step": 3}, "must be a string"),
+        *(({"dump_step": x}, "0|3-5") for x in ("5-3", "1-2-3", "1,2", "1|", "0|" * 100 + "0")),
+        ({"dump_stats": ["Max"]}, 'needs "dump_data": "stats"'),
+        ({"dump_stats": ["max"], "dump_data": "stats"}, "L2norm"),
+        ({"dump_stats": [], "dump_data": "stats"}, "missing or empty"),
+        ({"dump_debug": "on", "dump_op_switch": "on"}, "together"),
+        ({"dump_debug": "on", "dump_scene": "lite_exception"}, "together"),
+        ({"dump_debug": "on", "dump_path": ""}, "Give the folder"),
+        (entry(watcher_nodes=["relu"]), 'needs "dump_scene": "watcher"'),
+        (WATCHER | {"dump_mode": "all"}, 'needs "dump_mode": "output"'),
+        (WATCHER | {"dump_list": [{"layer": ["relu"]}]}, '"watcher_nodes" is missing'),
+        (WATCHER | entry(watcher_nodes=["relu"]), 'takes no "model_name"'),
+        (entry(optype_blacklist=[{"name": "Cast"}]), 'needs "dump_level": "op"'),
+        (entry(opname_blacklist=[{"name": "a"}] * 101) | {"dump_level": "op"}, "over 100"),
+        (entry(opname_blacklist=[{"name": "a", "pos": "input0"}]), '"pos" must be a list'),
+        (entry(opname_range=[{"begin": "relu"}]) | {"dump_level": "op"}, '"end" is missing'),
     ],
 )
 def test_each_mistake_is_explained(run, tmp_path, changes, message):
     (fault,) = faults(tmp_path, run, **changes)
     assert message in fault
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        entry(layer=["relu", "conv"]),
+        entry(opname_range=[{"begin": "relu", "end": "tail/b"}]) | {"dump_level": "op"},
+        entry(optype_blacklist=[{"name": "Cast", "pos": ["input0"]}]) | {"dump_level": "op"},
+        WATCHER,
+        {"dump_data": "stats", "dump_stats": ["Max", "Negative Inf"]},
+        {"dump_step": "0|3-3|5-9", "dump_kernel_data": "printf,tensor"},
+        {"dump_op_switch": "on", "dump_list": []},
+        {"dump_debug": "on", "dump_list": []},
+    ],
+)
+def test_what_the_runtime_accepts_has_no_fault(run, tmp_path, changes):
+    assert faults(tmp_path, run, **changes) == []
+
+
+def test_a_dump_of_crashes_needs_neither_path_nor_list(cli, tmp_path):
+    (tmp_path / "acl.json").write_text('{"dump": {"dump_scene": "aic_err_brief_dump"}}')
+    done = cli("dump-config", "--check", tmp_path / "acl.json")
+    assert done.code == 0 and "only an operator that crashes" in done.out
+
+
+def test_a_relative_path_in_the_ini_is_said_to_depend_on_the_folder(run, tmp_path):
+    dump_config(run / "graph.json", tmp_path, target="mindspore-lite")
+    (tmp_path / "config.ini").write_text("[ascend_context]\ndump_config_file=./dump.json\n")
+    ((is_fault, text),) = check_dump_config(tmp_path / "config.ini", run / "graph.json")
+    assert not is_fault and "folder where the program starts" in text
+
+
+@pytest.mark.parametrize(
+    "given", [{"steps": "3-3"}, {"steps": "1-2-3"}, {"steps": "5-3"}, {"dump_path": "~/dump"}]
+)
+def test_nothing_is_written_that_the_adapter_would_reject(given):
+    with pytest.raises(OpdiffError, match=next(iter(given.values()))):
+        dump_config(target="tensorflow", **given)
 
 
 @needs_shared

@@ -1,11 +1,13 @@
 """acl.json, which tells a device what to dump."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 
 from opdiff.core.graph import CONSTANT_TYPES, INPUT_TYPES, Graph, Op
 
 MODES = ("all", "input", "output")
+MOST_STEPS = 100  # parts of "dump_step"
 
 
 def runs_on_device(op: Op) -> bool:
@@ -48,3 +50,11 @@ def acl_json(
         "dump_op_switch": "off",
     }
     return json.dumps({"dump": dump}, indent=2, ensure_ascii=False) + "\n"
+
+
+def steps_are_valid(text: str, least_span: int = 0) -> bool:
+    """N or A-B, joined by |. The TensorFlow adapter wants B - A to be at least 1."""
+    parts = [re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", part) for part in text.split("|")]
+    return len(parts) <= MOST_STEPS and all(
+        part and (part[2] is None or int(part[2]) - int(part[1]) >= least_span) for part in parts
+    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -14,16 +13,16 @@ from typing import NamedTuple
 from opdiff.core.arguments import check_choice, listed
 from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.files import PathLike, output_folder, publish
-from opdiff.core.graph import CONSTANT_TYPES, Graph, Op, TensorInfo
+from opdiff.core.graph import CONSTANT_TYPES, OUTPUT_TYPE, Graph, Op, TensorInfo
 from opdiff.core.messages import Message, sentences
 from opdiff.formats import acl_config
 from opdiff.formats.acl_config import MODES as MODES
 from opdiff.formats.acl_config import acl_json
 from opdiff.formats.graphs import read_graph
-from opdiff.tools.dump_config_check import Remark, check_file
+from opdiff.tools.dump_config_acl import Remark, check_path
+from opdiff.tools.dump_config_check import check_file
 
 TARGETS = ("acl", "mindspore-lite", "tensorflow")
-MINDSPORE_LITE_INI = "[ascend_context]\ndump_config_file=./dump.json\n"
 
 
 class Size(NamedTuple):
@@ -67,8 +66,13 @@ def dump_config(
     layers, types, around = listed(layers), listed(types), listed(around)
     if depth < 0:
         raise OpdiffError(Message("dump_config.depth", depth=depth))
-    if not re.fullmatch(r"[0-9]+([|-][0-9]+)*", steps):
-        raise OpdiffError(Message("dump_config.steps", steps=steps))
+    if not acl_config.steps_are_valid(steps, least_span=1):
+        raise OpdiffError(Message("dump_config.steps", steps=steps, most=acl_config.MOST_STEPS))
+    for is_fault, reason in (
+        () if dump_path is None else check_path("dump_path", os.fspath(dump_path))
+    ):
+        if is_fault:
+            raise OpdiffError(reason)
     if graph is None and (target != "tensorflow" or layers or types or around):
         raise OpdiffError(Message("dump_config.no_graph"))
     compiled = None if graph is None else read_graph(graph)
@@ -89,7 +93,9 @@ def dump_config(
         text = acl_json(name, chosen, where, mode)
         files.append(publish(folder / ("acl.json" if target == "acl" else "dump.json"), text))
         if target == "mindspore-lite":
-            files.append(publish(folder / "config.ini", MINDSPORE_LITE_INI))
+            # A relative path would be resolved against the folder of the process.
+            ini = f"[ascend_context]\ndump_config_file={files[0].resolve()}\n"
+            files.append(publish(folder / "config.ini", ini))
     return DumpConfig(
         tuple(files),
         text,
@@ -158,7 +164,7 @@ def _named(graph: Graph, pattern: str) -> list[str]:
 
 def expected_size(graph: Graph, layers: Collection[str] | None, mode: str) -> Size:
     listed = graph.ops.values() if layers is None else [graph.ops[name] for name in layers]
-    ops = [op for op in listed if op.type not in CONSTANT_TYPES]
+    ops = [op for op in listed if op.type not in CONSTANT_TYPES | {OUTPUT_TYPE}]
     infos = [info for op in ops for info in op.outputs if mode != "input"]
     infos += [info for op in ops for info in _inputs(graph, op) if mode != "output"]
     sizes = [

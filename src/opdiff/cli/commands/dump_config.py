@@ -63,6 +63,8 @@ def run(args: Namespace) -> Exit:
         say(Message("cli.dump_path", dump_path=result.dump_path))
         if not result.dump_path_exists:
             say(Message("cli.make_dump_path", path=shlex.quote(result.dump_path)))
+        if args.target == "mindspore-lite":
+            say(Message("dump_config.moving_ini"))
     else:
         say(result.text.rstrip())
     if size := result.size:
