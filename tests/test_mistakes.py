@@ -40,7 +40,7 @@ def among_files(files, monkeypatch):
         (f"compare {SIDES} --tolerance 5", "0.05 allows 5%"),
         (f"compare {SIDES} --tolerance five", "give 0.05 or 5%"),
         (f"compare {SIDES} --model run/graph.json", "expected the original model"),
-        (f"compare {SIDES} -f other.json", "only 1 of the 23 operators"),
+        (f"compare {SIDES} -f other.json", "only 1 of the 22 operators"),
         ("compare -m run/reference -g run/npu -f run/graph.json", "the device's dumps to -m"),
         (f"compare {SIDES} -map --junit j.xml", "cannot go with -op or -map"),
         ("compare -m run/npu --model run/model.onnx --steps 7", "give its own folder"),

@@ -130,7 +130,7 @@ def test_without_edges_a_tie_does_not_vouch_for_what_follows(tmp_path):
 @pytest.mark.parametrize("model", [False, True])
 @pytest.mark.parametrize("name", ["conv2relu2", "upsample"])
 def test_uninitialised_memory_diverges_without_warnings(tmp_path, name, model):
-    demo_emulator().write_run(tmp_path)
+    name = demo_emulator().write_run(tmp_path).emulator.operator(name)
     output = read_run(tmp_path / "npu").find(name).outputs[0]
     with open(output.path, "r+b") as file:
         file.seek(output.offset)

@@ -95,9 +95,9 @@ def test_a_tie_decided_the_other_way_is_no_fault(tmp_path, kind, model):
     if kind == "TopK":
         net.nodes[-1].output.append(indices := "indices")
     outputs = [net.add("Gather", "lookup", normal(50, 8), indices)]
-    emulator_of(net, outputs, x=close_scores()).write_run(tmp_path)
+    (emulator := emulator_of(net, outputs, x=close_scores())).write_run(tmp_path)
     result = compared(tmp_path, model)
-    assert (result.verdict, excused(result)) == ("agree", [("pick", "tie")])
+    assert (result.verdict, excused(result)) == ("agree", [(emulator.operator("pick"), "tie")])
 
 
 def test_indices_whose_scores_differ_are_a_fault(tmp_path):

@@ -54,12 +54,14 @@ def emulate(
     faults: Sequence[str] = (),
     int8: bool = False,
     seed: int = 0,
+    subgraphs: int = 0,
+    gears: Sequence[int] = (),
 ) -> Emulation:
     """Predict whether an ONNX model survives `precision`, and if not write keep_dtype.cfg.
 
-    Inputs that are not given are random. With `dump`, `layers`, `faults` ("KIND" or "KIND:OP") or
-    `int8`, also write a device's dumps, its graph and the reference. These four do not affect
-    the prediction.
+    Inputs that are not given are random. With `dump`, `layers`, `faults` ("KIND" or "KIND:OP"),
+    `int8`, `subgraphs` (how many) or `gears` (batch sizes), also write a device's dumps, its
+    graph and the reference. These do not affect the prediction.
     """
     from opdiff.emulation.emulator import Emulator
     from opdiff.emulation.planting import Fault
@@ -73,7 +75,7 @@ def emulate(
     faults, layers = listed(faults), listed(layers or ())
     if seed < 0:
         raise OpdiffError(Message("emulate.seed", seed=seed))
-    dumps = bool(dump or layers or faults or int8)
+    dumps = bool(dump or layers or faults or int8 or subgraphs or gears)
     if dumps and Path(out).resolve() == Path(model).parent.resolve():
         raise OpdiffError(Message("emulate.holds_model", out=out))
     loaded = OnnxModel.load(model)
@@ -82,7 +84,16 @@ def emulate(
 
     def compiled(int8: bool) -> Emulator:
         dtype = BY_NAME[precision]
-        return Emulator(loaded, feeds, dtype, overflow=overflow, fusion=fusion, int8=int8)
+        return Emulator(
+            loaded,
+            feeds,
+            dtype,
+            overflow=overflow,
+            fusion=fusion,
+            int8=int8,
+            subgraphs=subgraphs,
+            gears=gears,
+        )
 
     emulator = compiled(int8=False)
     planted = []

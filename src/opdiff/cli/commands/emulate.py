@@ -58,6 +58,20 @@ def configure(parser: ArgumentParser) -> None:
         help="plant a fault in the dumped run, such as tail, scale, nan or overflow; repeat it",
     )
     device.add_argument("--int8", action="store_true", help="quantise the dumped run")
+    device.add_argument(
+        "--subgraphs",
+        type=int,
+        default=0,
+        metavar="N",
+        help="split the graph as for dynamic shapes",
+    )
+    device.add_argument(
+        "--gears", type=batch_sizes, default=(), metavar="N,N", help="as atc's --dynamic_batch_size"
+    )
+
+
+def batch_sizes(text: str) -> list[int]:
+    return [*map(int, text.split(","))]
 
 
 def run(args: Namespace) -> Exit:
@@ -74,6 +88,8 @@ def run(args: Namespace) -> Exit:
         faults=args.fault,
         int8=args.int8,
         seed=args.seed,
+        subgraphs=args.subgraphs,
+        gears=args.gears,
     )
     _show_prediction(result)
     for name in result.random_inputs:
