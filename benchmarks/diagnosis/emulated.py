@@ -36,9 +36,11 @@ def advisor(folder, home, result):
     return [op.name for op in result.ops if str(op.group) == index]
 
 
-def trial(folder, home, vendor=False):
+def trial(network, folder, home, vendor=False):
     paths = folder / "npu", home / "reference", home / "graph.json"
-    result, record = scoring.answers(*paths, model=home / "model.onnx")
+    copy = home / "model.onnx"  # only an ONNX model is copied, as it may be rescaled
+    model = copy if copy.exists() else models.model_path(network)
+    result, record = scoring.answers(*paths, model=model)
     return result, record | ({"advisor": advisor(folder, home, result)} if vendor else {})
 
 
@@ -105,7 +107,7 @@ def trials(args, scratch):
         vendor = args.vendor and labels["precision"] == "float16"
         for seed in range(args.seed, args.seed + args.healthy):
             emulator = write_healthy(labels, seed, home, args.mode)
-            healthy, record = trial(home, home, vendor)
+            healthy, record = trial(labels["network"], home, home, vendor)
             worst = max(tensor.error or 0 for tensor in healthy.tensors)
             yield labels | {"kind": None, "seed": seed, "error": worst} | record
         faults, remaining = draws(emulator, labels, args), args.faults
@@ -117,7 +119,8 @@ def trials(args, scratch):
             planted, remaining = outcome.planted[0], remaining - 1
             small = planted.kind not in UNMEASURED and error < inherited_error(healthy, planted.op)
             facts = {"seed": fault.seed, "error": error, "small": bool(small)}
-            record = trial(folder, reference_for(outcome, emulator, folder, home), vendor)[1]
+            reference = reference_for(outcome, emulator, folder, home)
+            record = trial(labels["network"], folder, reference, vendor)[1]
             yield labels | planted._asdict() | facts | record
 
 

@@ -30,7 +30,7 @@ def trials(args, scratch):
                 "seeds": [first.seed, second.seed],
             }
             reference = emulated.reference_for(outcome, emulator, folder, home)
-            yield labels | facts | emulated.trial(folder, reference)[1]
+            yield labels | facts | emulated.trial(labels["network"], folder, reference)[1]
 
 
 def _beyond_rounding(emulator, labels, args, folder, home):

@@ -61,8 +61,10 @@ def compile_steps(
     Inserted operators are named with `numbers`.
     """
     program = _Program(trace, numbers)
+    kernels = list(kernels)
+    axes = "NHWC" if any(x.attrs.get("data_format") == "NHWC" for x in kernels) else "NCHW"
     for index, given in enumerate(trace.model.inputs):
-        program.add_input(given.name, index)
+        program.add_input(given.name, index, axes)
     for kernel in kernels:
         if kernel.type == VIEW:
             program.views[kernel.outputs[0]] = kernel.inputs[0]
@@ -83,9 +85,9 @@ class _Program:
         self.converted: dict[tuple[str, DType, Form, int], _Held] = {}
         self.inserted = numbers
 
-    def add_input(self, name: str, index: int) -> None:
+    def add_input(self, name: str, index: int, axes: str) -> None:
         shape = self.trace[name].shape
-        form = Form("NCHW", "NCHW") if len(shape) == 4 else _PLAIN
+        form = Form(axes, axes) if len(shape) == 4 else _PLAIN
         info = self._info(name, self._dtype(name), form)._replace(origin=None)
         op = Op(input_op(self.trace.model, name), "Data", outputs=(info,), attrs={"index": index})
         self.made[name] = _Held(Port(self._append(Step(op, value=name)), 0), info)
@@ -122,6 +124,9 @@ class _Program:
         shapes = [self.trace[name].shape for name in kernel.inputs]
         shape = self.trace[kernel.outputs[0]].shape
         forms = [self._plain(name) for name in kernel.inputs]
+        if kernel.forms:
+            result, *stated = (Form(*form) for form in kernel.forms)
+            return [*stated, *forms[len(stated) :]], result
         if kernel.layouts == "convolution":
             image, weights = (_VOLUME, _FILTER_3D) if len(shape) == 5 else (_IMAGE, _FILTER)
             return [image, weights, _PLAIN, image][: len(forms)], image

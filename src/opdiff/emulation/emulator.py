@@ -21,6 +21,7 @@ from opdiff.emulation.compiler import Step, compile_steps
 from opdiff.emulation.device import Device, Executed
 from opdiff.emulation.expansion import expand
 from opdiff.emulation.faults import KINDS
+from opdiff.emulation.foreign import ForeignModel
 from opdiff.emulation.fusion import Fusion, fuse
 from opdiff.emulation.gears import Gears, geared
 from opdiff.emulation.listing import listed_ops
@@ -93,7 +94,9 @@ class Emulator:
 
     def places(self, kind: str) -> dict[str, list[Step]]:
         """For each variant of a kind of fault, the operators that can take it."""
-        return planting.places(self.device, kind, quantised=bool(self.quantised))
+        # Faults of range need a model that can be rescaled and saved.
+        is_fixed = bool(self.quantised) or isinstance(self.model, ForeignModel)
+        return planting.places(self.device, kind, is_fixed)
 
     def draw(self, seed: int, kinds: Iterable[str] = KINDS) -> Fault:
         """A random fault among those that fit this model and change a value."""
@@ -148,7 +151,8 @@ class Emulator:
         outcome = emulator._dump(vacated(folder / "npu"), planters, mode, layers)
         emulator.write_reference(vacated(folder / "reference"))
         emulator.write_graph(folder / "graph.json")
-        _write_model(emulator.model, folder / "model.onnx")
+        if not isinstance(self.model, ForeignModel):
+            _write_model(emulator.model, folder / "model.onnx")
         if self.quantised:
             self.write_reference(vacated(folder / "quantised_reference"), quantised=True)
             write_graph(self.quantised.rules, folder / "quant.json")

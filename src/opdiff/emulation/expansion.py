@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, helper
 
+from opdiff.emulation.foreign import ForeignModel
 from opdiff.emulation.operators import Kernel, Node, lower
 from opdiff.emulation.trace import Trace
 
@@ -18,6 +19,8 @@ _EXPANDED = frozenset(
 
 
 def is_expanded(node: NodeProto, trace: Trace) -> bool:
+    if isinstance(trace.model, ForeignModel):
+        return False
     if node.op_type in ("Conv", "ConvTranspose"):
         return len(trace[node.input[0]].shape) == 3
     return node.op_type in _EXPANDED
@@ -107,7 +110,7 @@ _SPLITS: dict[str, Callable[[Node, _Pieces], None]] = {
 
 
 def _pieces(kernel: Kernel, trace: Trace) -> list[Kernel]:
-    if kernel.type not in _SPLITS or len(kernel.body) > 1:
+    if kernel.type not in _SPLITS or not is_expanded(kernel.body[0], trace):
         return [kernel]
     node = Node(kernel.body[0], trace)
     has_open_axes = kernel.type == "ReduceL2" and (

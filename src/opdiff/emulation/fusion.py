@@ -92,10 +92,10 @@ def _with_epilogue(match: Match, trace: Trace) -> Kernel | None:
         return None
     body, inputs, name = [head, *rest], [*kernel.inputs], head.name
     passes: tuple[str, ...] = ()
-    if rest[0].op_type == "BatchNormalization":
+    while rest and rest[0].op_type == "BatchNormalization":
         passes = ("ConvBatchnormFusionPass",)
         norm = rest.pop(0)
-        if (folded := fold_batch_norm(head, norm, trace)) is None:
+        if (folded := fold_batch_norm(body[0], norm, trace)) is None:
             return None
         inputs[1:] = map(trace.add_constant, (f"{norm.name}:weights", f"{norm.name}:bias"), folded)
         body[:2] = [rewired(head, inputs, norm.output)]
@@ -105,7 +105,7 @@ def _with_epilogue(match: Match, trace: Trace) -> Kernel | None:
             return None
         inputs.append(bias)
         rest.pop(0)
-        passes = ("MatMulBiasAddFusionPass",)
+        passes = ("MatMulBiasAddFusionPass",) if kernel.layouts == "matrix" else ()
     if residual := match.values.get("residual"):
         if trace[residual].shape != shape or len(inputs) < 3 or residual == body[0].output[0]:
             return None
@@ -151,11 +151,14 @@ def _gelu(match: Match, trace: Trace) -> Kernel:
 
 _CONV: Pattern = ("Conv",)
 _CONV_BN: Pattern = ("BatchNormalization", _CONV)
+_CONV_BN_SCALE: Pattern = ("BatchNormalization", _CONV_BN)  # Caffe's Scale stands in as one
 _BIASED: Pattern = ("Add", ("MatMul",), "bias")
-_SUMS: list[Pattern] = [("Add", core, "residual") for core in (_CONV_BN, _CONV)]
-_RECTIFIED: list[Pattern] = [("Relu", x) for x in (*_SUMS, _CONV_BN, _CONV, _BIASED, ("Gemm",))]
+_CONV_BIASED: Pattern = ("Add", ("Conv2D",), "bias")  # TensorFlow's, with its channels last
+_HEADS = (_CONV_BN_SCALE, _CONV_BN, _BIASED, _CONV_BIASED)
+_SUMS: list[Pattern] = [("Add", core, "residual") for core in (_CONV_BN_SCALE, _CONV_BN, _CONV)]
+_RECTIFIED: list[Pattern] = [("Relu", x) for x in (*_SUMS, *_HEADS, _CONV, ("Gemm",))]
 _BASIC: list[Rule] = [
-    *((pattern, _with_epilogue) for pattern in (*_RECTIFIED, *_SUMS, _CONV_BN, _BIASED)),
+    *((pattern, _with_epilogue) for pattern in (*_RECTIFIED, *_SUMS, *_HEADS)),
     (("Relu", ("AscendDequant",)), _dequant_relu),
 ]
 

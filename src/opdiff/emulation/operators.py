@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from onnx import NodeProto
 
+from opdiff.emulation.foreign import ForeignModel
+from opdiff.emulation.stand_ins import DOMAIN, Forms
 from opdiff.emulation.trace import Trace
 from opdiff.frameworks.onnx_model import attributes, outside_values, reads
 
@@ -26,6 +28,7 @@ class Kernel(NamedTuple):
     layouts: Layouts = "plain"
     passes: tuple[str, ...] = ()  # the graph fusions that made it
     ub_pass: str = ""  # the fusion in the buffer that came after them
+    forms: Forms = ()  # where `layouts` does not say enough
 
     @property
     def outputs(self) -> list[str]:
@@ -54,6 +57,7 @@ class Lowered(NamedTuple):
     attrs: Mapping[str, Any]
     layouts: Layouts = "plain"
     inputs: Sequence[str] | None = None  # None: the node's own
+    forms: Forms = ()
 
 
 _UNCHANGED = (
@@ -270,7 +274,11 @@ def lower(proto: NodeProto, trace: Trace) -> Kernel:
     body = _with_sequences(proto, trace)
     values = {*reads(proto), *proto.output}
     lowered = None
-    if values.isdisjoint(trace.dynamic) and values.isdisjoint(trace.sequences):
+    if proto.domain == DOMAIN and isinstance(trace.model, ForeignModel):
+        lowered = Lowered(*trace.model.operator(proto.name, lambda name: trace[name].shape))
+        if not values.isdisjoint(trace.dynamic):
+            lowered = lowered._replace(layouts="plain", forms=())
+    elif values.isdisjoint(trace.dynamic) and values.isdisjoint(trace.sequences):
         if proto.op_type in ELEMENTWISE:
             lowered = Lowered(ELEMENTWISE[proto.op_type], {}, "any")
         elif proto.op_type in _RULES and _has_constant_parameters(proto, trace):
@@ -287,7 +295,8 @@ def lower(proto: NodeProto, trace: Trace) -> Kernel:
 def kernel_of(name: str, lowered: Lowered, nodes: Sequence[NodeProto]) -> Kernel:
     inputs = filter(None, nodes[-1].input) if lowered.inputs is None else lowered.inputs
     body = tuple(nodes)
-    return Kernel(name, lowered.type, body, body, tuple(inputs), lowered.attrs, lowered.layouts)
+    kernel = Kernel(name, lowered.type, body, body, tuple(inputs), lowered.attrs, lowered.layouts)
+    return kernel._replace(forms=lowered.forms)
 
 
 def _has_constant_parameters(proto: NodeProto, trace: Trace) -> bool:
