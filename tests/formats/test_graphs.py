@@ -73,7 +73,9 @@ def test_every_real_graph_is_closed_and_survives_rewriting(tmp_path, file, count
         assert len(op.input_infos) == len(op.inputs)
         assert all(slot < len(graph.ops[name].outputs) for name, slot in op.inputs)
     write_graph(graph, tmp_path / "copy.json")
-    assert read_graph(tmp_path / "copy.json").ops == graph.ops
+    assert read_graph(tmp_path / "copy.json").ops == {
+        name: op._replace(value=None) for name, op in graph.ops.items()
+    }
 
 
 @needs_shared

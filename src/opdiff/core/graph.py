@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opdiff.core.dtypes import DType
+
+if TYPE_CHECKING:
+    from opdiff.core.tensor import Tensor
 
 INPUT_TYPES = frozenset({"Data", "AippData", "RefData"})
 CONSTANT_TYPES = frozenset({"Const", "Constant", "FileConstant", "Variable", "VariableV2"})
@@ -44,10 +47,13 @@ class Op(NamedTuple):
     outputs: tuple[TensorInfo, ...] = ()
     input_infos: tuple[TensorInfo, ...] = ()  # aligned with `inputs`, or empty
     originals: tuple[str, ...] | None = None  # None: its own original. Empty: inserted
-    original_types: tuple[str, ...] = ()
+    original_types: tuple[str, ...] = ()  # of the originals that compute, producers first
     is_multiop: bool = False
     l1_group: str | None = None
     attrs: Mapping[str, Any] = MappingProxyType({})  # numbers, strings, bools and lists of them
+    subgraph: str = ""  # the one that it lies in, unless that is the root
+    subgraphs: tuple[str, ...] = ()  # those that it runs
+    value: Tensor | None = None  # a constant's, where the graph's file holds it
 
     @property
     def original_names(self) -> tuple[str, ...]:

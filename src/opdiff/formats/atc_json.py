@@ -34,8 +34,10 @@ def read(path: str) -> tuple[str, list[Section]]:
 
 def encode(graph: Graph) -> bytes:
     name = graph.graph_names[0] if graph.graph_names else graph.name
-    ops = [_op(op) for op in graph.ops.values()]
-    model = {"name": graph.name, "graph": [{"name": name, "op": ops}]}
+    sections: dict[str, list[Fields]] = {name: []}
+    for op in graph.ops.values():
+        sections.setdefault(op.subgraph or name, []).append(_op(op))
+    model = {"name": graph.name, "graph": [{"name": x, "op": ops} for x, ops in sections.items()]}
     return orjson.dumps(model, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
@@ -55,6 +57,7 @@ def _op(op: Op) -> Fields:
         attr=_entries(attrs),
         input_desc=[*map(_desc, op.input_infos)],
         output_desc=[*map(_desc, op.outputs)],
+        subgraph_name=op.subgraphs,
     )
 
 

@@ -18,7 +18,7 @@ _CHUNK = 1 << 21
 _BLOCK_REMEMBERED = 1 << 13
 _BLOCKS_KEPT = 1 << 14
 _REPEATED = frozenset(
-    "graph op attr input input_desc output_desc dim "  # noqa: SIM905
+    "graph op attr input input_desc output_desc dim subgraph_name "  # noqa: SIM905
     "list_list_i list_i list_list_f list_f".split()
 )
 _GRAPH_PARTS = ("graph", "op")

@@ -13,6 +13,7 @@ from opdiff.core.messages import Message
 from opdiff.core.run import Run
 from opdiff.formats import model_def, slices, tree
 from opdiff.formats.model_def import NotAGraph, Section
+from opdiff.formats.subgraphs import flattened
 
 # By a file's first bytes. Each module has `read(path) -> (name, sections)`.
 _READERS = {"om": rb"IMOD|PICO", "atc_json": rb"(\xef\xbb\xbf)?\s*[{\[]", "ge_text": rb""}
@@ -52,7 +53,7 @@ def _read_file(path: str, run: Run | None, merge_slices: bool) -> Graph:
         if module != "om":  # whose size is mostly weights
             model_def.check_size(os.path.getsize(path))
         name, sections = import_module(f"opdiff.formats.{module}").read(path)
-        if not any(ops for _, ops in sections):
+        if not any(members for _, members in sections):
             raise NotAGraph(Message("graph_files.no_operators"))
     except OSError as error:
         raise OpdiffError(Message("formats.bad_path", path=path, cause=error.strerror)) from error
@@ -62,9 +63,12 @@ def _read_file(path: str, run: Run | None, merge_slices: bool) -> Graph:
             Message("graph_files.unusable", path=path, cause=error, advice=advice)
         ) from error
     if merge_slices:
-        sections = [(graph, _without_slices(ops)) for graph, ops in sections]
+        sections = [(graph, _without_slices(members)) for graph, members in sections]
     graph_names = tuple(graph for graph, _ in sections)
-    return Graph(name or graph_names[0], _one_name_space(sections, run), graph_names, path)
+    for graph, members in sections[1:]:
+        members[:] = [op._replace(subgraph=graph) for op in members]
+    ops = flattened(_one_name_space(sections, run), run)
+    return Graph(name or graph_names[0], ops, graph_names, path)
 
 
 def write_graph(graph: Graph, path: PathLike) -> None:

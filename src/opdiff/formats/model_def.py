@@ -8,9 +8,10 @@ from typing import Any
 from opdiff.core import limits
 from opdiff.core.dtypes import BY_GE_NAME
 from opdiff.core.errors import DamagedFile
-from opdiff.core.graph import Op, Port, TensorInfo
+from opdiff.core.graph import OUTPUT_TYPE, Op, Port, TensorInfo
 from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
+from opdiff.formats.subgraphs import PARENT_SLOT
 
 Fields = dict[str, Any]
 Section = tuple[str, list[Op]]  # a graph or subgraph: its name and operators
@@ -114,9 +115,14 @@ def _op(message: Fields) -> Op:
     else:
         input_infos = ()
     outputs = [_info(desc, slot) for slot, desc in enumerate(message.get("output_desc") or ())]
+    kind = _text(message["type"])
+    if kind == OUTPUT_TYPE:
+        entries = [*entries, *_parent_slots(inputs)]
+    elif kind == "FrameworkOp":  # the framework's own kernel runs it
+        kind = _text(Attributes(entries).get("original_type") or kind)
     return Op(
         _text(message["name"]),
-        _text(message["type"]),
+        kind,
         int(message.get("id", 0)),
         tuple(ports),
         tuple(outputs),
@@ -126,7 +132,15 @@ def _op(message: Fields) -> Op:
         is_multiop,
         l1_group,
         Attributes(entries),
+        subgraphs=tuple(filter(None, map(_text, message.get("subgraph_name") or ()))),
     )
+
+
+def _parent_slots(descs: list[Fields | None]) -> list[Fields]:
+    """Which of its parent's outputs each result of a subgraph is, as one attribute."""
+    slots = [Attributes((desc or _EMPTY).get("attr") or []).get(PARENT_SLOT) for desc in descs]
+    is_stated = slots and all(isinstance(slot, int) for slot in slots)
+    return [{"key": PARENT_SLOT, "value": {"list": {"i": slots}}}] if is_stated else []
 
 
 def _info(desc: Fields | None, slot: int = 0) -> TensorInfo:

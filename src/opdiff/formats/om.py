@@ -1,18 +1,20 @@
-"""Compiled models (.om). Only the graph's partition is read, never the weights."""
+"""Compiled models (.om). A constant is only located: its bytes are read when it is used."""
 
-import os
 import struct
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, BinaryIO
 
 from google.protobuf.message import DecodeError
 
 from opdiff.core.dtypes import BY_DUMP_NUMBER
 from opdiff.core.errors import DamagedFile
+from opdiff.core.graph import CONSTANT_TYPES, Op, TensorInfo
 from opdiff.core.messages import Message
+from opdiff.core.tensor import Tensor
 from opdiff.formats import messages, model_def
 from opdiff.formats.model_def import Fields, Section
+from opdiff.formats.om_partitions import Parts, find_parts
 
 # Attributes stay bytes until first seen, since most repeat. proto2 tells a zero from no value.
 _MESSAGES = messages.build(
@@ -20,12 +22,14 @@ _MESSAGES = messages.build(
         "Model": "name:1:string graph:7:Graph* attr:11:bytes*",
         "Graph": "name:1:string op:6:bytes*",
         "Op": "name:1:string type:2:string input:5:string* attr:10:bytes* id:21:int64 "
-        "input_desc:33:Desc* output_desc:34:Desc*",
+        "input_desc:33:Desc* output_desc:34:Desc* subgraph_name:35:string*",
         "Desc": "dtype:2:int32 shape:3:Shape layout:4:string attr:5:bytes*",
         "Shape": "dim:1:int64*",
         "Entry": "key:1:string value:2:Value",
-        "Value": "list:1:List s:2:bytes i:3:int64 f:4:float b:5:bool "
+        "Value": "list:1:List s:2:bytes i:3:int64 f:4:float b:5:bool t:12:Held "
         "list_list_int:14:IntRows dt:15:int64 list_list_float:16:FloatRows",
+        "Held": "desc:1:Place data:2:bytes",
+        "Place": "data_offset:18:int64",
         "List": "s:2:bytes* i:3:int64* f:4:float* b:5:bool* dt:12:int64*",
         "IntRows": "list_list_i:1:IntRow*",
         "IntRow": "list_i:1:int64*",
@@ -34,48 +38,59 @@ _MESSAGES = messages.build(
     },
     syntax="proto2",
 )
-_HEADER = struct.Struct("<4s72xIBxB173x")  # magic, length, is encrypted, type
-_NARROW = struct.Struct("<I"), struct.Struct("<III")  # the count, then type, offset and size
-_WIDE = struct.Struct("<I4x"), struct.Struct("<I4xQQ")
-_MAX_PARTITIONS = 1024
-_FLOW_MODEL = 3
 
 
 def read(path: str) -> tuple[str, list[Section]]:
     try:
         with open(path, "rb") as file:
-            model = _MESSAGES["Model"].FromString(_graph_partition(file))
+            root, *others = find_parts(file)
+            model = _model(file, root)
+            # A dynamic model repeats each static subgraph as a model, which has its weights.
+            owners = [(_model(file, parts), parts.weights) for parts in others]
+        graphs = {graph.name: (owner, graph, at) for owner, at in owners for graph in owner.graph}
         entry = _entry_reader(model)
-        sections = [
-            (str(graph.name), [model_def.read_op(_op(op, entry)) for op in graph.op])
-            for graph in model.graph
-        ]
+        sections = []
+        for number, graph in enumerate(model.graph):
+            weights = range(0) if number and others else root.weights
+            ops = [_read_op(op, entry, path, weights) for op in graph.op]
+            if graph.name in graphs:
+                owner, twin, weights = graphs[graph.name]
+                their_entry = _entry_reader(owner)
+                twins = (_read_op(op, their_entry, path, weights) for op in twin.op)
+                values = {op.name: op.value for op in twins}
+                ops = [op._replace(value=op.value or values.get(op.name)) for op in ops]
+            sections.append((str(graph.name), ops))
     except (struct.error, DecodeError, IndexError, TypeError) as error:
         raise DamagedFile(Message("graph_files.corrupt")) from error
     return str(model.name), sections
 
 
-def _graph_partition(file: BinaryIO) -> bytes:
-    head = file.read(_HEADER.size)
-    if head.startswith(b"PICO"):
-        raise DamagedFile(Message("graph_files.hi3403"))
-    _, length, is_encrypted, model_type = _HEADER.unpack(head)
-    if is_encrypted:
-        raise DamagedFile(Message("graph_files.encrypted"))
-    if model_type == _FLOW_MODEL:
-        raise DamagedFile(Message("graph_files.flow_model"))
-    counter, row = _NARROW if length else _WIDE
-    (count,) = counter.unpack(file.read(counter.size))
-    if count > _MAX_PARTITIONS:
-        raise DamagedFile(Message("graph_files.too_many_partitions", count=count))
-    for kind, offset, size in [row.unpack(file.read(row.size)) for _ in range(count)]:
-        if kind == 0:
-            if file.tell() + offset + size > os.fstat(file.fileno()).st_size:
-                raise DamagedFile(Message("graph_files.graph_cut"))
-            model_def.check_size(size)
-            file.seek(offset, os.SEEK_CUR)
-            return file.read(size)
-    raise DamagedFile(Message("graph_files.no_partition"))
+def _model(file: BinaryIO, parts: Parts) -> Any:
+    model_def.check_size(len(parts.graph))
+    file.seek(parts.graph.start)
+    return _MESSAGES["Model"].FromString(file.read(len(parts.graph)))
+
+
+def _read_op(encoded: bytes, entry: Callable[[bytes], Fields], path: str, weights: range) -> Op:
+    fields = _op(encoded, entry)
+    op = model_def.read_op(fields)
+    held = (x["value"].get("t") for x in fields["attr"] if x["key"] == "value")
+    if op.type in CONSTANT_TYPES and op.outputs and (tensor := next(held, None)):
+        return op._replace(value=_constant(op.outputs[0], tensor, path, weights))
+    return op
+
+
+def _constant(info: TensorInfo, held: Fields, path: str, weights: range) -> Tensor | None:
+    """Its place among the weights, unless the graph holds the bytes themselves."""
+    if info.dtype is None or info.shape is None or min(info.shape, default=0) < 0:
+        return None
+    layout = info.layout or "ND"
+    tensor = Tensor(path, 0, info.dtype, info.shape, layout, info.origin_shape, info.origin_layout)
+    if data := held.get("data"):
+        return tensor._replace(fetch=partial(bytes, data)) if len(data) == tensor.nbytes else None
+    offset = held.get("desc", {}).get("data_offset", 0)
+    is_inside = offset >= 0 and offset + tensor.nbytes <= len(weights)
+    return tensor._replace(offset=weights.start + offset) if is_inside else None
 
 
 def _op(encoded: bytes, entry: Callable[[bytes], Fields]) -> Fields:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from functools import cached_property
-from typing import NamedTuple
 
 from opdiff.core.dtypes import UINT8
 from opdiff.core.graph import INPUT_TYPES, Op, Port
@@ -12,17 +11,12 @@ from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor
 from opdiff.pairing import quantisation
 from opdiff.pairing.operators import Operators
-from opdiff.pairing.origins import AIPP, CONVERSION_TYPES, Origins
+from opdiff.pairing.origins import AIPP, CONVERSION_TYPES, Origins, Traced, is_conversion, is_piece
 from opdiff.pairing.plan import Unpaired
 from opdiff.pairing.references import References
 
 _CODES = Message("pairing.codes")
 _RAW_IMAGE = Message("pairing.raw_image")
-
-
-class Traced(NamedTuple):
-    source: Port  # the output behind any conversions
-    origin: Port | None
 
 
 class Matcher:
@@ -45,9 +39,9 @@ class Matcher:
     def trace(self, port: Port) -> Traced:
         op = self._graph.ops.get(port.op)
         # A guessed edge is no basis for more.
-        if op and (self._guessed or op.type not in CONVERSION_TYPES):
+        if op and (self._guessed or not is_conversion(op)):
             return Traced(port, self._origins.own(op, port.slot))
-        return Traced(*self._origins.trace(port, self._references.has))
+        return self._origins.trace(port, self._references.has)
 
     def reference(self, tensor: Tensor, port: Port, traced: Traced) -> Tensor:
         """What `tensor`, which is `port` or a copy of it, should equal. Raises Unpaired."""
@@ -77,15 +71,14 @@ class Matcher:
 
     def _look_up(self, producer: Op | None, origin: Port | None) -> Tensor:
         if origin is None:
-            if producer and (producer.is_multiop or not producer.originals):
+            if producer and (producer.is_multiop or not producer.originals or is_piece(producer)):
                 raise Unpaired("internal", Message("pairing.made_by_compiler"))
             raise Unpaired("no_reference", Message("pairing.unknown_origin"))
         references = self._references
         if self._guessed and producer:
             record = self._records[producer.name]
             namesake = references.run.counterpart(record) if origin.op == producer.name else None
-            is_conversion = producer.type in CONVERSION_TYPES
-            if is_conversion and (not namesake or references.run.is_device):
+            if producer.type in CONVERSION_TYPES and (not namesake or references.run.is_device):
                 raise Unpaired("internal", Message("pairing.conversion"))
             origin = Port(namesake.name, origin.slot) if namesake else origin
         try:

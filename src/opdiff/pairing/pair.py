@@ -12,6 +12,7 @@ from opdiff.pairing import quantisation, upstream
 from opdiff.pairing.groups import number_groups
 from opdiff.pairing.matching import Matcher
 from opdiff.pairing.operators import Operators, is_compiled, match_operators
+from opdiff.pairing.originals import as_in_model
 from opdiff.pairing.origins import CONVERSION_TYPES, Origins
 from opdiff.pairing.plan import Plan, Row
 from opdiff.pairing.references import References
@@ -37,6 +38,7 @@ def pair(
     operators = match_operators(
         actual, reference, graph or actual.graph or _shared_graph(actual, reference)
     )
+    operators = operators._replace(graph=as_in_model(operators.graph, reference.graph))
     graph, records, guessed = operators.graph, operators.records, operators.guessed
     coded, quantised = quantisation.regions(graph, records, rules)
     groups = {name: n for n, name in enumerate(graph.ops)} if guessed else number_groups(graph)

@@ -11,6 +11,7 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.run import OpRecord, Run, Slots, mangle
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.pairing.groups import number_groups
+from opdiff.pairing.originals import as_in_model
 from opdiff.pairing.origins import CONVERSION_TYPES, Origins, output_info
 from opdiff.pairing.plan import Unpaired
 
@@ -32,7 +33,7 @@ class References:
 
     def __init__(self, run: Run, graph: Graph | None, asking: Graph) -> None:
         """`graph` is the one that the reference run was compiled to, if it was and it is known."""
-        self.run, self._graph, self._asking = run, graph, asking
+        self.run, self._graph, self._asking = run, graph and as_in_model(graph, None), asking
 
     def has(self, origin: Port) -> bool:
         return self._locate(origin) is not None
