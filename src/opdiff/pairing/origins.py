@@ -58,12 +58,16 @@ class Origins:
             return None
         if op.name.startswith(_PIECE):
             return self._of_piece(op, op.name, slot)
-        return Port(op.originals[0], slot) if self._group_sizes[self._groups[op.name]] == 1 else None
+        return (
+            Port(op.originals[0], slot) if self._group_sizes[self._groups[op.name]] == 1 else None
+        )
 
     def _of_piece(self, op: Op, piece: str, slot: int) -> Port | None:
         """ATC expands some nodes. The result is that of the one piece that others read."""
         names = op.original_names
-        node = max((x for x in names if piece.startswith(f"{_PIECE}{x}_")), key=len, default=names[-1])
+        node = max(
+            (x for x in names if piece.startswith(f"{_PIECE}{x}_")), key=len, default=names[-1]
+        )
         exits = self._exits.get(node, set())
         return Port(node, slot) if exits == {op.name} else None
 

@@ -34,6 +34,14 @@ class Row(NamedTuple):
     paired_by_origin: bool = False  # through its producer, not as the same slot of a twin operator
 
 
+class Difference(NamedTuple):
+    """Two calls that were not asked to do the same, such as with another epsilon."""
+
+    row: int
+    cause: str
+    evidence: str
+
+
 @dataclass(frozen=True)
 class Plan:
     graph: Graph  # every operator that has rows
@@ -47,3 +55,5 @@ class Plan:
     absent: tuple[str, ...]  # results that only the reference computed
     notes: tuple[str, ...] = ()
     is_cut: bool = False  # only the start of some tensors is compared
+    differences: tuple[Difference, ...] = ()  # that the records state, whatever the values are
+    is_alone: bool = False  # one run, set beside itself

@@ -64,7 +64,12 @@ def plan_comparison(
         graph(options.reference_graph, theirs),
         convert,
     )
-    return Planned(ours, theirs, _cut(_selected(plan, options), options.max_elements))
+    return Planned(ours, theirs, narrowed(plan, options))
+
+
+def narrowed(plan: Plan, options: Options) -> Plan:
+    """The part of a plan that the options select."""
+    return _cut(_selected(plan, options), options.max_elements)
 
 
 def _selected(plan: Plan, options: Options) -> Plan:

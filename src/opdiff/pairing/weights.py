@@ -30,4 +30,6 @@ def _groups(op: Op, filters: Tensor) -> int:
 
 
 def _channels(info: TensorInfo | Tensor) -> int:
-    return max(dict(zip(info.origin_layout or "", info.origin_shape or (), strict=False)).get("C", 0), 0)
+    return max(
+        dict(zip(info.origin_layout or "", info.origin_shape or (), strict=False)).get("C", 0), 0
+    )

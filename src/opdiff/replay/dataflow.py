@@ -6,7 +6,9 @@ from opdiff.replay.model import Model
 
 def dataflow(model: Model) -> Graph:
     network, constant = model.network, Port("", 0)
-    ops = {port.op: Op(port.op, "Input", outputs=(TensorInfo(),)) for port in network.inputs.values()}
+    ops = {
+        port.op: Op(port.op, "Input", outputs=(TensorInfo(),)) for port in network.inputs.values()
+    }
     for node in network.nodes.values():
         reads = (model.ports.get(value, constant) for value in (*node.inputs, *node.captured))
         outputs = (TensorInfo(),) * len(node.outputs)
