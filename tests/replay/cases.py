@@ -44,8 +44,9 @@ UNARY = {
     "Abs": torch.abs, "Ceil": torch.ceil, "Cos": torch.cos, "Erf": torch.erf, "Exp": torch.exp,
     "Floor": torch.floor, "Neg": torch.neg, "Relu": F.relu, "Relu6": F.relu6, "Round": torch.round,
     "Sigmoid": torch.sigmoid, "Sign": torch.sign, "Sin": torch.sin, "Softplus": F.softplus,
-    "Square": torch.square, "Tanh": torch.tanh, "Cast Identity TransData": torch.clone,
-    "Reshape Flatten": lambda x: x.flatten(1), "Unsqueeze ExpandDims": lambda x: x[None],
+    "Square": torch.square, "Tanh": torch.tanh, "HardSwish": F.hardswish, "Mish": F.mish,
+    "Swish": F.silu, "Cast Identity MemcpyAsync TransData": torch.clone,
+    "Reshape Flatten FlattenV2": lambda x: x.flatten(1), "Unsqueeze ExpandDims": lambda x: x[None],
 }  # fmt: skip
 OF_POSITIVE = {
     "Log": torch.log, "Reciprocal": torch.reciprocal, "Rsqrt": torch.rsqrt, "Sqrt": torch.sqrt,
@@ -80,6 +81,21 @@ def elementwise():
     yield cases("LeakyRelu", [X], F.leaky_relu(X, 0.2), {"negative_slope": 0.2})
     yield cases("ReluGrad", [Y, X], gradient(F.relu, X, Y))
     yield cases("ReLUBackward", [X, Y], gradient(F.relu, X, Y))
+    yield cases("Muls", [X], X * 3, {"value": 3.0})
+    yield cases("Adds", [X], X + 3, {"value": 3.0})
+    yield cases("Elu", [X], F.elu(X, 0.5), {"alpha": 0.5})
+    yield cases("HardSigmoid", [X], F.hardsigmoid(X), {}, {"alpha": 1 / 6})
+    yield cases("Round", [X], X.round(decimals=1), {"decimals": 1})
+    affine = {"scale": 0.5, "shift": 1.0}
+    yield cases("Exp", [X], 2 ** (X / 2 + 1), affine | {"base": 2.0})
+    yield cases("Exp", [X], (X / 2 + 1).exp(), affine | {"base": -1.0})
+    yield cases("Log", [POSITIVE], (POSITIVE / 2 + 1).log10(), affine | {"base": 10.0})
+    yield cases("Power", [X], (X / 2 + 1) ** 2, affine | {"power": 2.0})
+    yield cases("SquaredDifference", [X, ROW], (X - ROW) ** 2)
+    yield cases("PRelu", [X, ROW[:4]], F.prelu(X, ROW[:4]))
+    yield cases("Eltwise", [X, Y], X - 2 * Y, {"mode": 1, "coeff": [1.0, -2.0]})
+    yield cases("Eltwise", [X, Y], X * Y, {"mode": 0, "coeff": []})
+    yield cases("Eltwise", [X, Y], X.maximum(Y), {"mode": 2})
     for form in ("none", "tanh"):
         yield cases("Gelu GeluV2", [X], F.gelu(X, approximate=form), {}, {"approximate": form})
 
@@ -89,7 +105,7 @@ def moving():
     scattered = X.clone()
     scattered[1, 2], scattered[0, 3] = Y[0, 0], Y[0, 1]
     yield cases("Squeeze", [X[:1]], X[0])
-    yield cases("BroadcastToD Expand", [X[:, :1]], X[:, :1].expand(X.shape))
+    yield cases("BroadcastTo BroadcastToD Expand", [X[:, :1]], X[:, :1].expand(X.shape))
     yield cases("TransposeD", [X], X.permute(order), {}, {"perm": order})
     yield cases("Transpose", [X, order], X.permute(order))
     yield cases("Concat ConcatD ConcatV2D", [X, Y], torch.cat([X, Y], 2), {}, {"concat_dim": -2})
@@ -99,6 +115,25 @@ def moving():
     yield cases("Slice", [X, [1, 0, 0, 3]], X[1:, ..., 3:])
     cuts = {"begin": [0, 1], "end": [2, 4], "strides": [1, 2]}
     yield cases("StridedSliceD", [X], X[:2, 1::2], cuts)
+    yield cases("StridedSlice", [X, *cuts.values()], X[:2, 1::2])
+    masks = {"begin_mask": 8, "ellipsis_mask": 4, "new_axis_mask": 2, "shrink_axis_mask": 1}
+    cuts = {"begin": [1, 0, 0, 5], "end": [2, 0, 0, 3], "strides": [1] * 4}
+    yield cases("StridedSliceD", [X], X[1, None, ..., :3], cuts | masks)
+    yield cases("StridedSliceV2", [X, [1], [7], [-1], [2]], X[..., 1:7:2])
+    yield cases("StridedSliceV2", [X, [1], [3]], X[1:3])
+    yield cases("Permute", [X], X.permute(order), {"order": order})
+    yield cases("ConcatV2", [X, Y, np.int32(1)], torch.cat([X, Y], 1))
+    yield cases("Concat", [np.int32(1), X, Y], torch.cat([X, Y], 1))
+    yield cases("Split", [np.int32(2), X], X[:, :, 3:], slot=1)
+    yield cases("SplitV", [X, [-1, 3], np.int32(1)], X[:, 1:], slot=1)
+    yield cases("Pack", [X, Y], torch.stack([X, Y], 2), {}, {"axis": 2})
+    yield cases("Tile TileD", [X], X.repeat(1, 2, 1, 3))
+    widths = [[0, 0], [0, 0], [1, 2], [3, 0]]
+    yield cases("Pad", [X, widths], F.pad(X, (3, 0, 1, 2)))
+    yield cases("PadD PadV3D", [X], F.pad(X, (3, 0, 1, 2)), {"paddings": widths})
+    yield cases("MirrorPad", [X, widths], F.pad(X, (3, 0, 1, 2), "reflect"), {"mode": "REFLECT"})
+    given = [X, np.transpose(widths).ravel(), np.float32(7)]
+    yield cases("PadV3", given, F.pad(X, (3, 0, 1, 2), value=7), {"paddings_contiguous": False})
     yield cases("Gather GatherV2D", [X, picks], X.numpy()[:, :, picks], {}, {"axis": 2})
     yield cases("GatherV2", [X, picks, [2]], X.numpy()[:, :, picks])
     yield cases("GatherNd", [X, pairs], torch.stack([X[1, 2], X[0, 3]]))
@@ -113,9 +148,27 @@ def along_axes():
     yield cases("Softmax SoftmaxV2", [X], X.softmax(1), {}, {"axes": [1]})
     yield cases("LogSoftmax LogSoftmaxV2", [X], X.log_softmax(2), {}, {"axes": [-2]})
     normal = F.layer_norm(X / 1000, [8], ROW, -ROW, 1e-6)
+    small, epsilon = X / 1000, {"epsilon": 1e-6}
+    stated = epsilon | {"begin_norm_axis": 3}
+    yield cases("LayerNorm LayerNormV3", [small, ROW, -ROW], normal, {}, stated)
+    yield cases("LayerNormV4", [small, [8], ROW, -ROW], normal, {}, epsilon)
+    yield cases("RmsNorm", [small, ROW], F.rms_norm(small, [8], ROW, 1e-6), {}, epsilon)
+    yield cases("ReduceSumD", [X], X, {"axes": [], "noop_with_empty_axes": True})
+    yield cases("ReduceMinD", [X], X.min()[None], {"axes": []})
+    a, b, mean, variance = ROW[:4], ROW[4:], drawn(4, seed=3), drawn(4, seed=4).abs()
+    normal, given = F.batch_norm(X, mean, variance, a, b, eps=1e-3), [a, b, mean, variance]
+    yield cases("BatchNorm BNInfer", [X, *given], normal, {}, {"epsilon": 1e-3})
     yield cases(
-        "LayerNorm", [X / 1000, ROW, -ROW], normal, {}, {"begin_norm_axis": 3, "epsilon": 1e-6}
+        "BatchNorm", [last(X), *given], last(normal), {"data_format": "NHWC", "epsilon": 1e-3}
     )
+    factor = (variance + 1e-3).rsqrt()
+    yield cases("BNInferenceD", [X, -mean, factor, a, b], normal)
+    yield cases("BNInferenceD", [X, b - mean * factor * a, factor * a], normal)
+    yield cases("Scale", [X, a, b], X * a[:, None, None] + b[:, None, None])
+    yield cases("Bias", [X, Y[0, 0]], X + Y[0, 0], {"axis": 2})
+    yield cases("BiasAdd", [last(X), b], last(X) + b, {"data_format": "NHWC"})
+    response = {"depth_radius": 1, "alpha": 0.1, "beta": 0.75, "bias": 2.0}
+    yield cases("LRN", [X], F.local_response_norm(X, 3, 0.3, 0.75, 2), response)
     for largest in (True, False):
         yield cases(TOP, [X], X.topk(3, 2, largest).values, {}, {"dim": 2, "largest": largest})
 
@@ -123,9 +176,9 @@ def along_axes():
 def products():
     a, b = drawn(5, 7), drawn(8, 7, seed=1)
     flags = {"transpose_x1": False, "transpose_x2": True}
-    yield cases("MatMul MatMulV2", [a, b, ROW], F.linear(a, b, ROW), {}, flags)
+    yield cases("MatMul MatMulV2 MatMulV3", [a, b, ROW], F.linear(a, b, ROW), {}, flags)
     flags = {"adj_x1": True, "adj_x2": False}
-    yield cases("BatchMatMul BatchMatMulV2", [X, Y[0]], X.mT @ Y[0], {}, flags)
+    yield cases("BatchMatMul BatchMatMulV2 BatchMatMulV3", [X, Y[0]], X.mT @ Y[0], {}, flags)
     for groups in (1, 2):
         weights = drawn(8, 4 // groups, 3, 2)
         result = F.conv2d(F.pad(X, (2, 0, 1, 2)), weights, ROW, (2, 1), 0, (1, 2), groups)
@@ -134,6 +187,38 @@ def products():
         yield cases("Conv2D", [X, weights, ROW], result, same | first)
         other = {"data_format": "NHWC", "strides": [1, 2, 1, 1], "dilations": [1, 1, 2, 1]}
         yield cases("Conv2D", [last(X), weights, ROW], last(result), same | other)
+    flat = drawn(8, 4, 6, 8)
+    result = F.linear(X.flatten(1), flat.flatten(1), ROW)
+    yield cases("FullyConnection", [X, flat, ROW], result[..., None, None])
+    yield cases("FullyConnection", [X, flat.flatten(1), ROW], result)
+    yield cases("FullyConnection", [X, flat.flatten(1).T, ROW], result, {"transpose": True})
+
+
+def convolutions():
+    def geometry(stride, pad, dilation):
+        steps = {"strides": [1, 1, stride, stride], "dilations": [1, 1, dilation, dilation]}
+        return steps | {"pads": [pad] * 4, "data_format": "NCHW"}
+
+    for way in ((1, 1, 1), (2, 1, 1), (2, 0, 1), (1, 2, 2), (3, 2, 1)):
+        weights, stated = drawn(8, 4, 3, 3) / 4, geometry(*way)
+        result = F.conv2d(X, weights, None, *way)
+        yield cases("Conv2D", [X, weights], result, {}, stated)
+        upstream = drawn(*result.shape, seed=5) / 4
+        back = torch.nn.grad.conv2d_input(X.shape, weights, upstream, *way)
+        yield cases("Conv2DBackpropInputD", [weights, upstream], back, {}, stated)
+        yield cases("Conv2DBackpropInput", [X.shape, weights, upstream], back, stated)
+        back = torch.nn.grad.conv2d_weight(X, weights.shape, upstream, *way)
+        yield cases("Conv2DBackpropFilterD", [X, upstream], back, {}, stated)
+        yield cases("Conv2DBackpropFilter", [X, weights.shape, upstream], back, stated)
+    weights = drawn(8, 1, 3, 3)
+    result = F.conv2d(X, weights, ROW, 2, 1, 1, 4)
+    for held in (weights, weights.reshape(4, 2, 3, 3).swapaxes(0, 1)):
+        yield cases("DepthwiseConv2D", [X, held, ROW], result, {}, geometry(2, 1, 1))
+    for size, stride, pad, groups in ((4, 2, 1, 1), (2, 2, 0, 2), (1, 2, 0, 4)):
+        weights, stated = drawn(4, 8 // groups, size, size), geometry(stride, pad, 1)
+        result = F.conv_transpose2d(X, weights, ROW, stride, pad, groups=groups)
+        yield cases("Conv2DTransposeD Deconvolution", [X, weights, ROW], result, {}, stated)
+        yield cases("Conv2DTranspose", [result.shape, X, weights, ROW], result, stated)
 
 
 def images():
@@ -143,6 +228,15 @@ def images():
     yield cases("MaxPool", [X], F.max_pool2d(X, 3, 2), pool | {"padding": "VALID"})
     padded = pool | {"padding_mode": "CALCULATED", "pads": [1] * 4}
     yield cases("MaxPoolV3", [X], F.max_pool2d(X, 3, 2, 1), padded)
+    for exclusive in (True, False):
+        mean = F.avg_pool2d(X, 3, 2, 1, count_include_pad=not exclusive)
+        yield cases("AvgPoolV2", [X], mean, {}, padded | {"exclusive": exclusive})
+    yield cases("AvgPool", [X], F.avg_pool2d(X, 3, 2, 0, True, False), pool | {"padding": "SAME"})
+    caffe, order = {"window": [3, 3], "stride": [2, 2], "pad": [1] * 4}, {"data_format": "NCHW"}
+    yield cases("Pooling", [X], F.avg_pool2d(X, 3, 2, 1, True), caffe | order | {"mode": 1})
+    yield cases("Pooling", [X], same, order, caffe | {"mode": 0, "pad": [0] * 4})
+    whole = {"mode": 1, "global_pooling": True}
+    yield cases("Pooling", [X], X.mean((2, 3), keepdim=True), order, whole)
     for window in ((2, 2, 0), (3, 2, 0), (3, 2, 1)):
         pooled = F.max_pool2d(X, *window)
         upstream = drawn(*pooled.shape, seed=3)
@@ -183,6 +277,6 @@ def choices():
     yield cases("NonMaxSuppression NonMaxSuppressionV6", DETECTIONS, kept(0, 3, 2))
 
 
-FAMILIES = elementwise, moving, along_axes, products, images
+FAMILIES = elementwise, moving, along_axes, products, convolutions, images
 VALUES = [case for family in FAMILIES for group in family() for case in group]
 INDICES = [case for group in choices() for case in group]

@@ -47,7 +47,7 @@ class Op(NamedTuple):
     outputs: tuple[TensorInfo, ...] = ()
     input_infos: tuple[TensorInfo, ...] = ()  # aligned with `inputs`, or empty
     originals: tuple[str, ...] | None = None  # None: its own original. Empty: inserted
-    original_types: tuple[str, ...] = ()  # of the originals that compute, producers first
+    original_types: tuple[str, ...] = ()  # of those that compute, producers first; "" if unknown
     is_multiop: bool = False
     l1_group: str | None = None
     attrs: Mapping[str, Any] = MappingProxyType({})  # numbers, strings, bools and lists of them

@@ -25,15 +25,16 @@ def as_in_model(graph: Graph, model: Graph | None) -> Graph:
         graph = with_originals(graph, bare)
     if model is None or not any(op.originals for op in graph.ops.values()):
         return graph
-    places = _computing(model)
+    computing = _computing(model)
 
     def typed(op: Op) -> Op:
         if op.original_types or not op.originals:
             return op
         # The order of the originals is that of the operator's inputs, so keep it where it can be.
-        members = {x: model.ops[x] for x in op.originals if x in places}
+        members = {x: model.ops[x] for x in op.originals if x in computing}
         inner = replace(model, ops=members).order
-        return op._replace(original_types=tuple(node.type for node in inner))
+        unknown = ("",) * (not model.ops.keys() >= {*op.originals})
+        return op._replace(original_types=(*(x.type for x in inner), *unknown) if inner else ())
 
     return replace(graph, ops={name: typed(op) for name, op in graph.ops.items()})
 

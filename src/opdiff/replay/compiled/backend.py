@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,8 +15,8 @@ from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Op
 from opdiff.core.optypes import Trait, traits, traits_of_any
-from opdiff.replay.compiled import arithmetic, choices, windows
-from opdiff.replay.compiled.call import Call, Inputs
+from opdiff.replay.compiled import axes, choices, elementwise, fusions, moving, products, windows
+from opdiff.replay.compiled.call import Call, Guess, Inputs
 from opdiff.replay.compiled.guesses import guesses
 from opdiff.replay.knobs import OVERFLOW, RESIZE_MODES
 from opdiff.replay.protocol import Contract, Declined, Knob, Site
@@ -24,13 +25,19 @@ from opdiff.replay.rounding import EXACT, Rounding
 if TYPE_CHECKING:
     from opdiff.core.result import Basis
 
-REPLAYS = arithmetic.REPLAYS | windows.REPLAYS | choices.REPLAYS
+REPLAYS = {
+    name: function
+    for family in (elementwise, moving, axes, windows, products, choices)
+    for name, function in family.REPLAYS.items()
+}
 TYPES = frozenset({*REPLAYS, *choices.CONTRACTS})
 # The compiler makes these from many nodes, and their own type says all that they do.
-_SPELLED_OUT = ("LayerNorm", "Gelu", "GeluV2")
-_MANY_RESULTS = ("Split", "SplitD", "SplitVD", *choices.CONTRACTS)
+_SPELLED_OUT = (*axes.LAYER_NORMS, "LayerNormV4", "RmsNorm", "Gelu", "GeluV2")
+_PLAIN_ENDINGS = {"relu", "relu6", "sigmoid", "add", "addv2", "biasadd", "batchnormalization"}
+_MANY_RESULTS = ("Split", "SplitD", "SplitV", "SplitVD", *choices.CONTRACTS)
 _SAMPLE, _PART = 1 << 12, 1 << 20  # elements
 _PRODUCT_SAMPLE = 1 << 10  # each of these elements is a long sum
+_MOST_GUESSES = 128
 
 
 class Compiled:
@@ -38,6 +45,9 @@ class Compiled:
         op = site.op
         if op.type not in TYPES or (site.slot and op.type not in _MANY_RESULTS):
             return
+        is_float = [x.actual.tensor.dtype.kind == "float" for x in site.inputs if x]
+        if op.type in products.REPLAYS and is_float.count(True) < 2:
+            return  # it works on quantised codes, or its weights are not known
         constant = [bool(each and each.is_constant) for each in site.inputs]
         actual = Inputs([each and each.actual for each in site.inputs], constant)
         # The device's constants serve the reference too: it seldom has them, in that shape.
@@ -52,11 +62,10 @@ class Compiled:
         replay = CompiledReplay(call, Inputs(sound, exact) if has_all else None)
         is_stated = _meaning_is_known(op)
         with suppress(Declined), _declining():
-            for guess in guesses(call):
-                is_guess = bool(guess) or not is_stated
+            for guess in _meanings(call):
+                is_guess = not is_stated or bool(guess.keys() - {"fusion"})
                 yield replay._replace(call=call._replace(turned=guess), is_guess=is_guess)
-                if not is_guess:
-                    return
+                is_stated = False  # the others matter only if the reference rejects this one
 
 
 class CompiledReplay(NamedTuple):
@@ -70,12 +79,15 @@ class CompiledReplay(NamedTuple):
 
     @property
     def traits(self) -> Trait:
-        op = self.call.op
-        return traits(op.type) | (traits_of_any(op.original_types) & ~Trait.MOVES)
+        op, fusion = self.call.op, self.call.turned.get("fusion")
+        kind = traits(op.type) | (traits_of_any(op.original_types) & ~Trait.MOVES)
+        return (
+            (kind | traits_of_any(x.type for x in fusion.steps)) & ~Trait.MOVES if fusion else kind
+        )
 
     def sample(self, centre: Sequence[int]) -> Box:
         is_large_product = (
-            self.call.op.type in windows.PRODUCTS and math.prod(self.call.shape) > _SAMPLE
+            self.call.op.type in products.REPLAYS and math.prod(self.call.shape) > _SAMPLE
         )
         return boxes.sample(
             self.call.shape, centre, _PRODUCT_SAMPLE if is_large_product else _SAMPLE
@@ -89,7 +101,8 @@ class CompiledReplay(NamedTuple):
     ) -> Array:
         call = self.call._replace(turned={**self.call.turned, **(turned or {})}, rounding=rounding)
         with _declining():
-            result = np.asarray(REPLAYS[call.op.type](call, box))
+            own, fusion = REPLAYS[call.op.type], call.turned.get("fusion")
+            result = np.asarray(fusion.run(own, call, box) if fusion else own(call, box))
         if result.shape != boxes.extents(box):
             raise Declined
         return result
@@ -124,10 +137,27 @@ def _declining() -> Iterator[None]:
         raise Declined from error
 
 
+def _meanings(call: Call) -> Iterator[Guess]:
+    """Each guess at the attributes with each reading of a fusion, both the likeliest first."""
+    if _is_one_node(call.op) or call.op.type in (*_SPELLED_OUT, *choices.CONTRACTS):
+        yield from guesses(call)
+        return
+    readings = list(itertools.islice(fusions.readings(call), _MOST_GUESSES)) or [{}]
+    pairs = itertools.product(enumerate(guesses(call)), enumerate(readings))
+    ranked = sorted(pairs, key=lambda pair: (pair[0][0] + 1) * (pair[1][0] + 1))
+    yield from ({**guess, **reading} for (_, guess), (_, reading) in ranked[:_MOST_GUESSES])
+
+
+def _is_one_node(op: Op) -> bool:
+    """Constants that were folded into it do not count. A node's own pieces may be fused."""
+    is_one = len(set(op.original_names)) <= 1 or len(op.original_types) == 1
+    return is_one and "pass_name_ub" not in op.attrs
+
+
 def _meaning_is_known(op: Op) -> bool:
     if op.is_multiop and op.type not in ("Cast", "TransData"):
         return False
-    if len(set(op.original_names)) <= 1 or op.type in _SPELLED_OUT:
+    if _is_one_node(op) or op.type in _SPELLED_OUT:
         return True
-    known = bool(op.original_types) and windows.EPILOGUE_TYPES.issuperset(op.original_types)
-    return known and op.type in windows.PRODUCTS
+    endings = [x.lower() for x in op.original_types if not traits(x) & (Trait.MATRIX | Trait.MOVES)]
+    return op.type in products.REPLAYS and bool(endings) and _PLAIN_ENDINGS.issuperset(endings)

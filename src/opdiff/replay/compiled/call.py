@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from opdiff.core import boxes
@@ -36,6 +36,9 @@ class Inputs:
     def has(self, slot: int) -> bool:
         return slot < len(self._views) and self._views[slot] is not None
 
+    def first(self, count: int) -> Inputs:
+        return Inputs(self._views[:count], self.constant[:count])
+
 
 class Call(NamedTuple):
     op: Op
@@ -52,6 +55,34 @@ class Call(NamedTuple):
             if name in self.op.attrs:
                 return self.op.attrs[name]
         raise Declined
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.turned.get(name, self.op.attrs.get(name, default))
+
+    def image_letters(self) -> str | None:
+        """NCHW or NHWC, from the attribute or, where that was dropped, from the tensors."""
+        images = (
+            x for x, fixed in enumerate(self.inputs.constant) if self.inputs.has(x) and not fixed
+        )
+        known = (
+            self.get("data_format"),
+            *(info.origin_layout for info in self.op.outputs[:1]),
+            *(self.inputs[slot].recipe.letters for slot in images),
+        )
+        return next((letters for letters in known if letters in ("NCHW", "NHWC")), None)
+
+    def channel_axis(self) -> int:
+        return (
+            len(self.shape) - 1 if self.image_letters() == "NHWC" else min(1, len(self.shape) - 1)
+        )
+
+    def per_channel(self, slot: int, box: Box) -> Array:
+        """An input with a value for each channel, or one for all, shaped to broadcast to `box`."""
+        values, axis = self.read(slot).reshape(-1), self.channel_axis()
+        if len(values) == 1:
+            return values
+        values = values.reshape(self.shape[axis])[box[axis]]
+        return values.reshape(-1, *[1] * (len(box) - axis - 1))
 
     def parameter(self, name: str, slot: int) -> Any:
         """What the D form of an operator has as an attribute, and the other as an input."""
@@ -77,6 +108,10 @@ class Call(NamedTuple):
         spanned = {axis % len(shape) for axis in axes}
         wide = tuple(slice(0, shape[i]) if i in spanned else x for i, x in enumerate(box))
         return wide, tuple(x if i in spanned else slice(None) for i, x in enumerate(box))
+
+
+Guess = Mapping[str, Any]  # attributes that the graph does not state
+Function = Callable[[Call, Box], Array]
 
 
 def broadcast_box(shape: Shape, box: Box) -> Box:

@@ -7,8 +7,7 @@ import numpy as np
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.optypes import Trait
-from opdiff.replay.compiled.arithmetic import Function
-from opdiff.replay.compiled.call import Call
+from opdiff.replay.compiled.call import Call, Function
 from opdiff.replay.contracts import Ranking, Suppression
 from opdiff.replay.protocol import Contract
 from opdiff.replay.rounding import EXACT

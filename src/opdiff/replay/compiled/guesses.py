@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
-from opdiff.core.layouts import squeezed
-from opdiff.replay.compiled.call import Call
-from opdiff.replay.compiled.windows import ACTIVATIONS, PRODUCTS
+from opdiff.core.layouts import TILED, squeezed
+from opdiff.replay.compiled import geometry
+from opdiff.replay.compiled.call import Call, Guess
+from opdiff.replay.compiled.products import MATMULS
 
-Guess = Mapping[str, Any]
-_MOST = 16
+_MOST = 24
+# For elementwise types, alone or fused: an attribute, and its usual values.
+LIKELY: dict[str, tuple[str, tuple[Any, ...]]] = {
+    **dict.fromkeys(("Gelu", "GeluV2"), ("approximate", ("none", "tanh"))),
+    "HardSigmoid": ("alpha", (1 / 6, 0.2)),
+    "LeakyRelu": ("negative_slope", (0.01, 0.1, 0.2, 0.3, 0.02, 0.05)),
+}
+_AXES = frozenset({"axes", "axis", "concat_dim", "split_dim"})
 _PARAMETER_SLOTS = {"GatherV2": 2} | dict.fromkeys(
     ("ArgMaxV2", "ArgMin", "Transpose", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"), 1
 )
@@ -19,19 +27,30 @@ _PARAMETER_SLOTS = {"GatherV2": 2} | dict.fromkeys(
 
 def guesses(call: Call) -> Iterator[Guess]:
     """Each holds only what the operator does not state, as an attribute or as an input."""
+    if make := geometry.GUESSES.get(call.op.type):
+        yield from itertools.islice(make(call), _MOST)
+        return
     make = _GUESSES.get(call.op.type)
     if call.inputs.has(_PARAMETER_SLOTS.get(call.op.type, len(call.inputs))):
         make = None
-    for guess in itertools.islice(make(call) if make else [{}], _MOST):
-        yield {name: value for name, value in guess.items() if name not in call.op.attrs}
+    found = list(itertools.islice(make(call) if make else [{}], _MOST))
+    unstated = [
+        {name: x for name, x in each.items() if name not in call.op.attrs} for each in found
+    ]
+    yield from (each for place, each in enumerate(unstated) if each not in unstated[:place])
+    if not found:
+        yield {}
+    # In a tiled layout, an attribute may count the axes as stored.
+    if call.inputs.has(0) and call.inputs[0].tensor.layout in TILED:
+        yield from (each for each in found if not _AXES.isdisjoint(each) and each not in unstated)
 
 
-def _axes(call: Call) -> range:
-    return range(len(call.inputs[0].shape))[::-1]
+def _axes(call: Call, more: int = 0) -> range:
+    return range(len(call.inputs[0].shape) + more)[::-1]
 
 
-def _any_axis(name: str, listed: bool = False) -> Callable[[Call], Iterable[Guess]]:
-    return lambda call: ({name: [axis] if listed else axis} for axis in _axes(call))
+def _any_axis(name: str, listed: bool = False, more: int = 0) -> Callable[[Call], Iterable[Guess]]:
+    return lambda call: ({name: [axis] if listed else axis} for axis in _axes(call, more))
 
 
 def _changed_axis(name: str) -> Callable[[Call], Iterable[Guess]]:
@@ -56,13 +75,23 @@ def _permuted(call: Call) -> Iterator[Guess]:
             yield {"perm": order}
 
 
-def _product(call: Call) -> Iterator[Guess]:
-    is_fused = len(set(call.op.original_names)) > 1
-    endings: list[Guess] = [{}, *({"activation": name} for name in ACTIVATIONS * is_fused)]
-    flags = itertools.product((False, True), repeat=2) if call.op.type != "Conv2D" else [()]
-    for turned, ending in itertools.product(flags, endings):
-        stated = (n for n in range(len(turned)) if f"adj_x{n + 1}" not in call.op.attrs)
-        yield {**ending, **{f"transpose_x{n + 1}": turned[n] for n in stated}}
+def _turned(call: Call) -> Iterator[Guess]:
+    """The compiler absorbs a Transpose before a product. Only some readings fit the shapes."""
+    left, right = (call.inputs[slot].shape[-2:] for slot in (0, 1))
+    for flags in itertools.product((False, True), repeat=2):
+        (rows, inner), (other, columns) = left[:: 1 - 2 * flags[0]], right[:: 1 - 2 * flags[1]]
+        if inner == other and (rows, columns) == call.shape[-2:]:
+            unstated = (n for n in (1, 2) if f"adj_x{n}" not in call.op.attrs)
+            yield {f"transpose_x{n}": flags[n - 1] for n in unstated}
+
+
+def _one_of(name: str, call: Call) -> Iterator[Guess]:
+    attribute, values = LIKELY[name]
+    return ({attribute: value} for value in values)
+
+
+def _any_epsilon(*values: float, **more: Any) -> Callable[[Call], Iterable[Guess]]:
+    return lambda call: ({"epsilon": value, **more} for value in values)
 
 
 def _dumped(call: Call) -> list[int]:
@@ -94,7 +123,7 @@ def _pool_windows(call: Call) -> Iterator[Guess]:
 
 
 _GUESSES: dict[str, Callable[[Call], Iterable[Guess]]] = {
-    **dict.fromkeys(PRODUCTS, _product),
+    **dict.fromkeys(MATMULS, _turned),
     **dict.fromkeys(
         ("Softmax", "SoftmaxV2", "LogSoftmax", "LogSoftmaxV2"), _any_axis("axes", listed=True)
     ),
@@ -104,9 +133,7 @@ _GUESSES: dict[str, Callable[[Call], Iterable[Guess]]] = {
     **dict.fromkeys(("Transpose", "TransposeD"), _permuted),
     **dict.fromkeys(("BiasAddGrad", "Gradient"), _summed),
     **dict.fromkeys(("MaxPoolGrad", "MaxPool2dBackward"), _pool_windows),
-    **dict.fromkeys(
-        ("Gelu", "GeluV2"), lambda call: ({"approximate": x} for x in ("none", "tanh"))
-    ),
+    **{name: partial(_one_of, name) for name in LIKELY},
     **{f"Reduce{x}{form}": _reduced for x in ("Mean", "Sum", "Max", "Min") for form in ("", "D")},
     **dict.fromkeys(("ArgMax", "ArgMaxD", "ArgMaxV2", "ArgMin", "ArgMinD"), _any_axis("dimension")),
     **dict.fromkeys(
@@ -114,6 +141,12 @@ _GUESSES: dict[str, Callable[[Call], Iterable[Guess]]] = {
         lambda call: ({"dim": x, "largest": y} for x in _axes(call) for y in (True, False)),
     ),
     "GatherNd": lambda call: ({"has_index_axis": x} for x in (True, False)),
-    "LayerNorm": lambda call: ({"begin_norm_axis": -1, "epsilon": x} for x in (1e-5, 1e-6, 1e-12)),
+    **dict.fromkeys(
+        ("LayerNorm", "LayerNormV3"), _any_epsilon(1e-5, 1e-6, 1e-12, begin_norm_axis=-1)
+    ),
+    **dict.fromkeys(("LayerNormV4", "RmsNorm"), _any_epsilon(1e-5, 1e-6, 1e-12)),
+    **dict.fromkeys(("BatchNorm", "BNInfer"), _any_epsilon(1e-5, 1e-3, 1e-4)),
+    "BNInferenceD": lambda call: ({"adds_first": x} for x in (True, False)),
+    "Pack": _any_axis("axis", more=1),
     "ReLUBackward": _gate,
 }

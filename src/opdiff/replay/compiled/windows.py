@@ -1,140 +1,118 @@
-"""Replay of matrix products, and of the operators that slide over an image."""
+"""Replay of the operators that slide over an image, other than convolutions."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from opdiff.core.boxes import Box, extents
 from opdiff.core.dtypes import Array
-from opdiff.replay.compiled.arithmetic import ELEMENTWISE, Function
-from opdiff.replay.compiled.call import Call, broadcast_box
+from opdiff.replay.compiled.call import Call, Function
 from opdiff.replay.protocol import Declined
 
-ACTIVATIONS = ("Relu", "Relu6", "Sigmoid")
-# What can be fused behind a product, or folded into its weights, with its meaning still known.
-EPILOGUE_TYPES = frozenset(
-    {"Conv", "Conv2D", "Convolution", "MatMul", "MatMulV2", "BatchMatMulV2", "Gemm", *ACTIVATIONS}
-    | {"BatchNormalization", "BatchNorm", "FusedBatchNormV3", "Scale", "BiasAdd", "Add", "AddV2"}
-)
+
+class Sweep(NamedTuple):
+    """How a window moves along one axis."""
+
+    size: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.dilation + 1
 
 
-def _activated(call: Call, result: Array) -> Array:
-    if "activation" in call.turned:
-        return ELEMENTWISE[call.turned["activation"]](result)
-    names = [name for name in call.op.original_types if name in ACTIVATIONS]
-    if names and names != list(call.op.original_types[-1:]):
-        raise Declined
-    return ELEMENTWISE[names[0]](result) if names else result
-
-
-def _matmul(call: Call, box: Box) -> Array:
-    factors = []
-    for slot, part in enumerate(box[-2:]):
-        shape = call.inputs[slot].shape
-        turned = call.attr(f"transpose_x{slot + 1}", f"adj_x{slot + 1}")
-        inner = slice(0, shape[-1 if slot == turned else -2])
-        last = (part, inner) if slot == turned else (inner, part)
-        factor = call.read(slot, (*broadcast_box(shape[:-2], box[:-2]), *last))
-        factors.append(factor.swapaxes(-1, -2) if turned else factor)
-    result = np.matmul(*(_real(factor) for factor in factors))
-    for slot in range(2, len(call.inputs)):
-        result = result + call.broadcast(slot, box)
-    return _activated(call, result)
-
-
-def _real(values: Array) -> Array:
+def real(values: Array) -> Array:
     if values.dtype.kind != "f":
-        raise Declined  # quantised products have scales and offsets that a dump does not show
+        raise Declined  # quantised codes have scales and offsets that these functions do not know
     return values
 
 
-def _order(call: Call) -> list[int]:
+def image_order(call: Call) -> list[int]:
     """Where N, C, H and W are."""
-    letters = call.attr("data_format")
-    if letters not in ("NCHW", "NHWC") or len(call.shape) != 4:
+    letters = call.image_letters()
+    if letters is None or len(call.shape) != 4:
         raise Declined
     return [letters.index(letter) for letter in "NCHW"]
 
 
-def _patches(call: Call, box: Box, channels: slice, kernel: Sequence[int], fill: float) -> Array:
-    """The input under each position of `box`, as [N, C, H, W, kernel H, kernel W]."""
-    order, pads = _order(call), call.attr("pads")
-    dilations = call.op.attrs.get("dilations", [1] * 4)
-    wanted, padding, reaches, steps = list(box), [(0, 0), (0, 0)], [], []
-    wanted[order[1]] = channels
+def spatial(call: Call, values: Sequence[int]) -> list[int]:
+    """Height and width, of an attribute that may list all four axes."""
+    return list(values) if len(values) == 2 else [values[axis] for axis in image_order(call)[2:]]
+
+
+def sweeps(call: Call, kernel: Sequence[int], pads: Sequence[int]) -> list[Sweep]:
     if min(pads) < 0:
         raise Declined
-    for i, axis in enumerate(order[2:]):
-        stride, size = call.attr("strides")[axis], call.inputs[0].shape[axis]
-        reaches.append((kernel[i] - 1) * dilations[axis] + 1)
-        steps.append(slice(None, None, stride))
-        start = box[axis].start * stride - pads[2 * i]
-        stop = (box[axis].stop - 1) * stride - pads[2 * i] + reaches[-1]
-        wanted[axis] = slice(max(start, 0), min(stop, size))
-        padding.append((max(-start, 0), max(stop - size, 0)))
-    x = _real(call.read(0, tuple(wanted))).transpose(order)
+    strides = spatial(call, call.attr("strides", "stride"))
+    dilations = spatial(call, call.get("dilations", [1, 1]))
+    return [*map(Sweep, kernel, strides, dilations, pads[::2], pads[1::2])]
+
+
+def patches(call: Call, box: Box, channels: slice, moves: list[Sweep], fill: float) -> Array:
+    """The first input under each position of `box`, as [N, C, H, W, kernel H, kernel W]."""
+    order, wanted, padding = image_order(call), list(box), [(0, 0), (0, 0)]
+    wanted[order[1]] = channels
+    for axis, move in zip(order[2:], moves, strict=True):
+        size, start = call.inputs[0].shape[axis], box[axis].start * move.stride - move.before
+        stop = (box[axis].stop - 1) * move.stride - move.before + move.reach
+        first, last = (min(max(end, 0), size) for end in (start, stop))
+        before = min(max(-start, 0), stop - start)
+        wanted[axis] = slice(first, last)
+        padding.append((before, stop - start - before - (last - first)))
+    x = real(call.read(0, tuple(wanted))).transpose(order)
     x = np.pad(x, padding, constant_values=fill) if np.any(padding) else x
-    taps = [slice(None, None, dilations[axis]) for axis in order[2:]]
-    return sliding_window_view(x, reaches, (2, 3))[(slice(None), slice(None), *steps, *taps)]
-
-
-def _convolution(call: Call, box: Box) -> Array:
-    order, groups = _order(call), call.attr("groups")
-    weights, outputs = call.inputs[1], box[order[1]]
-    letters = weights.recipe.letters or "NCHW"
-    if sorted(letters) != sorted("NCHW"):
-        raise Declined
-    count, depth, *kernel = (weights.shape[letters.index(letter)] for letter in "NCHW")
-    first, last = outputs.start * groups // count, -(-outputs.stop * groups // count)
-    made = outputs if groups == 1 else slice(first * count // groups, last * count // groups)
-    part = tuple(
-        made if x == "N" else slice(0, n) for x, n in zip(letters, weights.shape, strict=True)
+    steps = (
+        slice(None, None, n) for n in (*(m.stride for m in moves), *(m.dilation for m in moves))
     )
-    filters = call.read(1, part).transpose([letters.index(letter) for letter in "NCHW"])
-    patches = _patches(call, box, slice(first * depth, last * depth), kernel, 0)
-    batch, _, height, width = patches.shape[:4]
-    columns = patches.transpose(0, 1, 4, 5, 2, 3).reshape(batch, last - first, -1, height * width)
-    result = filters.reshape(last - first, -1, columns.shape[2]) @ columns
-    result = result.reshape(batch, -1, height, width)
-    result = result[:, outputs.start - made.start : outputs.stop - made.start]
-    result = result.transpose(np.argsort(order))
-    for slot in range(2, len(call.inputs)):
-        if call.inputs[slot].shape == call.shape:
-            result = result + call.read(slot, box)
-        else:
-            bias = call.read(slot).reshape(count)[outputs]
-            result = result + bias.reshape([-1 if axis == order[1] else 1 for axis in range(4)])
-    return _activated(call, result)
+    return sliding_window_view(x, [m.reach for m in moves], (2, 3))[
+        (slice(None), slice(None), *steps)
+    ]
 
 
-def _implied_pads(call: Call, axes: Sequence[int], kernel: Sequence[int]) -> list[int]:
-    """What the result's size needs. As in TensorFlow, an odd one goes at the end."""
-    pads = []
-    for axis, size in zip(axes, kernel, strict=True):
-        reach = (call.shape[axis] - 1) * call.attr("strides")[axis] + size
-        total = max(reach - call.inputs[0].shape[axis], 0)
-        pads += [total // 2, total - total // 2]
-    return pads
+def _pool_sweeps(call: Call) -> list[Sweep]:
+    sizes = spatial(call, call.inputs[0].shape)
+    if call.get("global_pooling"):
+        return [Sweep(size, 1, 1, 0, 0) for size in sizes]
+    kernel = spatial(call, call.attr("ksize", "window"))
+    if call.get("padding_mode", call.get("padding", "CALCULATED")) not in ("SAME", "VALID"):
+        return sweeps(call, kernel, call.attr("pads", "pad"))
+    moves = sweeps(call, kernel, [0] * 4)
+    for i, (size, made) in enumerate(zip(sizes, spatial(call, call.shape), strict=True)):
+        total = max((made - 1) * moves[i].stride + kernel[i] - size, 0)
+        moves[i] = moves[i]._replace(before=total // 2, after=total - total // 2)  # as TensorFlow
+    return moves
 
 
-def _max_pool(call: Call, box: Box) -> Array:
-    order = _order(call)
-    padding = call.attr("padding_mode", "padding")
-    if padding not in ("CALCULATED", "SAME", "VALID") or call.op.attrs.get("global_pooling"):
-        raise Declined
-    kernel = [call.attr("ksize")[axis] for axis in order[2:]]
-    if padding != "CALCULATED":
-        call = call._replace(turned={"pads": _implied_pads(call, order[2:], kernel)})
-    patches = _patches(call, box, box[order[1]], kernel, -np.inf)
-    taps = (patches[..., y, x] for y, x in np.ndindex(*kernel))
-    return reduce(np.maximum, taps).transpose(np.argsort(order))
+def _pool(call: Call, box: Box) -> Array:
+    order, moves, is_caffe = image_order(call), _pool_sweeps(call), call.op.type == "Pooling"
+    is_mean = call.attr("mode") == 1 if is_caffe else call.op.type.startswith("Avg")
+    windows = patches(call, box, box[order[1]], moves, 0 if is_mean else -np.inf)
+    if not is_mean:
+        taps = (windows[..., y, x] for y, x in np.ndindex(windows.shape[-2:]))
+        return reduce(np.maximum, taps).transpose(np.argsort(order))
+    counts, counts_padding = [], not call.get("exclusive", not is_caffe)
+    for axis, move in zip(order[2:], moves, strict=True):
+        starts = np.r_[box[axis]] * move.stride - move.before
+        ends = (
+            -move.before * counts_padding,
+            call.inputs[0].shape[axis] + move.after * counts_padding,
+        )
+        counts.append((starts + move.size).clip(*ends) - starts.clip(*ends))
+    divisor = call.get("divisor_override") or np.outer(*counts).astype(windows.dtype)
+    return np.asarray(windows.sum((-2, -1)) / divisor).transpose(np.argsort(order))
 
 
 def _max_pool_gradient(call: Call, box: Box) -> Array:
     """Each window's gradient goes to the first of its largest values."""
-    order, (size, stride, before) = _order(call), call.attr("window")
+    order, (size, stride, before) = image_order(call), call.attr("window")
     planes = [box[axis] if axis in order[:2] else None for axis in range(4)]
     x, gradient = (
         call.read(slot, tuple(p or slice(0, n) for p, n in zip(planes, shape, strict=True)))
@@ -183,14 +161,10 @@ def _resize(call: Call, box: Box) -> Array:
     return x.reshape(extents(box))
 
 
-PRODUCTS: dict[str, Function] = {
-    **dict.fromkeys(("MatMul", "MatMulV2", "BatchMatMul", "BatchMatMulV2"), _matmul),
-    "Conv2D": _convolution,
-}
+POOLS = ("MaxPool", "MaxPoolV3", "AvgPool", "AvgPoolV2", "Pooling")
 RESIZES = [f"Resize{how}V2{form}" for how in ("Bilinear", "NearestNeighbor") for form in ("", "D")]
 REPLAYS: dict[str, Function] = {
-    **PRODUCTS,
     **dict.fromkeys(RESIZES, _resize),
-    **dict.fromkeys(("MaxPool", "MaxPoolV3"), _max_pool),
+    **dict.fromkeys(POOLS, _pool),
     **dict.fromkeys(("MaxPoolGrad", "MaxPool2dBackward"), _max_pool_gradient),
 }

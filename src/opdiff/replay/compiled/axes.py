@@ -1,0 +1,138 @@
+"""Replay of the operators that reduce, normalise or scale along axes."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from opdiff.core import boxes
+from opdiff.core.boxes import Box, extents
+from opdiff.core.dtypes import Array
+from opdiff.core.layouts import squeezed
+from opdiff.replay.compiled.call import Call, Function, broadcast_box
+from opdiff.replay.knobs import narrowed
+from opdiff.replay.protocol import Declined
+
+
+def _reduction(function: Callable[..., Array]) -> Function:
+    def replay(call: Call, box: Box) -> Array:
+        rank = len(call.inputs[0].shape)
+        # No axes mean none or all, by an attribute that graphs leave out. The shape tells.
+        if call.inputs[0].shape == call.shape:
+            return call.read(0, box)
+        axes = sorted({axis % rank for axis in np.ravel(call.parameter("axes", 1))}) or range(rank)
+        kept = iter(box)
+        full = (
+            box
+            if len(box) == rank
+            else [slice(0) if i in axes else next(kept) for i in range(rank)]
+        )
+        x = call.read(0, call.spanning(tuple(full), axes)[0])
+        return function(x.astype(np.float64), tuple(axes)).reshape(extents(box))
+
+    return replay
+
+
+def _bias_gradient(call: Call, box: Box) -> Array:
+    source, kept = call.attr("source"), call.attr("kept")
+    whole = list(boxes.whole(call.inputs[source].shape))
+    (whole[kept],) = box
+    terms = np.moveaxis(call.read(source, tuple(whole)), kept, 0)
+    return terms.reshape(len(terms), -1).sum(1, np.float64)
+
+
+def _softmax(call: Call, box: Box) -> Array:
+    axes = tuple(call.attr("axes"))
+    wide, back = call.spanning(box, axes)
+    x = call.read(0, wide)
+    x = x - x.max(axes, keepdims=True)
+    total = np.exp(x).sum(axes, keepdims=True)
+    return (x - np.log(total) if call.op.type.startswith("Log") else np.exp(x) / total)[back]
+
+
+def _layer_norm(call: Call, box: Box) -> Array:
+    gamma = 1 + (call.op.type == "LayerNormV4")  # which first takes the normalised shape
+    first = -call.inputs[1].tensor.size if gamma == 2 else call.attr("begin_norm_axis")
+    axes = tuple(range(first % len(box), len(box)))
+    wide, back = call.spanning(box, axes)
+    x, overflow = call.read(0, wide), call.turned.get("overflow")
+    centred = narrowed(x - x.mean(axes, keepdims=True), overflow)
+    variance = narrowed(centred * centred, overflow).mean(axes, keepdims=True)
+    normal = (centred / np.sqrt(variance + call.attr("epsilon")))[back]
+    normal = normal * call.broadcast(gamma, box) if len(call.inputs) > gamma else normal
+    return normal + call.broadcast(gamma + 1, box) if len(call.inputs) > gamma + 1 else normal
+
+
+def _rms_norm(call: Call, box: Box) -> Array:
+    gamma = len(call.inputs) - 1
+    axes = tuple(range(len(box)))[-max(len(squeezed(call.inputs[gamma].shape)), 1) :]
+    wide, back = call.spanning(box, axes)
+    x = call.read(0, wide)
+    power = narrowed(x * x, call.turned.get("overflow")).mean(axes, keepdims=True)
+    return (x / np.sqrt(power + call.attr("epsilon")))[back] * call.broadcast(gamma, box)
+
+
+def _batch_norm(call: Call, box: Box) -> Array:
+    if call.get("is_training"):
+        raise Declined
+    scale, offset, mean, variance = (call.per_channel(slot, box) for slot in range(1, 5))
+    return (call.read(0, box) - mean) / np.sqrt(variance + call.attr("epsilon")) * scale + offset
+
+
+def _folded_batch_norm(call: Call, box: Box) -> Array:
+    """The compiler has worked its statistics into a factor and a term, in one of two ways."""
+    term, factor, *more = (call.per_channel(slot, box) for slot in range(1, len(call.inputs)))
+    x = call.read(0, box)
+    result = (x + term) * factor if call.attr("adds_first") else x * factor + term
+    result = result * more[0] if more else result
+    return result + more[1] if more[1:] else result
+
+
+def _bias_add(call: Call, box: Box) -> Array:
+    return call.read(0, box) + call.per_channel(1, box)
+
+
+def _from_axis(call: Call, slot: int, box: Box) -> Array:
+    """Caffe's broadcasting, where an operand's first axis lies along `axis`."""
+    shape, axis = call.inputs[slot].shape, call.get("axis", 1) % len(box)
+    if len(shape) == len(box):
+        return call.broadcast(slot, box)
+    values = call.read(slot, broadcast_box(shape, box[axis : axis + len(shape)]))
+    return values.reshape(values.shape + (1,) * (len(box) - axis - len(shape)))
+
+
+def _scale(call: Call, box: Box) -> Array:
+    result = call.read(0, box) * _from_axis(call, 1, box)
+    return result + _from_axis(call, 2, box) if len(call.inputs) > 2 else result
+
+
+def _local_response(call: Call, box: Box) -> Array:
+    if call.get("norm_region", "ACROSS_CHANNELS") != "ACROSS_CHANNELS":
+        raise Declined
+    axis, radius = call.channel_axis(), call.attr("depth_radius")
+    wide, back = call.spanning(box, [axis])
+    x = call.read(0, wide)
+    squares = np.pad(x * x, [(radius * (i == axis),) * 2 for i in range(x.ndim)])
+    sums = np.lib.stride_tricks.sliding_window_view(squares, 2 * radius + 1, axis).sum(-1)
+    return np.asarray(x / (call.get("bias", 1) + call.attr("alpha") * sums) ** call.attr("beta"))[
+        back
+    ]
+
+
+LAYER_NORMS = ("LayerNorm", "LayerNormV3")
+REPLAYS: dict[str, Function] = {
+    **dict.fromkeys(("Softmax", "SoftmaxV2", "LogSoftmax", "LogSoftmaxV2"), _softmax),
+    **dict.fromkeys(("BiasAddGrad", "Gradient"), _bias_gradient),
+    **dict.fromkeys((*LAYER_NORMS, "LayerNormV4"), _layer_norm),
+    **dict.fromkeys(("BatchNorm", "BNInfer"), _batch_norm),
+    **{
+        f"Reduce{name}{form}": _reduction(getattr(np, name.lower()))
+        for name in ("Mean", "Sum", "Max", "Min")
+        for form in ("", "D")
+    },
+    "Bias": lambda call, box: call.read(0, box) + _from_axis(call, 1, box),
+    "BiasAdd": _bias_add,
+    "BNInferenceD": _folded_batch_norm,
+    "LRN": _local_response,
+    "RmsNorm": _rms_norm,
+    "Scale": _scale,
+}
