@@ -14,13 +14,13 @@ _WIDEST_STRIDE = 32  # a vision transformer's patches
 _POOL_SIZES = (2, 3, 1, 5)
 
 
-def _sweeps(large: int, small: int, size: int, may_overhang: bool) -> Iterator[Sweep]:
+def _sweeps(large: int, small: int, size: int, is_pool: bool) -> Iterator[Sweep]:
     """The ways in which `small` windows cover `large` places, the usual ones first."""
     for dilation in _DILATIONS if size > 1 else (1,):
         reach = (size - 1) * dilation + 1
         for stride in range(1, 1 + (_WIDEST_STRIDE if dilation == 1 < small else 1)):
             needed = max((small - 1) * stride + reach - large, 0)
-            evenly = (reach // 2, 0, *range(1, reach * (dilation == 1) - 1))
+            evenly = (reach // 2, 0, *range(1, reach * (dilation == 1 and not is_pool)))
             pads = [(each, each) for each in evenly]
             if small == -(-large // stride):  # SAME, or causal
                 pads.insert(0, (needed // 2, needed - needed // 2))
@@ -28,7 +28,9 @@ def _sweeps(large: int, small: int, size: int, may_overhang: bool) -> Iterator[S
             starts = set()
             for before, after in pads:
                 spare = large + before + after - reach - (small - 1) * stride
-                if (1 - stride) * may_overhang <= spare < stride and before not in starts:
+                # A pool that rounds its size up has a last window that hangs over the end.
+                overhang = min(stride, size - after) - 1 if is_pool else 0
+                if -overhang <= spare < stride and before not in starts:
                     starts.add(before)
                     yield Sweep(size, stride, dilation, before, after)
 
