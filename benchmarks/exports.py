@@ -1,53 +1,16 @@
 """Published weights to ONNX files' bytes. Every model but Piper takes any batch size."""
 
 import io
-import itertools
 import warnings
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
 from benchmarks.samples import SAMPLE_RATE, SPEECH_SECONDS, TOKENS
-from opdiff.emulation.builder import Builder
 
 
 def published(repository, file="onnx/model.onnx"):
     return Path(hf_hub_download(repository, file)).read_bytes()
-
-
-def resnet(repository):
-    """A timm bottleneck ResNet. Exporters fold BatchNormalization; here the device must."""
-    from safetensors.numpy import load_file
-
-    weights = load_file(hf_hub_download(repository, "model.safetensors"))
-    net = Builder()
-
-    def conv_bn(x, conv, bn, stride=1):
-        kernel = weights[f"{conv}.weight"]
-        pads = [kernel.shape[-1] // 2] * 4
-        x = net.add("Conv", conv, x, kernel, strides=[stride] * 2, pads=pads)
-        statistics = ("weight", "bias", "running_mean", "running_var")
-        return net.add("BatchNormalization", bn, x, *(weights[f"{bn}.{s}"] for s in statistics))
-
-    def bottleneck(x, at, stride):
-        y = net.add("Relu", f"{at}.act1", conv_bn(x, f"{at}.conv1", f"{at}.bn1"))
-        y = net.add("Relu", f"{at}.act2", conv_bn(y, f"{at}.conv2", f"{at}.bn2", stride))
-        y = conv_bn(y, f"{at}.conv3", f"{at}.bn3")
-        if f"{at}.downsample.0.weight" in weights:
-            x = conv_bn(x, f"{at}.downsample.0", f"{at}.downsample.1", stride)
-        return net.add("Relu", f"{at}.act3", net.add("Add", f"{at}.add", y, x))
-
-    x = net.add("Relu", "act1", conv_bn("pixel_values", "conv1", "bn1", 2))
-    x = net.add("MaxPool", "maxpool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-    for stage in range(1, 5):
-        for block in itertools.count():
-            if f"layer{stage}.{block}.conv1.weight" not in weights:
-                break
-            x = bottleneck(x, f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1)
-    x = net.add("Flatten", "flatten", net.add("GlobalAveragePool", "global_pool", x))
-    x = net.add("Gemm", "fc", x, weights["fc.weight"], weights["fc.bias"], transB=1)
-    model = net.model("resnet50", {"pixel_values": ["batch", 3, 224, 224]}, {x: ["batch", 1000]})
-    return model.SerializeToString()
 
 
 def dinov2(repository):

@@ -1,4 +1,4 @@
-"""Real models with their real weights, as ONNX, and realistic inputs for them.
+"""Real models with their real weights, and realistic inputs for them.
 
     python -m benchmarks.models resnet50 DIR --batch 12
 
@@ -12,26 +12,29 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import exports, samples
+from benchmarks import exports, resnets, samples
 from opdiff.core.dtypes import BY_NAME
 from opdiff.core.files import output_folder, publishing
+from opdiff.core.run import ModelFiles
 from opdiff.emulation.emulator import Emulator
-from opdiff.frameworks.onnx_model import OnnxModel
+from opdiff.emulation.foreign import load
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opdiff-models"
 
 
 class Model(NamedTuple):
     repository: str  # on Hugging Face
-    export: Callable  # (repository) -> the ONNX file's bytes
+    export: Callable  # (repository) -> the file's bytes, or those of each file
     inputs: Callable  # (batch, seed, **sizes) -> arrays by input name
+    suffixes: tuple[str, ...] = (".onnx",)
 
 
+_RESNET = "timm/resnet50.a1_in1k"
 _MINILM, _WHISPER = "Xenova/all-MiniLM-L6-v2", "openai/whisper-tiny"
 _GPT2, _T5 = "distilbert/distilgpt2", "google-t5/t5-small"
 _PIPER, _VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 MODELS = {
-    "resnet50": Model("timm/resnet50.a1_in1k", exports.resnet, samples.photographs),
+    "resnet50": Model(_RESNET, resnets.onnx, samples.photographs),
     "minilm": Model(_MINILM, exports.published, partial(samples.sentences, _MINILM)),
     "dinov2": Model("facebook/dinov2-small", exports.dinov2, samples.photographs),
     "whisper": Model(_WHISPER, exports.whisper_encoder, partial(samples.speech, _WHISPER)),
@@ -45,30 +48,42 @@ MODELS = {
     ),
     "t5": Model(_T5, exports.t5_encoder, partial(samples.prompts, _T5)),
 }
+# Other runtimes, which stand in for devices, read only the ONNX models above.
+EMULATED = MODELS | {
+    "resnet50_tf": Model(
+        _RESNET, resnets.frozen_graph, partial(samples.photographs, axes=(0, 1, 2, 3)), (".pb",)
+    ),
+    "resnet50_caffe": Model(
+        _RESNET, resnets.caffe, samples.photographs, (".prototxt", ".caffemodel")
+    ),
+}
 
 
 def model_path(name):
-    path = output_folder(CACHE) / f"{name}.onnx"
-    if not path.exists():
-        with publishing(path) as draft:
-            draft.write_bytes(MODELS[name].export(MODELS[name].repository))
-    return path
+    model = EMULATED[name]
+    paths = [output_folder(CACHE) / f"{name}{suffix}" for suffix in model.suffixes]
+    if not all(map(Path.exists, paths)):
+        exported = model.export(model.repository)
+        for path, content in zip(paths, exported if paths[1:] else [exported], strict=True):
+            with publishing(path) as draft:
+                draft.write_bytes(content)
+    return paths[0]
 
 
 def inputs(name, batch=1, seed=0, **sizes):
     """Seeded inputs by name. MiniLM also takes `tokens`."""
-    return MODELS[name].inputs(batch, seed, **sizes)
+    return EMULATED[name].inputs(batch, seed, **sizes)
 
 
 def emulator(name, batch=1, seed=0, sizes=None, **options):
     """The model, ready to run on the emulated device with `options`."""
-    model = OnnxModel.load(model_path(name))
+    model = load(ModelFiles(str(model_path(name))))
     return Emulator(model, inputs(name, batch, seed, **(sizes or {})), **options)
 
 
 def main():
     parser = argparse.ArgumentParser(description="Write a healthy emulated run of a real model.")
-    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("model", choices=EMULATED)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--precision", choices=("float16", "bfloat16"), default="float16")
     parser.add_argument("--batch", type=int, default=1)

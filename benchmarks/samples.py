@@ -14,7 +14,7 @@ HELLO_WORLD, PACE = "həlˈoʊ wˈɜːld", 1.065
 PHOTOGRAPHS = ("chelsea", "coffee", "astronaut", "rocket")  # in scikit-image's wheel
 
 
-def photographs(batch, seed, mean=IMAGENET_MEAN, std=IMAGENET_STD):
+def photographs(batch, seed, mean=IMAGENET_MEAN, std=IMAGENET_STD, axes=(0, 3, 1, 2)):
     """Random crops of real photographs, normalised."""
     from PIL import Image
     from skimage import data
@@ -27,7 +27,7 @@ def photographs(batch, seed, mean=IMAGENET_MEAN, std=IMAGENET_STD):
         left, top = (int(rng.integers(extent - side + 1)) for extent in photo.size)
         crops.append(photo.resize((224, 224), box=(left, top, left + side, top + side)))
     pixels = (np.stack(crops) / 255 - mean) / std
-    return {"pixel_values": np.ascontiguousarray(pixels.transpose(0, 3, 1, 2), np.float32)}
+    return {"pixel_values": np.ascontiguousarray(pixels.transpose(axes), np.float32)}
 
 
 def _prose():
