@@ -22,7 +22,10 @@ def arguments():
     add = parser.add_argument
     add("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
     add(
-        "--networks", nargs="+", choices=models.MODELS, help="by default 3 emulated, all on devices"
+        "--networks",
+        nargs="+",
+        choices=models.EMULATED,
+        help="by default a few emulated, all on devices",
     )
     add("--log", type=Path, help="append every trial to this file, and report on all that it holds")
     add("--report-only", action="store_true", help="run nothing, and report on --log")
@@ -41,6 +44,9 @@ def arguments():
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()}; choose from {', '.join(SECTIONS)}")
+    foreign = set(args.networks or ()) - set(models.MODELS)
+    if foreign and "devices" in (args.sections or SECTIONS):
+        parser.error(f"the section devices needs ONNX models, and {foreign.pop()} is not one")
     if args.healthy < 1 or min(args.faults, args.pairs, args.device_faults) < 0:
         parser.error("--healthy must be at least 1, and other counts at least 0")
     if args.report_only and not (args.log and args.log.is_file()):

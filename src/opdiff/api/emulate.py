@@ -13,6 +13,7 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, publish
 from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
+from opdiff.core.run import ModelFiles
 from opdiff.emulation.random_inputs import random_inputs
 from opdiff.formats import keep_dtype
 from opdiff.formats.acl_config import MODES
@@ -56,17 +57,19 @@ def emulate(
     seed: int = 0,
     subgraphs: int = 0,
     gears: Sequence[int] = (),
+    weights: PathLike | None = None,
 ) -> Emulation:
-    """Predict whether an ONNX model survives `precision`, and if not write keep_dtype.cfg.
+    """Predict whether a model survives `precision`, and if not write keep_dtype.cfg.
 
     Inputs that are not given are random. With `dump`, `layers`, `faults` ("KIND" or "KIND:OP"),
     `int8`, `subgraphs` (how many) or `gears` (batch sizes), also write a device's dumps, its
     graph and the reference. These do not affect the prediction.
+    `model` is one that `capture` takes, or the folder of a recorded TensorFlow step.
     """
     from opdiff.emulation.emulator import Emulator
+    from opdiff.emulation.foreign import ForeignModel, load
     from opdiff.emulation.planting import Fault
     from opdiff.emulation.prediction import predict
-    from opdiff.frameworks.onnx_model import OnnxModel
 
     check_choice("precision", precision, PRECISIONS)
     check_choice("overflow", overflow, OVERFLOWS)
@@ -76,9 +79,13 @@ def emulate(
     if seed < 0:
         raise OpdiffError(Message("emulate.seed", seed=seed))
     dumps = bool(dump or layers or faults or int8 or subgraphs or gears)
-    if dumps and Path(out).resolve() == Path(model).parent.resolve():
+    if dumps and Path(out).resolve() == _folder_of(Path(model)):
         raise OpdiffError(Message("emulate.holds_model", out=out))
-    loaded = OnnxModel.load(model)
+    loaded = load(ModelFiles(str(model), str(weights) if weights else None))
+    if isinstance(loaded, ForeignModel):
+        if int8:
+            raise OpdiffError(Message("networks.int8_needs_onnx", path=model))
+        inputs = inputs or loaded.network.recorded_inputs
     random = random_inputs(loaded.inputs, inputs or {}, shapes or {}, seed)
     feeds = gather(loaded.inputs, {**random, **(inputs or {})}, shapes=shapes).arrays
 
@@ -117,3 +124,7 @@ def emulate(
         Path(out) if dumps else None,
         planted,
     )
+
+
+def _folder_of(model: Path) -> Path:
+    return (model if model.is_dir() else model.parent).resolve()

@@ -13,7 +13,12 @@ EXAMPLE = """\
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="the float32 .onnx file")
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a float32 model as for capture, or a recorded TensorFlow step",
+    )
+    parser.add_argument("--weights", metavar="PATH", help="the .caffemodel of a .prototxt")
     add_input_flags(parser)
     parser.add_argument(
         "--precision", choices=PRECISIONS, default="float16", help="default: %(default)s"
@@ -45,7 +50,7 @@ def configure(parser: ArgumentParser) -> None:
         nargs="?",
         const="all",
         choices=("all", "input", "output"),
-        help="write npu/, reference/, graph.json and model.onnx, in this dump mode",
+        help="write npu/, reference/, graph.json and an ONNX model's copy, in this dump mode",
     )
     device.add_argument(
         "--layer", action="append", metavar="OP", help="dump only this operator; repeat it"
@@ -90,6 +95,7 @@ def run(args: Namespace) -> Exit:
         seed=args.seed,
         subgraphs=args.subgraphs,
         gears=args.gears,
+        weights=args.weights,
     )
     _show_prediction(result)
     for name in result.random_inputs:
