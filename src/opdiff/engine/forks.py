@@ -13,18 +13,24 @@ _inherited: Sequence[Callable[[], Any]] = ()
 
 
 def can_fork() -> bool:
-    """A child inherits the locks that other threads hold, and macOS's libraries forbid it."""
-    return sys.platform == "linux" and threading.active_count() == 1
+    """A child inherits the locks that other threads hold, and macOS's libraries forbid it.
+
+    A worker of a `multiprocessing.Pool` is a daemon, and may have no children.
+    """
+    from multiprocessing import current_process
+
+    is_alone = threading.active_count() == 1
+    return sys.platform == "linux" and is_alone and not current_process().daemon
 
 
-def run_forked(tasks: Sequence[Callable[[], T]], count: int) -> Iterator[T]:
+def run_forked(tasks: Sequence[Callable[[], T]], count: int, together: int = 1) -> Iterator[T]:
     """The tasks' results, in order. Children inherit the tasks, so only results are pickled."""
     from concurrent.futures import ProcessPoolExecutor
     from multiprocessing import get_context
 
     pool = ProcessPoolExecutor(count, get_context("fork"), _adopt, (tasks,))
     try:
-        yield from pool.map(_run, range(len(tasks)))
+        yield from pool.map(_run, range(len(tasks)), chunksize=together)
     finally:
         pool.shutdown(cancel_futures=True)
 

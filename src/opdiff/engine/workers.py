@@ -10,23 +10,23 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from opdiff.core import cancel
-from opdiff.core.errors import OpdiffError, import_extra
+from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]  # done, of total
 
 _AHEAD = 64  # tasks in flight per worker: enough that one slow task idles nobody
-_CONNECT_SECONDS = 10
 
 
 class Workers(NamedTuple):
     executor: Executor | None = None  # None runs each task on the calling thread
     size: int = 1
     is_remote: bool = False
+    wait: Callable[[Future[Any]], Any] = Future.result
 
     def run(self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
         """The tasks' results, in order."""
@@ -40,9 +40,9 @@ class Workers(NamedTuple):
             for task in tasks:
                 pending.append(self.executor.submit(task))
                 if len(pending) >= _AHEAD * self.size:
-                    yield pending.popleft().result()
+                    yield self.wait(pending.popleft())
             while pending:
-                yield pending.popleft().result()
+                yield self.wait(pending.popleft())
         finally:
             for future in pending:
                 future.cancel()
@@ -54,8 +54,10 @@ def workers(jobs: int | None = None, scheduler: str | None = None) -> Iterator[W
     if jobs is not None and jobs < 1:
         raise OpdiffError(Message("engine.too_few_threads", count=jobs))
     if scheduler:
-        with _cluster(scheduler) as remote:
-            yield remote
+        from opdiff.engine.cluster import Cluster
+
+        with Cluster(scheduler) as cluster:
+            yield Workers(cluster, cluster.threads, is_remote=True, wait=cluster.wait)
         return
     count, ended = jobs or usable_cores(), threading.Event()
     if count == 1:
@@ -66,20 +68,6 @@ def workers(jobs: int | None = None, scheduler: str | None = None) -> Iterator[W
             yield Workers(pool, count)
         finally:
             ended.set()
-
-
-@contextmanager
-def _cluster(address: str) -> Iterator[Workers]:
-    distributed = import_extra("distributed", "dask")
-    try:
-        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise OpdiffError(Message("engine.no_scheduler", address=address, error=error)) from error
-    with client:
-        threads = sum(client.nthreads().values())
-        if not threads:
-            raise OpdiffError(Message("engine.no_workers", address=address))
-        yield Workers(client.get_executor(pure=False), threads, is_remote=True)
 
 
 def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
