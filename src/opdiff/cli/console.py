@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from contextlib import suppress
 from enum import Enum
 
 from opdiff.core.messages import Language, worded
@@ -48,4 +49,5 @@ def say(text: str = "") -> None:
 
 
 def complain(text: str) -> None:
-    print(printable(in_words(text)), file=sys.stderr)
+    with suppress(OSError):  # the exit code must still tell what happened
+        print(printable(in_words(text)), file=sys.stderr)

@@ -14,6 +14,8 @@ from opdiff.cli.parser import LanguageFlag, Parser
 from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.messages import Message
 
+_READER_LEFT = 141  # as a shell reports a broken pipe
+
 COMMANDS = {
     "compare": "find the operator that makes a run differ from its reference",
     "capture": "run a model on the CPU and save every tensor as the reference",
@@ -91,18 +93,42 @@ def _run_process(prog: str) -> NoReturn:
     bytes(16 << 20)
     # We run our own threads. OpenBLAS's would spin beside them from the moment NumPy loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    _prepare_streams()
     try:
         code = main(sys.argv[1:], prog)
-        sys.stdout.flush()
     except BrokenPipeError:
-        os._exit(141)
+        os._exit(_READER_LEFT)
+    except SystemExit as stop:  # argparse's
+        code = stop.code if isinstance(stop.code, int) else 2
+    code = _flushed(code, prog)
     if code == 130:
         os._exit(code)  # without waiting for worker threads
     gc.freeze()  # spares the collection at exit
     sys.exit(code)
+
+
+def _prepare_streams() -> None:
+    """A closed stream gets the null device, or the next file opened would take its number."""
+    for name in ("stdin", "stdout", "stderr"):
+        if (stream := getattr(sys, name)) is None:
+            setattr(sys, name, stream := open(os.devnull, "r+"))  # noqa: SIM115
+        if name != "stdin" and isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _flushed(code: int, prog: str) -> int:
+    """The exit code once all is printed. Left to Python, a failure here would replace it."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            if stream is sys.stdout and isinstance(error, BrokenPipeError):
+                code = code or _READER_LEFT
+            elif stream is sys.stdout:
+                complain(Message("files.no_stdout", prog=prog, cause=error.strerror))
+                code = code or 2
+    return code
 
 
 def opdiff() -> NoReturn:

@@ -3,16 +3,22 @@
 import filecmp
 import itertools
 import os
+import re
+import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from opdiff.core import limits
+from opdiff.core.drafts import clear_abandoned, draft_in
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
 
 PathLike = str | os.PathLike[str]
+
+_HANDLE = re.compile(r"(?:/dev|/proc/[0-9]+)/fd/([0-9]{1,9})")
+_MOST_LINKS = 40
 
 
 def stamp(seconds: float | None = None) -> str:
@@ -46,22 +52,8 @@ def output_folder(path: PathLike) -> Path:
         raise OpdiffError(
             Message("core.bad_output_folder", path=path, cause=error.strerror)
         ) from error
+    clear_abandoned(Path(path))
     return Path(path)
-
-
-@contextmanager
-def _draft(folder: Path) -> Iterator[Path]:
-    draft = folder / f".opdiff-{os.urandom(8).hex()}.part"
-    try:
-        draft.touch(0o600, exist_ok=False)
-        yield draft
-    except OSError as error:
-        raise OpdiffError(
-            Message("core.unwritable", folder=folder, cause=error.strerror or error)
-        ) from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
 
 
 @contextmanager
@@ -70,7 +62,7 @@ def publishing(path: Path) -> Iterator[Path]:
 
     A different file of that name is kept, under its time.
     """
-    with _draft(path.parent) as draft:
+    with draft_in(path.parent) as draft:
         yield draft
         while not _claim(draft, path):
             with suppress(FileNotFoundError):  # another run may move it first
@@ -85,24 +77,65 @@ def publish(path: Path, content: str | bytes) -> Path:
     return path
 
 
+def publish_named(path: PathLike, content: str | bytes) -> Path:
+    """Write a file whose name the user chose. A link, a pipe or a device stays what it is."""
+    if os.path.isdir(path):
+        raise OpdiffError(Message("rebuild.is_folder", path=path))
+    if file := named_file(path):
+        publish(output_folder(file.parent) / file.name, content)
+        return Path(path)
+    try:
+        # Opened anew, a redirected /dev/stdout would be written over by what is printed later.
+        handle = _own_handle(path)
+        with open(path if handle is None else os.dup(handle), "wb") as stream:
+            stream.write(_as_bytes(content))
+    except OSError as error:
+        raise OpdiffError(Message("files.stream", path=path, cause=error.strerror)) from error
+    return Path(path)
+
+
+def named_file(path: PathLike) -> Path | None:
+    """The ordinary file, new or not, that a name leads to. None for a stream or a device."""
+    if _own_handle(path) is not None or (os.path.exists(path) and not os.path.isfile(path)):
+        return None
+    return Path(os.path.realpath(path) if os.path.islink(path) else path)
+
+
+def _own_handle(path: PathLike) -> int | None:
+    """The open file that a name such as /dev/stdout or /dev/fd/3 stands for."""
+    for _ in range(_MOST_LINKS):
+        folder, name = os.path.split(path)
+        if found := _HANDLE.fullmatch(os.path.join(os.path.realpath(folder), name)):
+            return int(found[1])
+        if not os.path.islink(path):
+            break
+        path = os.path.join(folder, os.readlink(path))
+    return None
+
+
 def publish_timed(folder: Path, pattern: str, content: str | bytes) -> Path:
     """Write a new file whose name is `pattern` with the first free second for `{time}`."""
-    with _draft(folder) as draft:
+    with draft_in(folder) as draft:
         draft.write_bytes(_as_bytes(content))
         now = time.time()
         names = (folder / pattern.replace("{time}", stamp(now + n)) for n in itertools.count())
         return next(path for path in names if _claim(draft, path))
 
 
-def set_aside(path: Path) -> None:
+def set_aside(path: Path) -> Path:
     """Move an earlier result out of the way, to a name that holds its time."""
-    written = stamp(path.lstat().st_mtime)
+    status = path.lstat()
+    if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+        raise OpdiffError(Message("files.special", path=path))
+    written = stamp(status.st_mtime)
     stem = os.fsdecode(os.fsencode(path.stem)[:200])
     # Renaming first makes this run the file's only owner.
     moved = path.with_name(f"{stem}_{written}_{os.urandom(4).hex()}{path.suffix}")
     path.rename(moved)
-    if _claim(moved, path.with_name(f"{stem}_{written}{path.suffix}")):
-        moved.unlink(missing_ok=True)
+    if not _claim(moved, plainer := path.with_name(f"{stem}_{written}{path.suffix}")):
+        return moved
+    moved.unlink(missing_ok=True)
+    return plainer
 
 
 def vacated(path: Path) -> Path:

@@ -35,7 +35,7 @@ def notes(
 
 
 def _older_and_different(files: Sequence[Listed], ops: Iterable[OpRecord]) -> Iterator[str]:
-    """One for each tensor, as an operator in a loop may have thousands. `files` are oldest first."""
+    """One for each tensor, as a loop may leave thousands. `files` are oldest first."""
     copies: dict[object, list[Listed]] = {}
     for file in files:
         name = file.name
