@@ -165,7 +165,7 @@ def test_two_device_runs_are_compared_without_their_padding(net, other):
     ("flags", "words"),
     [
         ("-op convrel", "Nearest names: convrelu"),
-        ("-op relu", "compiled into convrelu"),
+        ("-op rleu", "Nearest names: relu"),
         ("-op convrelu -o 3", "only input 0, output 0"),
         ("-op convrelu", "No reference for relu:0"),
         ("-op x", "not dumped"),
@@ -194,3 +194,14 @@ def test_memory_does_not_grow_with_the_tensor(net, tmp_path, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < x.nbytes / 3
+
+
+def test_an_original_nodes_name_means_the_operator_that_it_became(net, cli, tmp_path):
+    net.data()
+    net.op("fused", "Conv2D", ["x"], [values(1)], originals=("a/conv", "relu"), origins=["relu"])
+    net.golden("relu", values(1)).golden("dropout", values(1))
+    for name in ("relu", "a/conv", "a_conv"):
+        done = cli("compare", *net.flags(), "-out", tmp_path, "-op", name)
+        assert (done.code, f"{name} was compiled into fused" in done.out) == (0, True)
+    done = cli("compare", *net.flags(), "-out", tmp_path, "-op", "dropout")
+    assert (done.code, "removed or folded dropout" in done.err) == (2, True)

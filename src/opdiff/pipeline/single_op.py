@@ -40,7 +40,7 @@ def compare_tensor(
 ) -> ElementComparison:
     """With 0 for `max_lines`, no detail files are written."""
     *runs, plan = planned
-    op = _named(plan, op)
+    op, notes = _named(planned, op)
     name = f"{op}:{which[0]}:{which[1]}"
     files = None if out is None else SingleOpFiles(output_folder(out), name)
     if files:
@@ -64,7 +64,7 @@ def compare_tensor(
     originals = tuple(dict.fromkeys(name for x in group for name in x.original_names))
     found = absolute.range, relative.range, absolute.worst, relative.worst
     result = ElementComparison(
-        tensor, tuple(x.name for x in group), originals, axes, *found, plan.notes
+        tensor, tuple(x.name for x in group), originals, axes, *found, (*notes, *plan.notes)
     )
     if not files:
         return result
@@ -75,17 +75,25 @@ def compare_tensor(
     return replace(result, tensor=replace(tensor, files=files.written))
 
 
-def _named(plan: Plan, name: str) -> str:
-    """The operator meant by its own name, or by its files' spelling of it."""
-    ops = plan.graph.ops
-    if name in ops:
-        return name
-    alike = [known for known in ops if mangle(known) == mangle(name)]
+def _named(planned: Planned, name: str) -> tuple[str, list[str]]:
+    """The operator meant by its name or an original node's, however spelled, and a note on it."""
+    ops, spelled = planned.plan.graph.ops, mangle(name)
+    alike = [name] if name in ops else [known for known in ops if mangle(known) == spelled]
     if len(alike) == 1:
-        return alike[0]
-    if fused := [op.name for op in ops.values() if name in op.original_names]:
-        raise OpdiffError(Message("single_op.fused", name=name, fused=fused))
-    raise OpdiffError(sentences(Message("single_op.no_such_op", name=name), nearest(name, ops)))
+        return alike[0], []
+    made = [x.name for x in ops.values() if name in x.original_names] or [
+        x.name for x in ops.values() if spelled in map(mangle, x.original_names)
+    ]
+    # Of the operators that one node became, the node's result is that of the last.
+    last = [x for x in made if not set(planned.plan.graph.consumers[x]) & set(made)]
+    if len(last) == 1:
+        return last[0], [Message("single_op.compiled_into", name=name, op=last[0])]
+    if made:
+        raise OpdiffError(Message("single_op.fused", name=name, fused=made))
+    if planned.plan.graph.path and planned.reference.find(name):
+        raise OpdiffError(Message("single_op.removed", name=name))
+    known = {*ops, *(node for x in ops.values() for node in x.original_names)}
+    raise OpdiffError(sentences(Message("single_op.no_such_op", name=name), nearest(name, known)))
 
 
 def _row(plan: Plan, op: str, which: Which) -> Row:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from xml.etree import ElementTree
 
+from opdiff.core.graph import OUTPUT_TYPE
 from opdiff.core.messages import Language, Message, worded
 from opdiff.core.result import Comparison, Finding, Verdict
 from opdiff.core.series import Series
@@ -62,7 +63,7 @@ def _operators(result: Comparison) -> Iterator[Case]:
             yield case._replace(outcome="skipped", message=inherits)
         elif op.state != "not_compared":
             yield case
-        elif op.name in gaps:
+        elif op.name in gaps and op.type != OUTPUT_TYPE:  # which only hands results to the host
             yield case._replace(outcome="skipped", message=gaps[op.name])
 
 

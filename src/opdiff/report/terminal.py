@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
@@ -10,6 +11,7 @@ from opdiff.core.messages import Language, Message, sentences, worded
 from opdiff.core.result import Comparison, Coverage, Finding, Skip
 from opdiff.core.series import Series
 from opdiff.formats.notes import some
+from opdiff.report.labels import label
 
 _CULPRITS_SHOWN = 3
 _NAMES_SHOWN = 4
@@ -35,7 +37,7 @@ def series_screen(series: Series, language: Language = "en") -> str:
 
 
 def _series_lines(series: Series, language: Language) -> Iterator[str]:
-    yield from (_verdict(series), "")
+    yield from (_verdict(series, language), "")
     folder = (
         os.path.join(os.path.dirname(series.files["json"]), series.first.folder)
         if series.first
@@ -52,13 +54,13 @@ def _series_lines(series: Series, language: Language) -> Iterator[str]:
 
 
 def _lines(result: Comparison, language: Language) -> Iterator[str]:
-    yield _verdict(result)
+    yield _verdict(result, language)
     for rank, finding in enumerate(result.culprits[:_CULPRITS_SHOWN], 1):
         yield from ("", *_culprit(rank, finding, result.files, language))
-    if rest := [finding.op for finding in result.culprits[_CULPRITS_SHOWN:]]:
+    if rest := [label(x.op, x.originals) for x in result.culprits[_CULPRITS_SHOWN:]]:
         yield from ("", Message("screen.further_culprits", ops=some(rest, _NAMES_SHOWN)))
     yield ""
-    if followers := [op.name for op in result.ops if op.state == "inherits"]:
+    if followers := [label(op.name, op.originals) for op in result.ops if op.state == "inherits"]:
         yield Message("screen.followers", ops=some(followers, _NAMES_SHOWN))
     for each in result.excused[:_CULPRITS_SHOWN]:
         yield Message("screen.no_fault", op=each.op, title=each.title, evidence=each.evidence)
@@ -73,9 +75,12 @@ def _lines(result: Comparison, language: Language) -> Iterator[str]:
     yield from (Message("screen.wrote", path=path) for path in result.files.values())
 
 
-def _verdict(result: Comparison | Series) -> str:
+def _verdict(result: Comparison | Series, language: Language) -> str:
     """Scripts read the verdict's word, so it is the same in every language."""
-    return Message("screen.verdict", verdict=result.verdict.upper(), summary=result.summary)
+    summary = worded(result.summary, language)
+    for first in result.culprits[:1]:  # its whole name follows, to be copied
+        summary = summary.replace(first.op, label(first.op, first.originals))
+    return Message("screen.verdict", verdict=result.verdict.upper(), summary=summary)
 
 
 def _coverage(coverage: Coverage) -> str:
@@ -106,5 +111,5 @@ def _details(finding: Finding, files: Mapping[str, str]) -> Iterator[str]:
         yield Message("screen.remedy", advice=finding.remedy.advice)
     if flag := finding.remedy.flag:
         if name := finding.remedy.file:
-            flag = flag.replace(name, files.get(name, name))
+            flag = flag.replace(name, shlex.quote(files.get(name, name)))
         yield Message("screen.flag", flag=flag)
