@@ -22,6 +22,7 @@ class ErrorMap:
 
     axes: tuple[Bins, ...]
     errors: tuple[float | None, ...]  # row by row; None where one side alone has NaN or inf
+    nonfinite: tuple[float, ...] = ()  # the share of such elements in each bin, if there are any
 
 
 @dataclass(frozen=True, slots=True)

@@ -130,17 +130,20 @@ def _error_map(
 ) -> ErrorMap | None:
     if not axes:
         return None
-    means = squares.mean(axis=tuple(set(range(squares.ndim)) - set(axes)))
+    others = tuple(set(range(squares.ndim)) - set(axes))
+    means = [squares.mean(axis=others)]
+    if np.isinf(means[0]).any():
+        means.append(np.isinf(squares).mean(axis=others))
     binned = []
     for position, axis in enumerate(sorted(axes)):
         start, stop = box[axis].start, box[axis].stop
         width = -(-(stop - start) // most)
         edges = np.arange(0, stop - start, width)
         counts = np.diff(edges, append=stop - start).reshape(-1, *[1] * (len(axes) - position - 1))
-        means = np.add.reduceat(means, edges, position) / counts
+        means = [np.add.reduceat(each, edges, position) / counts for each in means]
         binned.append(Bins(axis, letters[axis : axis + 1], start, stop, width))
-    errors = _rounded(np.sqrt(means), 3)
-    return ErrorMap(tuple(binned), tuple(x if x < np.inf else None for x in errors))
+    errors = tuple(x if x < np.inf else None for x in _rounded(np.sqrt(means[0]), 3))
+    return ErrorMap(tuple(binned), errors, *(_rounded(shares, 3) for shares in means[1:]))
 
 
 def _histogram(pairs: Array) -> Histogram | None:
