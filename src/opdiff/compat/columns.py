@@ -52,11 +52,12 @@ METRICS: dict[str, Callable[[Stats], str]] = {
     "MeanRelativeError": lambda s: _relative(s, s.mean_relative_error),
 }
 LEGACY_METRICS = tuple(METRICS)[:6]
+_FROM_SUMMARIES = ("StandardDeviation", "RelativeEuclideanDistance")
 FILE_METRICS = (*tuple(METRICS)[:4], *tuple(METRICS)[6:])
 
 
 def cell(metric: str, stats: Stats | None) -> str:
-    if stats is None:
+    if stats is None or (stats.summarised and metric not in _FROM_SUMMARIES):
         return NOT_COMPUTED
     # The finite part's figures would let a script that reads only them pass a broken tensor.
     if stats.nonfinite_mismatches and metric != "StandardDeviation":

@@ -160,7 +160,7 @@ def _result_rows(result: Comparison, layout: Columns) -> Iterator[Sequence[objec
 
 def _cells(metrics: Sequence[str], tensor: TensorResult) -> list[str]:
     stats = tensor.stats
-    if stats and not stats.nonfinite_mismatches and not tensor.custom:  # nearly every row
+    if stats and not (stats.nonfinite_mismatches or stats.summarised or tensor.custom):  # most rows
         return [
             columns.METRICS[x](stats) if x in columns.METRICS else NOT_COMPUTED for x in metrics
         ]
@@ -185,7 +185,9 @@ def _is_number(value: str) -> bool:
 def failure(tensor: TensorResult) -> str:
     """Scripts take any reason for a failed comparison, so a mere divergence gives none."""
     stats = tensor.stats
-    is_plain = stats and stats.cosine is not None and stats.finite == stats.count
+    is_plain = (
+        stats and (stats.summarised or stats.cosine is not None) and stats.finite == stats.count
+    )
     return "" if is_plain and not tensor.skip and not tensor.custom else tensor.reason
 
 

@@ -14,6 +14,7 @@ from opdiff.core.messages import Message
 _DEVICE_TREE = re.compile(r"(?:^|/)(?:rank_)?(\d{1,6})/([^/]*[^/\d][^/]*)/(\d+)/(\d+)$")
 _STEP = re.compile(r"(?:step|iter(?:ation)?|run_\d+)[_-]?(\d+)", re.IGNORECASE)
 _RANK = re.compile(r"(?:rank|device|npu|gpu)[_-]?(\d+)", re.IGNORECASE)
+_PROCESS = re.compile(r"proc\d+")
 _OF_ONE_RUN = re.compile(r"_?\d{14}|^proc\d+$")  # start times and process ids
 
 
@@ -41,6 +42,9 @@ def match_trees(
 
 
 def _places(root: Path, runs: Sequence[Path]) -> dict[Place, Path]:
+    # Beside a step's ranks, msprobe gives each helper process on the CPU a folder too.
+    ranked = {run.parent for run in runs if _RANK.fullmatch(run.name)}
+    runs = [run for run in runs if not (run.parent in ranked and _PROCESS.fullmatch(run.name))]
     parsed = [(*_parse(root, run), run) for run in runs]
     ids: dict[tuple[str, int], set[int]] = {}
     for place, model_id, _ in parsed:
