@@ -71,11 +71,12 @@ def test_a_full_disk_leaves_no_partial_file_and_loses_no_result(faulty, tmp_path
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
 
     compared(faulty, out=tmp_path, tolerance=0.5)
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    before = sorted(path.read_bytes() for path in tmp_path.iterdir())
     process = start(faulty, tmp_path, preexec_fn=fill_at_10_kib)
     error = process.communicate()[1].decode()
     assert (process.returncode, "cannot write" in error, "Traceback" in error) == (2, True, False)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert sorted(path.read_bytes() for path in tmp_path.iterdir()) == before
+    assert not (tmp_path / "report.json").exists()  # it is kept under its time
 
 
 def test_runs_into_one_folder_at_once_lose_nothing(faulty, tmp_path):

@@ -13,10 +13,11 @@ import pytest
 
 import opdiff
 from opdiff.core.tensor import Tensor
-from opdiff.engine.checkpoints import fingerprint
+from opdiff.engine.checkpoints import fingerprint, recalled
 from opdiff.formats.names import dump_name
 from opdiff.formats.v2 import write_dump
 from opdiff.pairing.trees import Place, match_trees
+from opdiff.pipeline.series import JOURNAL
 from tests.support import DATA, extra, needs_shared
 
 RANKS, STEPS, FAULTY = 8, 20, (11, 5)
@@ -36,6 +37,10 @@ def write_tree(root, started, faulty=None):
             name = dump_name("Custom", op, task, 1_700_000_000_000_000 + task)
             write_dump(folder / name, op, tensors[task : task + 1], tensors[task + 1 : task + 2])
     return root
+
+
+def finished_in(out):
+    return recalled(out / "steps" / JOURNAL)
 
 
 @pytest.fixture(scope="module")
@@ -78,12 +83,12 @@ def test_a_run_stopped_halfway_resumes_to_the_same_result(trees, expected, tmp_p
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
-    while process.poll() is None and not list(tmp_path.glob("steps/*/step8/rank0/.finished")):
+    while process.poll() is None and len(finished_in(tmp_path)) < 60:
         time.sleep(0.005)
     process.send_signal(stop)
     assert b"Traceback" not in process.communicate()[1]
     assert not (tmp_path / "report.json").exists()
-    finished = [path.with_name("report.json") for path in tmp_path.rglob(".finished")]
+    finished = [tmp_path / name / "report.json" for name in finished_in(tmp_path)]
     written = [path.stat().st_mtime_ns for path in finished]
     resumed = opdiff.compare_series(*trees, tmp_path)
     assert (resumed.cells, resumed.culprits) == (expected.cells, expected.culprits)
@@ -173,7 +178,7 @@ def test_a_cluster_gives_the_same_result_though_a_worker_is_killed(
     def kill_midway(done, total):
         if done == 10:
             os.kill(victim, signal.SIGKILL)
-            killed.append(len(list(tmp_path.rglob(".finished"))))
+            killed.append(len(list(tmp_path.rglob("report.json"))))
 
     address = cluster.scheduler_address
     series = opdiff.compare_series(*trees, tmp_path, scheduler=address, progress=kill_midway)
@@ -194,3 +199,63 @@ def test_a_cluster_measures_one_run_as_threads_do(cluster, tmp_path, monkeypatch
         remote.tensors == compared(tmp_path, jobs=2).tensors == compared(tmp_path, jobs=1).tensors
     )
     assert remote.culprits[0].cause == "tail"
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--ranks", "0,9", "--steps", "0"], "Rank 9 was asked for"),
+        (["--ranks", "6-9", "--steps", "0"], "Rank 8 was asked for"),
+        (["--steps", "0,20"], "Step 20 was asked for"),
+        (["--steps", "0,30-"], "Step 30- was asked for"),
+    ],
+)
+def test_a_rank_or_step_that_neither_tree_has_is_an_error(trees, tmp_path, cli, flags, said):
+    done = cli("compare", "-m", trees[0], "-g", trees[1], "-out", tmp_path, *flags)
+    assert (done.code, said in done.err) == (2, True)
+
+
+def test_python_selections_are_checked_too_and_a_range_that_ends_early_is_noted(trees, tmp_path):
+    with pytest.raises(opdiff.OpdiffError, match="Step 25 was asked for"):
+        opdiff.compare_series(*trees, tmp_path, steps={0, 25})
+    series = opdiff.compare_series(*trees, tmp_path, steps=range(19, 99), ranks=[0])
+    assert series.notes[0].startswith("Steps 19-98 were asked for, but the last of them")
+
+
+def test_a_step_that_lacks_most_of_its_operators_is_named(trees, tmp_path):
+    actual = shutil.copytree(trees[0], tmp_path / "a")
+    for path in sorted(actual.glob("*/3/*/2/1/*"))[1:]:
+        path.unlink()
+    series = opdiff.compare_series(actual, trees[1], tmp_path / "out", steps=[0, 1], ranks=[3])
+    assert "step 1 of rank 3" in series.notes[0] and "dumps are missing" in series.summary
+
+
+def test_in_a_long_series_pairs_that_agree_keep_only_their_json(trees, tmp_path, monkeypatch):
+    monkeypatch.setattr("opdiff.pipeline.series.MOST_PAGES", 2)
+    for _ in ("compared", "resumed"):
+        series = opdiff.compare_series(*trees, tmp_path, steps=[9, 10, 11], ranks=[5])
+        assert [cell.has_page for cell in series.cells] == [False, False, True]
+    assert os.listdir(tmp_path / series.cells[0].folder) == ["report.json"]
+    for cell in series.cells:
+        report = opdiff.load_report(tmp_path / cell.folder)
+        assert (report.verdict, report.moment.step) == (cell.verdict, cell.step)
+    (cell,) = opdiff.compare_series(*trees, tmp_path, steps=[9], ranks=[5]).cells
+    assert cell.has_page and (tmp_path / cell.folder / "report.html").is_file()
+
+
+def test_a_journal_that_was_cut_or_edited_costs_only_those_pairs(trees, tmp_path):
+    opdiff.compare_series(*trees, tmp_path, steps=[0])
+    journal = tmp_path / "steps" / JOURNAL
+    journal.write_text(journal.read_text().replace('"depth"', '"deep"', 1)[:-20])
+    for resumed in (6, 8):
+        assert opdiff.compare_series(*trees, tmp_path, steps=[0]).notes[0][:6] == f"{resumed} of 8"
+
+
+def test_helper_processes_beside_a_steps_ranks_are_no_runs():
+    side = (Path("/d"), [Path("/d/step0", name) for name in ("rank0", "proc71", "proc72")])
+    assert [match.actual.name for match in match_trees(side, side)] == ["rank0"]
+
+
+def test_a_tree_against_itself_never_agrees(trees, tmp_path):
+    series = opdiff.compare_series(trees[1], trees[1], tmp_path, steps=[0])
+    assert (series.verdict, series.summary[:10]) == ("inconclusive", "All 8 runs")

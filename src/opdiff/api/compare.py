@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container
+from collections.abc import Container, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,8 @@ from opdiff.core.messages import Message
 from opdiff.core.options import Keywords
 from opdiff.core.result import Comparison
 from opdiff.engine.workers import Progress, workers
-from opdiff.pipeline.checks import checked_options
+from opdiff.formats.runs import read_run
+from opdiff.pipeline.checks import checked_options, replacing_answer
 from opdiff.pipeline.comparison import compare_on
 from opdiff.pipeline.sources import holds_several_runs
 
@@ -42,11 +44,12 @@ def compare(
     `reference`, one is captured from `model`. Reports are written only if `out` is given.
     `options` are the fields of `opdiff.Options`.
     """
-    chosen = checked_options(actual, reference, graph, out, options)
-    if scheduler:  # its workers have another current folder
-        actual, reference = os.path.abspath(actual), reference and os.path.abspath(reference)
-    with workers(jobs, scheduler) as pool:
-        return compare_on(pool, actual, reference, out, chosen, progress)
+    with replacing_answer(out, options.get("junit")):
+        chosen = checked_options(actual, reference, graph, out, options)
+        if scheduler:  # its workers have another current folder
+            actual, reference = os.path.abspath(actual), reference and os.path.abspath(reference)
+        with workers(jobs, scheduler) as pool:
+            return compare_on(pool, actual, reference, out, chosen, progress)
 
 
 def compare_series(
@@ -68,11 +71,13 @@ def compare_series(
     finished there are not compared again, unless their files or the options changed.
     """
     from opdiff.pipeline import series
+    from opdiff.pipeline.selection import matching_runs
 
-    chosen = checked_options(actual, reference, graph, out, options)
-    matches = series.matching_runs(actual, reference, steps, ranks)
-    with workers(jobs, scheduler) as pool:
-        return series.compare_runs(pool, matches, actual, reference, out, chosen, progress)
+    with replacing_answer(out, options.get("junit")):
+        chosen = checked_options(actual, reference, graph, out, options)
+        selection = matching_runs(actual, reference, steps, ranks)
+        with workers(jobs, scheduler) as pool:
+            return series.compare_runs(pool, selection, actual, reference, out, chosen, progress)
 
 
 def compare_any(
@@ -93,32 +98,38 @@ def compare_any(
     Two trees of runs give a `Series`. Several runs, a folder of graphs and one reference give a
     `Batch`. Anything else gives a `Comparison`.
     """
-    is_selected = steps is not None or ranks is not None
-    if is_selected and (not reference or os.path.isfile(actual)):
-        raise OpdiffError(Message("checks.steps_need_trees"))
-    if reference and (is_selected or all(map(holds_several_runs, (reference, actual)))):
-        return compare_series(
-            actual, reference, out, graph, steps=steps, ranks=ranks,
-            jobs=jobs, scheduler=scheduler, progress=progress, **options,
-        )  # fmt: skip
-    runs = []
-    if isinstance(graph, str | os.PathLike) and os.path.isdir(graph):
-        from opdiff.compat import batch
+    with replacing_answer(out, options.get("junit")):
+        is_selected = steps is not None or ranks is not None
+        if is_selected and (not reference or os.path.isfile(actual)):
+            raise OpdiffError(Message("checks.steps_need_trees"))
+        if reference and (is_selected or all(map(holds_several_runs, (reference, actual)))):
+            return compare_series(
+                actual, reference, out, graph, steps=steps, ranks=ranks,
+                jobs=jobs, scheduler=scheduler, progress=progress, **options,
+            )  # fmt: skip
+        runs = {}
+        if isinstance(graph, str | os.PathLike) and os.path.isdir(graph):
+            from opdiff.compat import batch
 
-        runs = batch.batch_runs(actual)
-    if not (reference and runs):
-        return compare(
-            actual, reference, graph, out,
-            jobs=jobs, scheduler=scheduler, progress=progress, **options,
-        )  # fmt: skip
-    chosen, source = (
-        checked_options(actual, reference, graph, out, options),
-        os.path.abspath(reference),
-    )
+            runs = batch.batch_runs(actual)
+        if not (reference and runs):
+            return compare(
+                actual, reference, graph, out,
+                jobs=jobs, scheduler=scheduler, progress=progress, **options,
+            )  # fmt: skip
+        chosen, source = (
+            checked_options(actual, reference, graph, out, options),
+            os.path.abspath(reference),
+        )
 
-    def member(run: Path, folder: Path) -> Comparison:
-        junit = chosen.junit and folder / Path(chosen.junit).name
-        return compare_on(pool, run, source, folder, chosen._replace(junit=junit), progress)
+        def member(run: Path, folder: Path, notes: Sequence[str]) -> Comparison:
+            junit = chosen.junit and folder / Path(chosen.junit).name
+            with replacing_answer(folder, junit):
+                ours = read_run(run, chosen.merge_slices)
+                ours = replace(ours, notes=(*ours.notes, *notes))
+                return compare_on(
+                    pool, ours, source, folder, chosen._replace(junit=junit), progress
+                )
 
-    with workers(jobs, scheduler) as pool:
-        return batch.compare_batch(runs, out, member)
+        with workers(jobs, scheduler) as pool:
+            return batch.compare_batch(runs, out, member)

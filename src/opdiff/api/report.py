@@ -7,13 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from opdiff.core.errors import OpdiffError
-from opdiff.core.files import PathLike, output_folder
+from opdiff.core.files import PathLike, output_folder, publish, publish_named
 from opdiff.core.messages import Message
 from opdiff.core.result import Comparison
 from opdiff.core.series import Series
 from opdiff.report import html_file, json_file
+from opdiff.report.earlier import superseding
 from opdiff.report.model_explorer import node_data
-from opdiff.report.writing import linked, write_junit, write_named
+from opdiff.report.writing import linked, write_junit
 
 
 def load_report(path: PathLike) -> Comparison | Series:
@@ -29,7 +30,13 @@ def rebuild_report(
     model_explorer: PathLike | None = None,
 ) -> Comparison | Series:
     """Write the page of a report.json, beside it or into `out`, and the other files named."""
-    source = _source(path)
+    with superseding(None, junit):
+        return _rebuilt(_source(path), out, junit, model_explorer)
+
+
+def _rebuilt(
+    source: Path, out: PathLike | None, junit: PathLike | None, model_explorer: PathLike | None
+) -> Comparison | Series:
     result = shown = json_file.load(source)
     folder = source.parent if out is None else output_folder(out)
     files = {}
@@ -38,10 +45,10 @@ def rebuild_report(
             raise OpdiffError(Message("rebuild.many_steps", source=source))
         shown = linked(result, source.parent, folder)
     elif model_explorer:
-        files["model_explorer"] = write_named(model_explorer, node_data(result))
+        files["model_explorer"] = publish_named(model_explorer, node_data(result))
     if junit:
         files["junit"] = write_junit(result, junit)
-    files["html"] = write_named(folder / f"{source.stem}.html", html_file.page(shown))
+    files["html"] = publish(folder / f"{source.stem}.html", html_file.page(shown))
     return replace(result, files={kind: str(file) for kind, file in files.items()})
 
 

@@ -198,11 +198,11 @@ class Numbers:
         parts = [
             re.fullmatch(r"\s*(\d+)\s*(-?)\s*(\d*)\s*", part) for part in re.split("[,，|]", text)
         ]
-        self._ranges = [
+        self.ranges = [
             range(int(x[1]), int(x[3] or (sys.maxsize if x[2] else x[1])) + 1) for x in parts if x
         ]
-        if len(self._ranges) < len(parts):
+        if len(self.ranges) < len(parts):
             raise argparse.ArgumentTypeError(Message("cli.numbers", text=text))
 
     def __contains__(self, number: object) -> bool:
-        return any(number in each for each in self._ranges)
+        return any(number in each for each in self.ranges)

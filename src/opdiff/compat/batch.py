@@ -10,30 +10,34 @@ from pathlib import Path
 from opdiff.core.batch import Batch, Member
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, publish_timed
+from opdiff.core.messages import Message
 from opdiff.core.result import Comparison
 from opdiff.formats.runs import find_runs
 
 
-def batch_runs(actual: PathLike) -> list[Path]:
-    """The last step of each device and model, or nothing if `actual` holds only one run."""
+def batch_runs(actual: PathLike) -> dict[Path, list[Path]]:
+    """The last step of each device and model, with its earlier ones. Nothing for a lone run."""
     runs = find_runs(actual) if os.path.isdir(actual) else []
-    if len(runs) < 2:
-        return []
-    return list({run.parent if _is_step(run) else run: run for run in runs}.values())
+    steps: dict[Path, list[Path]] = {}
+    for run in map(Path.absolute, runs if len(runs) > 1 else []):
+        steps.setdefault(run.parent if _is_step(run) else run, []).append(run)
+    return {last: earlier for *earlier, last in steps.values()}
 
 
 def compare_batch(
-    runs: list[Path], out: PathLike, compare: Callable[[Path, Path], Comparison]
+    runs: dict[Path, list[Path]],
+    out: PathLike,
+    compare: Callable[[Path, Path, list[str]], Comparison],
 ) -> Batch:
-    """`compare` gets each run and its folder in `out`. Tables lie in `out`, as the vendor's do."""
+    """`compare` gets a run, its folder and its notes. Tables lie in `out`, as the vendor's do."""
     folder = output_folder(out)
-    runs = [run.absolute() for run in runs]
-    shared = len(Path(os.path.commonpath(runs)).parts)
+    shared = len(Path(os.path.commonpath(list(runs))).parts)
     members = []
-    for run in runs:
+    for run, earlier in runs.items():
         own = "_".join(run.parts[min(shared, len(run.parts) - (4 if _is_step(run) else 1)) :])
+        left_out = Message("trees.earlier_steps", last=run.name, steps=[x.name for x in earlier])
         try:
-            result = compare(run, folder / own)
+            result = compare(run, folder / own, [left_out] if earlier else [])
         except OpdiffError as error:
             members.append(Member(run, None, error.message))
             continue

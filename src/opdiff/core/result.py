@@ -148,6 +148,15 @@ class Certainty:
     unseen: tuple[str, ...]  # operators that the reference has, and whose error no dump would show
 
 
+@dataclass(frozen=True)
+class Moment:
+    """Where one pair of runs lies in two trees of many."""
+
+    step: int
+    graph: str
+    rank: int
+
+
 class Viewable:
     """What notebooks ask of a result. These are core's only calls upward, made on demand."""
 
@@ -179,6 +188,8 @@ class Comparison(Viewable):
     files: Mapping[str, str] = field(default_factory=dict, compare=False)  # written, by kind
     plots: tuple[Plots, ...] = ()  # of the culprits' tensors, and of the last wrong output
     certainty: Certainty | None = None  # None in a report of 0.1.0
+    moment: Moment | None = None
+    removed: tuple[str, ...] = ()  # the reference's nodes that no compiled operator stands for
 
     def __repr__(self) -> str:
         return f"<Comparison {self.verdict}: {self.summary}>"

@@ -22,6 +22,7 @@ class Cell:
     error: float | None  # the largest relative error of any tensor
     folder: str  # of its own reports, relative to the output folder; empty if it has none
     unseen: int = 0  # operators that the reference has, and whose error no dump would show
+    has_page: bool = True  # in a long series, a pair that agrees has only its report.json
 
 
 @dataclass(frozen=True, repr=False)

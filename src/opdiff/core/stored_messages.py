@@ -45,22 +45,27 @@ def within(place: str, field: str) -> str:
 
 def _found(column: list[Any], kind: Any, place: str) -> Iterator[tuple[str, list[str]]]:
     """A whole column at a time, and only where text can be: a result may have 100,000 rows."""
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if not column:
         return
     if kind in (str, Message):
         if Message in set(map(type, column)):
             yield place, column
-    elif dataclasses.is_dataclass(kind):
-        for name, hint in _hints(kind).items():
-            if _may_hold_text(hint):
-                yield from _found(list(map(attrgetter(name), column)), hint, within(place, name))
+        return
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if dataclasses.is_dataclass(kind):
+        for name, hint in _text_fields(kind):
+            yield from _found(list(map(attrgetter(name), column)), hint, within(place, name))
     elif origin is tuple:
         yield from _found(list(chain.from_iterable(column)), parts[0], place)
     elif origin is Mapping:
         yield from _found([x for each in column for x in each.values()], parts[1], place)
     elif type(None) in parts:
         yield from _found(list(filter(None, column)), parts[0], place)
+
+
+@cache
+def _text_fields(kind: Any) -> list[tuple[str, Any]]:
+    return [(name, hint) for name, hint in _hints(kind).items() if _may_hold_text(hint)]
 
 
 def _may_hold_text(kind: Any, outer: tuple[Any, ...] = ()) -> bool:

@@ -15,6 +15,7 @@ from opdiff.core.view import View
 from opdiff.diagnosis.attribution import CHOICES, Ruling
 from opdiff.diagnosis.findings import added_error
 from opdiff.diagnosis.flow import Flow, Reading
+from opdiff.diagnosis.gaps import damaged_ports
 from opdiff.diagnosis.inquiry import Inquiry
 from opdiff.diagnosis.levels import bounded
 
@@ -109,10 +110,18 @@ def _source(view: View | None) -> Source | None:
 
 def coverage_of(flow: Flow, tensors: Sequence[TensorResult]) -> Coverage:
     compared: dict[Port | int, bool] = {}
+    is_damaged = False
     for number, (row, tensor) in enumerate(zip(flow.rows, tensors, strict=True)):
+        is_damaged |= tensor.skip == "damaged"
+        if tensor.skip == "damaged" and not row.direction:
+            continue  # a whole file, which is counted by the tensors that it should hold
         if tensor.skip not in _EXPECTED and not (row.port and row.port.op in flow.plan.constants):
             key = row.port or number
             compared[key] = compared.get(key, False) or tensor.skip is None
+    uncounted = {row.port for row in flow.rows} - compared.keys() if is_damaged else set()
+    for port in damaged_ports(flow) if is_damaged else ():
+        if port not in uncounted and port.op not in flow.plan.constants:
+            compared[port] = False
     skipped = Counter(tensor.skip for tensor in tensors if tensor.skip)
     return Coverage(len(compared), sum(compared.values()), dict(skipped))
 
@@ -156,8 +165,10 @@ def _states(inquiry: Inquiry, tensors: Sequence[TensorResult]) -> dict[str, OpSt
         status = tensors[number].status
         if status != "not_compared" and states.get(port.op) != "inherits":
             states[port.op] = "agrees" if status == "agrees" else "inherits"
-    # A consumer's copy may agree, but green would hide the file that must be copied again.
-    damaged = {x.op for x in tensors if x.skip == "damaged" and x.direction != "input"}
-    states |= {name: "not_compared" for name in damaged if states.get(name) == "agrees"}
+    # A consumer's copy may agree, but green would hide that the operator's own file is lacking.
+    flow, dumped = inquiry.flow, {x.op for x in tensors if x.skip != "not_dumped"}
+    lacking = {x.op for x in tensors if x.skip == "damaged" and x.direction != "input"}
+    lacking |= {x for x in states.keys() - dumped if flow.computes(flow.graph.ops[x])}
+    states |= {name: "not_compared" for name in lacking if states.get(name) == "agrees"}
     states |= {finding.op: "excused" for finding in inquiry.excused}
     return states | {finding.op: "culprit" for finding in inquiry.culprits}

@@ -22,6 +22,7 @@ from opdiff.core.result import (
     Verdict,
 )
 from opdiff.core.run import Run
+from opdiff.diagnosis import gaps
 from opdiff.diagnosis.attribution import CHOICES
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.inquiry import Inquiry, inquire
@@ -51,8 +52,10 @@ def diagnose(
     ops, coverage = op_results(inquiry, tensors, actual), coverage_of(inquiry.flow, tensors)
     certainty = _certainty(inquiry, ops, reference)
 
+    damage = gaps.damage_before(inquiry.culprits, tensors)
+
     verdict: Verdict
-    if summary := _divergence(inquiry, tensors):
+    if summary := _divergence(inquiry, tensors, damage):
         verdict = "diverge"
     elif summary := _obstacle(inquiry, tensors, coverage, runs, settings):
         verdict = "inconclusive"
@@ -61,7 +64,7 @@ def diagnose(
     return Comparison(
         verdict=verdict,
         summary=summary,
-        culprits=tuple(inquiry.culprits),
+        culprits=tuple(map(gaps.with_copy_first, inquiry.culprits, damage)),
         excused=tuple(inquiry.excused),
         notes=(*plan.notes, *_notes(inquiry, certainty, reference, model is not None)),
         coverage=coverage,
@@ -71,6 +74,7 @@ def diagnose(
         ops=ops,
         tensors=tensors,
         certainty=certainty,
+        removed=gaps.removed_nodes(inquiry.flow, reference),
     )
 
 
@@ -94,10 +98,15 @@ def _certainty(inquiry: Inquiry, ops: Sequence[OpResult], reference: Run) -> Cer
     )
 
 
-def _divergence(inquiry: Inquiry, tensors: Sequence[TensorResult]) -> str | None:
+def _divergence(
+    inquiry: Inquiry, tensors: Sequence[TensorResult], damage: Sequence[TensorResult | None]
+) -> str | None:
     if inquiry.culprits:
         first, more = inquiry.culprits[0], len(inquiry.culprits) - 1
         others = Message("verdict.further", count=more) if more else ""
+        if damage[0]:
+            advice = Message("gaps.copy_again", op=damage[0].op)
+            return sentences(Message("gaps.headline", op=first.op), advice, others)
         return sentences(Message("verdict.diverges", op=first.op, title=first.title), others)
     stray = next((tensor for tensor in tensors if tensor.status == "diverges"), None)
     return Message("verdict.stray", tensor=stray.name, reason=stray.reason) if stray else None

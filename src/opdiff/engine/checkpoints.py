@@ -3,12 +3,12 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from opdiff.core.files import PathLike, publishing
+from opdiff.core.files import PathLike, set_aside
 
 
 def fingerprint(paths: Iterable[PathLike], settings: object) -> str:
@@ -18,7 +18,7 @@ def fingerprint(paths: Iterable[PathLike], settings: object) -> str:
     """
     digest = hashlib.sha256(ascii(settings).encode())
     for path in paths:
-        for file in _files(os.path.abspath(path)):
+        for file in _files(os.path.abspath(path), set()):
             try:
                 status = os.stat(file)
                 state: object = status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -28,27 +28,42 @@ def fingerprint(paths: Iterable[PathLike], settings: object) -> str:
     return digest.hexdigest()
 
 
-def _files(path: str) -> Iterator[str]:
-    if not os.path.isdir(path):
+def _files(path: str, seen: set[str]) -> Iterator[str]:
+    try:
+        with os.scandir(path) as listing:
+            entries = sorted(
+                (x.path, os.path.isdir(x) if x.is_symlink() else x.is_dir()) for x in listing
+            )
+    except OSError:  # a file, or nothing
         yield path
-    seen = set()  # links can form a loop
-    for folder, folders, files in os.walk(path, followlinks=True):
-        is_new = (real := os.path.realpath(folder)) not in seen
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if is_new and name != "__pycache__")
-        yield from (os.path.join(folder, name) for name in sorted(files))
+        return
+    for entry, is_folder in entries:
+        if not is_folder:
+            yield entry
+        elif (real := os.path.realpath(entry)) not in seen and not entry.endswith("__pycache__"):
+            seen.add(real)  # links can form a loop
+            yield from _files(entry, seen)
 
 
-def recall(path: Path, key: str) -> Any:
-    """What was remembered under `key`, or None."""
-    with suppress(OSError, ValueError, TypeError, LookupError):
-        stored = json.loads(path.read_bytes())
-        if stored["key"] == key:
-            return stored["value"]
-    return None
+def recalled(journal: Path) -> dict[str, Any]:
+    """The latest entry of each name. A line that a killed run left unfinished is passed over."""
+    entries = {}
+    with suppress(OSError):
+        for line in journal.read_bytes().splitlines() if journal.is_file() else ():
+            with suppress(ValueError, TypeError):
+                name, entry = json.loads(line)
+                entries[name] = entry
+    return entries
 
 
-def remember(path: Path, key: str, value: object) -> None:
-    path.unlink(missing_ok=True)  # an outdated checkpoint is nobody's result
-    with publishing(path) as draft:
-        draft.write_text(json.dumps({"key": key, "value": value}))
+@contextmanager
+def remembering(journal: Path) -> Iterator[Callable[[str, object], None]]:
+    """One file for all tasks: a file each would take longer to create than a small task takes."""
+    if os.path.lexists(journal) and (journal.is_symlink() or not journal.is_file()):
+        set_aside(journal)
+    with open(journal, "ab", 0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+
+        def remember(name: str, entry: object) -> None:
+            file.write(f"\n{json.dumps([name, entry])}".encode())
+
+        yield remember

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from opdiff.core.files import PathLike
 from opdiff.core.graph import Graph
 from opdiff.core.messages import Message, sentences
 from opdiff.core.options import Keywords, Options
+from opdiff.diagnosis import remedies
+from opdiff.report.earlier import superseding
 
 
 def options_of(graph: PathLike | Graph | None, keywords: Keywords) -> Options:
@@ -52,6 +55,11 @@ def checked_options(
     if not reference and out and Path(out).resolve().is_relative_to(Path(actual).resolve()):
         raise OpdiffError(Message("checks.out_inside_actual", out=out, actual=actual))
     return options
+
+
+def replacing_answer(out: PathLike | None, junit: PathLike | None) -> AbstractContextManager[None]:
+    """Around all that can fail: a run with no answer must not leave the last one in its place."""
+    return superseding(out, junit, remedies.FILES)
 
 
 def refuse_junit(options: Options) -> None:

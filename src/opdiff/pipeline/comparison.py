@@ -9,9 +9,8 @@ from opdiff.compat.tables import write_tables
 from opdiff.core.files import PathLike, output_folder
 from opdiff.core.messages import Message
 from opdiff.core.options import Options
-from opdiff.core.result import Comparison
+from opdiff.core.result import Comparison, Moment
 from opdiff.core.run import Run
-from opdiff.diagnosis import remedies
 from opdiff.diagnosis.plots import with_plots
 from opdiff.diagnosis.tolerances import Settings
 from opdiff.diagnosis.verdict import diagnose
@@ -30,7 +29,10 @@ def compare_on(
     out: PathLike | None,
     options: Options,
     progress: Progress | None = None,
+    moment: Moment | None = None,
+    is_brief: bool = False,
 ) -> Comparison:
+    """If `is_brief`, a run that agrees writes only its report.json."""
     _settings(options)  # refused before anything is read
     plugins = {}
     if options.plugins:
@@ -50,10 +52,11 @@ def compare_on(
             arguments = options.metric_options or {}
             result = with_custom_metrics(result, planned.plan, custom, arguments, pool)
     notes = [Message("compat.no_column", word=word) for word in unknown]
-    result = replace(result, notes=(*result.notes, *notes))
+    result = replace(result, notes=(*result.notes, *notes), moment=moment)
     files = {}
-    if folder is not None:
-        writing.retire_remedies(result, folder, remedies.FILES)
+    if folder is not None and is_brief and result.verdict == "agree":
+        files = {"json": writing.write_json(result, folder)}
+    elif folder is not None:
         files = writing.write_whole(result, folder)
         files |= write_tables(result, folder, planned, options, metrics)
         files |= writing.write_remedies(result, folder)

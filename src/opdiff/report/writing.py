@@ -3,30 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from opdiff.core.errors import OpdiffError
-from opdiff.core.files import PathLike, output_folder, publish, read_text, set_aside
-from opdiff.core.messages import Message
+from opdiff.core.files import PathLike, publish, publish_named
 from opdiff.core.options import Options
 from opdiff.core.result import Comparison
 from opdiff.core.series import Series
 from opdiff.report import html_file, json_file
 
 Result = TypeVar("Result", Comparison, Series)
-
-
-def retire_remedies(result: Comparison, folder: Path, names: Iterable[str]) -> None:
-    """An earlier run's must not pass for this one's. Files that the user wrote or edited stay."""
-    current = {finding.remedy.file for finding in result.culprits}
-    for path in (folder / name for name in names if name not in current):
-        with suppress(OpdiffError, OSError):
-            if path.exists() and read_text(path) in _remedies_in(folder / "report.json"):
-                set_aside(path)
 
 
 def write_remedies(result: Comparison, folder: Path) -> dict[str, Path]:
@@ -37,10 +24,6 @@ def write_remedies(result: Comparison, folder: Path) -> dict[str, Path]:
     return files
 
 
-def _remedies_in(report: Path) -> list[str | None]:
-    return [finding.remedy.content for finding in json_file.load(report).culprits]
-
-
 def write_series(series: Series, folder: Path | None, options: Options) -> Series:
     return finished(series, write_whole(series, folder), options)
 
@@ -48,15 +31,7 @@ def write_series(series: Series, folder: Path | None, options: Options) -> Serie
 def write_junit(result: Comparison | Series, path: PathLike) -> Path:
     from opdiff.report import junit
 
-    return write_named(path, junit.document(result))
-
-
-def write_named(path: PathLike, content: bytes) -> Path:
-    """Write a file whose name the user chose."""
-    if os.path.isdir(path):
-        raise OpdiffError(Message("rebuild.is_folder", path=path))
-    output_folder(Path(path).parent)
-    return publish(Path(path), content)
+    return publish_named(path, junit.document(result))
 
 
 def write_whole(result: Comparison | Series, folder: Path | None) -> dict[str, Path]:
@@ -64,8 +39,12 @@ def write_whole(result: Comparison | Series, folder: Path | None) -> dict[str, P
         return {}
     return {
         "html": publish(folder / "report.html", html_file.page(result)),
-        "json": publish(folder / "report.json", json_file.encode(result)),
+        "json": write_json(result, folder),
     }
+
+
+def write_json(result: Comparison | Series, folder: Path) -> Path:
+    return publish(folder / "report.json", json_file.encode(result))
 
 
 def finished(result: Result, files: dict[str, Path], options: Options) -> Result:

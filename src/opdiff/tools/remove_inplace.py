@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opdiff.core.errors import OpdiffError
-from opdiff.core.files import PathLike, output_folder, publish
+from opdiff.core.files import PathLike, publish_named
 from opdiff.core.messages import Message
 from opdiff.formats.prototxt import Field, Network, Span, quoted, read_network
 
@@ -37,8 +37,7 @@ def remove_inplace(prototxt: PathLike, out: PathLike | None = None) -> InplaceRe
         target /= f"new_{source.name}"
     if target.exists() and target.samefile(source):
         raise OpdiffError(Message("convert.same_file", target=target))
-    output_folder(target.parent)
-    return InplaceRemoval(publish(target, content), tuple(tops))
+    return InplaceRemoval(publish_named(target, content), tuple(tops))
 
 
 def without_inplace(network: Network) -> tuple[bytes, list[NewTop]]:

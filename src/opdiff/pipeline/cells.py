@@ -1,0 +1,158 @@
+"""One pair of runs of a series: compared, or recalled if nothing that decides it has changed."""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from opdiff import __version__
+from opdiff.core import stored_messages
+from opdiff.core.errors import OpdiffError
+from opdiff.core.files import PathLike
+from opdiff.core.graph import Graph
+from opdiff.core.messages import Message
+from opdiff.core.options import Options
+from opdiff.core.result import Comparison, Moment
+from opdiff.core.run import Run
+from opdiff.core.series import Cell
+from opdiff.engine import checkpoints
+from opdiff.engine.cluster import ClusterLost
+from opdiff.engine.workers import Workers
+from opdiff.formats import manifest
+from opdiff.formats.graphs import read_graph
+from opdiff.formats.runs import read_run
+from opdiff.pairing.trees import Match, Place
+from opdiff.pipeline.checks import replacing_answer
+from opdiff.pipeline.comparison import compare_on
+
+_PATH_OPTIONS = ("graph", "quant_rules", "reference_graph", "model", "weights", "plugins")
+_HOPELESS = 1e6  # stands for the error of NaN or inf, which JSON cannot hold
+_GRAPHS_KEPT = 8
+graphs: dict[object, Graph] = {}  # of this process, which may be a cluster's worker
+
+
+class Finished(NamedTuple):
+    cell: Cell
+    depth: int = 0  # how far into the step the first culprit ran
+    notes: tuple[str, ...] = ()
+    key: str = ""  # of all that decided it and all that it wrote; empty if it must not be kept
+    is_resumed: bool = False
+
+    def stored(self) -> dict[str, Any]:
+        cell = {name: getattr(self.cell, name) for name in Cell.__dataclass_fields__}
+        said = stored_messages.of_texts([self.cell.summary, *self.notes])
+        return {**self._asdict(), "cell": cell, "said": said}
+
+    @staticmethod
+    def restored(entry: dict[str, Any]) -> Finished:
+        said = stored_messages.restored({"": entry["said"]})[""]
+        cell, notes = Cell(**entry["cell"]), tuple(said.get(x, x) for x in entry["notes"])
+        cell = replace(cell, summary=said.get(cell.summary, cell.summary))
+        return Finished(cell, entry["depth"], notes, entry["key"], is_resumed=True)
+
+
+def compare_pair(
+    pool: Workers, root: Path, options: Options, is_brief: bool, match: Match, known: Any
+) -> Finished:
+    """`known` is what an earlier call stored of this pair, if anything."""
+    (step, graph, rank), actual, reference = match
+    failed = partial(
+        Cell, rank, graph, step, "inconclusive", op=None, cause=None, error=None, folder=""
+    )
+    if actual is None or reference is None:
+        return Finished(
+            failed(Message("trees.only_actual") if actual else Message("trees.only_reference"))
+        )
+    folder = root / folder_of(match.place)
+    sources = [actual, reference, *paths_in(options).values(), *model_files(reference, options)]
+    inputs = checkpoints.fingerprint(sources, (__version__, _spelled(options)))
+
+    def key(has_page: bool) -> str:
+        names = ("report.json", "report.html") if has_page else ("report.json",)
+        return checkpoints.fingerprint([folder / name for name in names], inputs)
+
+    with suppress(AttributeError, LookupError, TypeError):  # nothing stored, or something else
+        done = Finished.restored(known)
+        if (done.cell.has_page or is_brief) and done.key == key(done.cell.has_page):
+            return done
+    try:
+        with replacing_answer(folder, None):
+            run = read_run(actual, options.merge_slices)
+            options, moment = _with_graph(options, run), Moment(step, graph, rank)
+            result = compare_on(pool, run, reference, folder, options, None, moment, is_brief)
+    except ClusterLost:
+        raise
+    except OpdiffError as error:
+        return Finished(failed(error.message))
+    done = _summarised(result, match.place)
+    if "damaged" in result.coverage.skipped:  # a file may only have been out of reach
+        return done
+    return done._replace(key=key(done.cell.has_page))
+
+
+def _spelled(options: Options) -> list[object]:
+    """The command line and Python have several ways to give nothing, and to give a list."""
+    plain = (list(value) if isinstance(value, tuple) else value for value in options)
+    return [None if value in ([], {}) else value for value in plain]
+
+
+def folder_of(place: Place) -> str:
+    safe = re.sub(r"[^\w-]", "_", place.graph)[:60]
+    # The checksum keeps apart names that differ only in what was replaced, or in case.
+    graph = f"{safe or 'graph'}-{zlib.crc32(os.fsencode(place.graph)):08x}"
+    return f"steps/{graph}/step{place.step}/rank{place.rank}"
+
+
+def paths_in(options: Options) -> dict[str, PathLike]:
+    given = {name: getattr(options, name) for name in _PATH_OPTIONS}
+    return {name: x for name, x in given.items() if x and not isinstance(x, Graph)}
+
+
+def model_files(reference: Path, options: Options) -> list[str]:
+    """Its files decide a result too, so a finished pair is compared again when they change."""
+    if options.use_model and not options.model and (reference / manifest.NAME).is_file():
+        with suppress(OpdiffError):  # the comparison reports it
+            model = manifest.read_model(reference)
+            return list(model.checksums) if model else []
+    return []
+
+
+def _with_graph(options: Options, run: Run) -> Options:
+    """Steps share their graph, which can take far longer to read than they take to compare."""
+    if not isinstance(options.graph, str):
+        return options
+    names = frozenset(op.name for op in run.ops) if os.path.isdir(options.graph) else None
+    key = (checkpoints.fingerprint([options.graph], options.merge_slices), names)
+    if (graph := graphs.get(key)) is None:
+        if len(graphs) >= _GRAPHS_KEPT:
+            graphs.clear()
+        graph = graphs[key] = read_graph(options.graph, run, options.merge_slices)
+    return options._replace(graph=graph)
+
+
+def _summarised(result: Comparison, place: Place) -> Finished:
+    first = result.culprits[0] if result.culprits else None
+    errors = (x.error for x in result.tensors if x.error is not None and not x.skip)
+    error = max((min(each, _HOPELESS) for each in errors), default=None)
+    op, cause = (first.op, first.cause) if first else (None, None)
+    cell = Cell(
+        place.rank,
+        place.graph,
+        place.step,
+        result.verdict,
+        result.summary,
+        op,
+        cause,
+        error,
+        folder_of(place),
+        len(result.certainty.unseen) if result.certainty else 0,
+        "html" in result.files,
+    )
+    wrong = (n for n, each in enumerate(result.ops) if each.state in ("culprit", "inherits"))
+    return Finished(cell, next(wrong, 0), result.notes)
