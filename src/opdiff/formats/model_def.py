@@ -118,8 +118,6 @@ def _op(message: Fields) -> Op:
     kind = _text(message["type"])
     if kind == OUTPUT_TYPE:
         entries = [*entries, *_parent_slots(inputs)]
-    elif kind == "FrameworkOp":  # the framework's own kernel runs it
-        kind = _text(Attributes(entries).get("original_type") or kind)
     return Op(
         _text(message["name"]),
         kind,

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from dataclasses import replace
 
 from opdiff.core.graph import CONSTANT_TYPES, Graph, Op
 from opdiff.core.optypes import Trait, traits
-from opdiff.core.run import Run, mangle
 from opdiff.pairing.renaming import with_originals
 
 _GEAR = re.compile(r"_ascend_mbatch_batch_\d+")
@@ -20,9 +18,12 @@ def bare(name: str) -> str:
 
 
 def as_in_model(graph: Graph, model: Graph | None) -> Graph:
-    """`graph` with its originals named as in the model and, given its dataflow, typed."""
+    """`graph` with the model's own names and types. Those of fused nodes need its dataflow."""
     if any("_ascend_mbatch_" in name for name in graph.ops):
         graph = with_originals(graph, bare)
+    if disguised := [op for op in graph.ops.values() if op.type == "FrameworkOp"]:
+        plain = (op._replace(type=str(op.attrs.get("original_type", op.type))) for op in disguised)
+        graph = replace(graph, ops={**graph.ops, **{op.name: op for op in plain}})
     if model is None or not any(op.originals for op in graph.ops.values()):
         return graph
     computing = _computing(model)
@@ -51,16 +52,3 @@ def _computing(model: Graph) -> set[str]:
         elif starts or any(port.op in found for port in op.inputs):
             found.add(op.name)
     return found
-
-
-def with_dataflow(reference: Run, model: Graph) -> Run:
-    """A plain folder of arrays, given the model's dataflow and the names that files misspell."""
-    spellings = Counter(map(mangle, model.ops))
-    nodes = {mangle(name): op for name, op in model.ops.items() if spellings[mangle(name)] == 1}
-    records = [
-        record._replace(name=node.name, type=record.type or node.type, exact_name=True)
-        if not record.exact_name and (node := nodes.get(mangle(record.name)))
-        else record
-        for record in reference.ops
-    ]
-    return replace(reference, ops=records, graph=model)
