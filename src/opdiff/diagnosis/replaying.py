@@ -18,6 +18,7 @@ from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.steps import Step
 from opdiff.engine.workers import Workers
 from opdiff.pairing.plan import Row
+from opdiff.pairing.weights import weight
 from opdiff.replay.compiled.backend import TYPES, Compiled
 from opdiff.replay.floor import Arithmetic
 from opdiff.replay.own_error import OwnError, Question, examine
@@ -143,7 +144,8 @@ class Replayer:
     def _input(self, op: Op, slot: int) -> Dumped | None:
         number = self.flow.input_row(op, slot)
         if number is None or not (found := self._dumped(row := self.flow.rows[number])):
-            return None
+            held = weight(self.flow.graph, op, slot)
+            return held and Dumped(held, None, None, is_constant=True)
         shape = op.input_infos[slot].origin_shape if slot < len(op.input_infos) else None
         if row.op == op.name or not shape or math.prod(shape) != math.prod(found.actual.shape):
             return found

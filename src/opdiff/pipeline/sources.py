@@ -26,6 +26,10 @@ def read_and_plan(actual: PathLike | Run, reference: PathLike | Run, options: Op
     if os.path.isfile(ours.path) and os.path.isfile(theirs.path) and not options.graph:
         ours, theirs = _named_alike(ours, theirs)
     theirs = _with_model(theirs, options)
+    if theirs.model and not (theirs.graph or theirs.is_device):
+        from opdiff.replay.dataflow import with_model_dataflow
+
+        theirs = with_model_dataflow(theirs)
     if not options.plugins:
         return plan_comparison(ours, theirs, options)
     from opdiff.compat.plugins import find_plugins

@@ -85,7 +85,8 @@ def _trusted(question: Question, backend: Backend) -> Iterator[OwnError]:
             is_wrong = found.weight.is_wrong
             if not found.weight.judged and not is_wrong:
                 return
-            if not replay.is_guess and (is_wrong or question.has_grown):
+            # A guess that fits in one place may not fit where the device looks wrong.
+            if is_wrong or (question.has_grown and not replay.is_guess):
                 misfit = _misfit(
                     replay, question, found.weight.worst if is_wrong else question.centre
                 )
