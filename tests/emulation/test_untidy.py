@@ -15,7 +15,7 @@ from tests.support import DATA, needs_shared
 
 def gemm(net, x):
     product = net.add(
-        "Gemm", "fc", x, n.normal(8, 32), n.normal(4, 8), alpha=0.5, beta=3.0, transB=1
+        "Gemm", "fc", x, n.normal(8, 32), n.normal(1, 8), alpha=0.5, beta=3.0, transB=1
     )
     return net.add("Tanh", "after", product)
 

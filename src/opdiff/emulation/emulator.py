@@ -125,14 +125,11 @@ class Emulator:
         recording.write_reference(model, self.inputs, output_folder(folder))
 
     def write_graph(self, path: PathLike) -> None:
-        graph = self.graph
         if self.gears.sizes:
-            nested = geared([*map(self._gear, range(len(self.gears.sizes)))])
-            publish(Path(path), nested.encode(graph.name))
-        elif self.subgraphs:
-            publish(Path(path), partitioned(graph, self.subgraphs).encode(graph.name))
+            graph = geared([*map(self._gear, range(len(self.gears.sizes)))])
         else:
-            write_graph(graph, path)
+            graph = partitioned(self.graph, self.subgraphs) if self.subgraphs else self.graph
+        write_graph(graph, path)
 
     def write_run(
         self,

@@ -12,7 +12,7 @@ from opdiff.core.messages import Message
 from opdiff.emulation.compiler import Step
 from opdiff.emulation.device import Executed
 from opdiff.emulation.storage import Buffer
-from opdiff.emulation.subgraphs import Nested, divided, stated, subgraph
+from opdiff.emulation.subgraphs import divided, stated, subgraph
 
 
 def _integers(*shape: int) -> TensorInfo:
@@ -73,14 +73,15 @@ class Gears(NamedTuple):
         return [Executed(Step(_SIZE), [], [size]), Executed(Step(choice), [size, sizes], [gear])]
 
 
-def geared(graphs: Sequence[Graph]) -> Nested:
+def geared(graphs: Sequence[Graph]) -> Graph:
     """One copy for each batch size, smallest first. The root has the shapes of the largest."""
-    sections: dict[str, Sequence[Op]] = {graphs[0].name: []}
+    names = tuple(f"Batch_{k}" for k in range(len(graphs)))
+    inner: list[Op] = []
     for k, graph in enumerate(graphs):
         inputs, body, sink = divided(graph)
         suffix = _SUFFIX.format(k)
         entries = {Port(op.name, 0): op.name + suffix for op in inputs}
-        sections[f"Batch_{k}"] = subgraph(graph, body, entries, sink.inputs, sink.name + suffix)
+        inner += subgraph(names[k], graph, body, entries, sink.inputs, first_slot=1)
     sizes = Op(_SIZES, "Const", outputs=(_integers(len(graphs)),))
     case = Op(
         _CASE,
@@ -88,7 +89,8 @@ def geared(graphs: Sequence[Graph]) -> Nested:
         inputs=(Port(_CHOICE.name, 0), *entries),
         outputs=sink.input_infos,
         input_infos=(*_CHOICE.outputs, *stated(graph, [*entries])),
+        subgraphs=names,
     )
     results = tuple(Port(_CASE, slot) for slot in range(len(sink.inputs)))
     root = [*inputs, _SIZE, sizes, _CHOICE, case, sink._replace(inputs=results)]
-    return Nested(sections | {graphs[0].name: root}, {_CASE: [*sections][1:]})
+    return Graph(graph.name, {op.name: op for op in (*root, *inner)})

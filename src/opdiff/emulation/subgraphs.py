@@ -1,67 +1,41 @@
 """A flat graph nested as ATC nests one, in parts that PartitionedCall operators run."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
-
-import orjson
+from typing import Any
 
 from opdiff.core.graph import OUTPUT_TYPE, Graph, Op, Port, TensorInfo
-from opdiff.formats import atc_json
-
-_PARENT_SLOT = "_parent_node_index"
+from opdiff.formats.subgraphs import PARENT_SLOT
 
 
-class Nested(NamedTuple):
-    sections: Mapping[str, Sequence[Op]]  # by graph name, the root first
-    calls: Mapping[str, Sequence[str]]  # the subgraphs of each operator that has some
-
-    def encode(self, model: str) -> bytes:
-        graphs = []
-        for name, ops in self.sections.items():
-            flat = atc_json.encode(Graph(name, {op.name: op for op in ops}))
-            (graph,) = orjson.loads(flat)["graph"]
-            for op in graph["op"]:
-                if op["name"] in self.calls:
-                    op["subgraph_name"] = self.calls[op["name"]]
-                if graphs and op["type"] == OUTPUT_TYPE:
-                    for slot, desc in enumerate(op.get("input_desc", ())):
-                        desc["attr"].append({"key": _PARENT_SLOT, "value": {"i": slot}})
-            graphs.append(graph)
-        return orjson.dumps({"name": model, "graph": graphs})
-
-
-def partitioned(graph: Graph, parts: int) -> Nested:
+def partitioned(graph: Graph, parts: int) -> Graph:
     """Runs of about equal length. Every second one has unknown shapes, as in a dynamic model."""
     inputs, body, sink = divided(graph)
     parts = min(parts, len(body))
     root: list[Op] = [*inputs]
-    sections: dict[str, Sequence[Op]] = {graph.name: root}
-    calls = {}
+    inner: list[Op] = []
     outside: dict[Port, Port] = {}  # each value that has left its part, as the root sees it
     for k in range(parts):
-        ops, later = (
-            body[k * len(body) // parts : (end := (k + 1) * len(body) // parts)],
-            body[end:],
-        )
+        start, end = (len(body) * each // parts for each in (k, k + 1))
+        ops, later = body[start:end], body[end:]
         name = f"{graph.name}_sub_{k}_{'unknow' if k % 2 else 'know'}"
         own = {op.name for op in ops}
         taken = [*dict.fromkeys(p for op in ops for p in op.inputs if p.op not in own)]
         given = [*dict.fromkeys(p for op in (*later, sink) for p in op.inputs if p.op in own)]
         entries = {port: f"{name}_Data_{slot}" for slot, port in enumerate(taken)}
-        section = subgraph(graph, ops, entries, given, f"{name}_Node_Output")
-        sections[name] = [*map(_of_unknown_shape, section)] if k % 2 else section
+        section = subgraph(name, graph, ops, entries, given)
+        inner += map(_of_unknown_shape, section) if k % 2 else section
         call = Op(
             f"{name}_PartitionedCall_{k}",
             "PartitionedCall",
             inputs=tuple(outside.get(port, port) for port in taken),
             outputs=stated(graph, given),
             input_infos=stated(graph, taken),
+            subgraphs=(name,),
         )
         root.append(call)
-        calls[call.name] = [name]
         outside.update((port, Port(call.name, slot)) for slot, port in enumerate(given))
     root.append(sink._replace(inputs=tuple(outside.get(port, port) for port in sink.inputs)))
-    return Nested(sections, calls)
+    return Graph(graph.name, {op.name: op for op in (*root, *inner)})
 
 
 def divided(graph: Graph) -> tuple[list[Op], list[Op], Op]:
@@ -71,17 +45,30 @@ def divided(graph: Graph) -> tuple[list[Op], list[Op], Op]:
 
 
 def subgraph(
-    graph: Graph, ops: Sequence[Op], entries: Mapping[Port, str], results: Sequence[Port], end: str
+    name: str,
+    graph: Graph,
+    ops: Sequence[Op],
+    entries: Mapping[Port, str],
+    results: Sequence[Port],
+    first_slot: int = 0,
 ) -> list[Op]:
-    """`ops`, between a Data for each of `entries` and a NetOutput that is named `end`."""
+    """`ops`, between a Data for each of `entries` and a NetOutput that reads `results`."""
     datas = [
-        Op(name, "Data", outputs=stated(graph, [port]), attrs={"index": slot, _PARENT_SLOT: slot})
-        for slot, (port, name) in enumerate(entries.items())
+        Op(data, "Data", outputs=stated(graph, [port]), attrs={PARENT_SLOT: slot})
+        for slot, (port, data) in enumerate(entries.items(), first_slot)
     ]
-    sink = Op(end, OUTPUT_TYPE, 0, tuple(results), (), stated(graph, results), originals=())
-    inside = {port: Port(name, 0) for port, name in entries.items()}
+    sink = Op(
+        f"{name}_Node_Output",
+        OUTPUT_TYPE,
+        0,
+        tuple(results),
+        (),
+        stated(graph, results),
+        originals=(),
+    )
+    inside = {port: Port(data, 0) for port, data in entries.items()}
     moved = (op._replace(inputs=tuple(inside.get(p, p) for p in op.inputs)) for op in (*ops, sink))
-    return [*datas, *moved]
+    return [op._replace(subgraph=name) for op in (*datas, *moved)]
 
 
 def stated(graph: Graph, ports: Sequence[Port]) -> tuple[TensorInfo, ...]:
