@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from base64 import b64encode
+from functools import cache
 from pathlib import Path
 
 from opdiff.core.result import Comparison
@@ -14,7 +15,16 @@ from opdiff.report import json_file, page_data
 PAGE = Path(__file__).with_name("page")
 _COMMON = ("dom.js", "language.js", "shell.js", "answer.js")
 _CHARTS = ("vendor/uPlot.iife.min.js", "charts.js")
-_VIEWS = ("model.js", "curve.js", "dataflow.js", "suspects.js", "table.js", "comparison.js")
+_VIEWS = (
+    "model.js",
+    "checks.js",
+    "curve.js",
+    "floors.js",
+    "dataflow.js",
+    "suspects.js",
+    "table.js",
+    "comparison.js",
+)
 
 
 def page(result: Comparison | Series) -> bytes:
@@ -37,6 +47,7 @@ def page(result: Comparison | Series) -> bytes:
     return re.sub(rb"\{\{(\w+)\}\}", lambda found: parts[found[1]], _joined("page.html"))
 
 
+@cache
 def _joined(*names: str) -> bytes:
     """With LF line ends however they were checked out: a browser hashes the script so."""
     return b"\n".join((PAGE / name).read_bytes() for name in names).replace(b"\r\n", b"\n")

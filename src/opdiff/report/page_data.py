@@ -8,13 +8,15 @@ from __future__ import annotations
 import math
 from array import array
 from base64 import b64encode
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from opdiff import __version__
+from opdiff.core import thresholds
 from opdiff.core.messages import Message, worded
 from opdiff.core.result import Comparison, Source
 from opdiff.core.series import Series
+from opdiff.report.labels import label
 
 
 def of_comparison(result: Comparison) -> dict[str, Any]:
@@ -27,14 +29,21 @@ def of_comparison(result: Comparison) -> dict[str, Any]:
     ]
     return {
         **_answer(result),
+        "labels": _labels((op.name, op.originals) for op in ops),
         "graph": result.graph,
         "coverage": result.coverage,
         "excused": result.excused,
         "plots": result.plots,
+        "certainty": result.certainty,
+        "floorsAllowed": thresholds.FLOORS,
+        "moment": result.moment,
+        "removed": result.removed,
         "ops": {
             "name": list(place),
             "type": _coded([op.type for op in ops]),
             "state": _coded([op.state for op in ops]),
+            "check": _coded([op.check for op in ops]),
+            "basis": _coded([op.basis for op in ops]),
             "originals": [None if op.originals == (op.name,) else op.originals for op in ops],
             "producers": [[place[name] for name in op.producers] for op in ops],
         },
@@ -52,6 +61,8 @@ def of_comparison(result: Comparison) -> dict[str, Any]:
             "tolerance": _coded([x.tolerance for x in tensors]),
             "error": _floats([x.error for x in tensors]),
             "ownError": _floats([x.own_error for x in tensors]),
+            "floor": _floats([x.floor for x in tensors]),
+            "share": _floats([x.replayed_share for x in tensors]),
             "cosine": _floats([x.cosine if x else None for x in stats]),
             "maxError": _floats([x.max_abs_error if x else None for x in stats]),
         },
@@ -60,9 +71,10 @@ def of_comparison(result: Comparison) -> dict[str, Any]:
 
 def of_series(series: Series) -> dict[str, Any]:
     cells = series.cells
-    fields = ("rank", "graph", "step", "verdict", "summary", "op")
+    fields = ("rank", "graph", "step", "verdict", "summary", "op", "has_page")
     return {
         **_answer(series),
+        "labels": _labels((each.op, each.originals) for each in series.culprits),
         "first": series.first,
         "cells": {
             **{name: _coded([getattr(cell, name) for cell in cells]) for name in fields},
@@ -80,6 +92,10 @@ def in_both_languages(message: Message) -> dict[str, str]:
 def _answer(result: Comparison | Series) -> dict[str, Any]:
     fields = ("verdict", "summary", "culprits", "notes", "actual", "reference")
     return {"version": __version__, **{name: getattr(result, name) for name in fields}}
+
+
+def _labels(named: Iterable[tuple[str, Sequence[str]]]) -> list[tuple[str, str]]:
+    return [(name, short) for name, nodes in named if (short := label(name, nodes)) != name]
 
 
 def _storage(sources: Sequence[Source | None]) -> dict[str, Any]:

@@ -36,11 +36,28 @@ function copyButton(text, label = t("Copy")) {
   return button;
 }
 
+function summaryText() {
+  const name = data.culprits[0]?.op;
+  return name ? said(data.summary).split(name).join(shortName(name)) : said(data.summary);
+}
+
+/** Which pair of a series this is. A page that was sent on alone has nothing to lead back to. */
+function momentView(moment) {
+  const isInPlace = /\/steps\/[^/]+\/step\d+\/rank\d+\/[^/]+$/.test(location.pathname);
+  const href = `../../../../report.html#lang=${language}`;
+  return h(
+    "p.moment",
+    isInPlace && h("a.link", { href }, "← ", t("All steps and ranks")),
+    h("b", placeLabel(moment)),
+    moment.graph && h("code", moment.graph),
+  );
+}
+
 /** `figures` stand beside the summary. */
 function verdictBanner(figures) {
   const mark = { agree: "M4 10.5l4 4 8-9", diverge: "M5 5l10 10M15 5L5 15" }[data.verdict];
   const icon = svg("svg", { viewBox: "0 0 20 20" }, svg("path", { d: mark ?? "M10 4v7M10 15v.5" }));
-  const [, headline, rest] = said(data.summary).match(/^(.*?(?:[^.]\.(?= )|。|$)) *(.*)$/s);
+  const [, headline, rest] = summaryText().match(/^(.*?(?:[^.]\.(?= )|。|$)) *(.*)$/s);
   const sources = [
     [t("Actual"), data.actual],
     [t("Reference"), data.reference],
@@ -50,6 +67,7 @@ function verdictBanner(figures) {
     `section.banner.${data.verdict}`,
     h(
       "div.summary",
+      data.moment && momentView(data.moment),
       h("p.verdict", icon, verdicts()[data.verdict]),
       h("h1", breakable(headline)),
       rest && h("p.rest", rest),
@@ -115,7 +133,12 @@ function findingView(finding, rank, link) {
       h(
         "div",
         h("h3", capitalised(said(title))),
-        h("p.named", link(finding, breakable(op)), op_type && h("span.type", op_type)),
+        h(
+          "p.named",
+          { title: op },
+          link(finding, breakable(shortName(op))),
+          op_type && h("span.type", op_type),
+        ),
       ),
       facts("dl.sizes", [
         [finding.replayed ? t("Own error, replayed") : t("Added error"), percent(error, 2)],

@@ -14,7 +14,7 @@ const skips = () => ({
 function coverageFigures() {
   const { compared, activations, skipped } = data.coverage;
   // Constants, and operators that only hand results to the host, have nothing to compare.
-  const isLeftOut = (tensor) => tensor.skip && tensor.skip !== "constant";
+  const isLeftOut = (tensor) => tensor.skip && tensor.skip !== "constant" && tensor.op.type !== "NetOutput";
   const counted = ops.filter((op) => op.state !== "not_compared" || op.tensors.some(isLeftOut));
   const having = (state) => counted.filter((op) => op.state === state).length;
   const left = Object.entries(skips()).filter(([skip]) => skipped[skip]);
@@ -44,13 +44,19 @@ let views = [];
 
 start(
   () => {
-    views = [curveView(), dataflowView(), suspectsView(), tableView()].filter(Boolean);
+    views = [floorsView(), curveView(), dataflowView(), suspectsView(), tableView()].filter(Boolean);
     return [
       verdictBanner(coverageFigures()),
       findingsSection("culprits", t("Culprits"), data.culprits, operatorLink),
       findingsSection("excused", t("Differences that are no fault"), data.excused, operatorLink),
+      checksSection(),
       ...views.map((view) => view.element),
     ];
   },
   () => views.forEach((view) => view.show(selected())),
 );
+
+// A link to an operator must show it. A frame in a notebook must not move the page around it.
+const showLinked = () => fragment("op") && ops.length && parent === window && scrollToSection("dataflow");
+addEventListener("hashchange", () => location.href !== new URL(ownUrl).href && showLinked());
+addEventListener("load", showLinked);

@@ -4,9 +4,10 @@ const DECADES = 10; // at most, below 100% or the top of the axis
 const FLAGGED = 12;
 
 const hasGap = (op) => op.tensors.some((x) => x.direction !== "input" && isGap(x));
-const plotted = ops.filter((op) => op.output || op.state === "culprit" || hasGap(op));
+const plotted = ops.filter((op) => op.output || op.replayed || op.state === "culprit" || hasGap(op));
 const errorOf = (op) => op.output?.error ?? null;
-const ownErrorOf = (op) => op.tensors.find((x) => x.ownError !== null)?.ownError ?? null;
+// A report of 0.1.0 has own errors without floors, and so no chart of its own for them.
+const dashOf = (op) => (op.replayed?.floor === null ? op.replayed.ownError : null);
 let zoomed = null;
 
 /**
@@ -14,7 +15,7 @@ let zoomed = null;
  * level of its own, one step beyond the other values.
  */
 function errorScale() {
-  const values = plotted.flatMap((op) => [errorOf(op), ownErrorOf(op), op.output?.tolerance]);
+  const values = plotted.flatMap((op) => [errorOf(op), dashOf(op), op.output?.tolerance]);
   const logs = values.filter((x) => x > 0 && x < Infinity).map(Math.log10);
   const top = Math.ceil(logs.reduce((a, b) => Math.max(a, b), logs[0] ?? 0));
   const least = Math.floor(logs.reduce((a, b) => Math.min(a, b), top - 2));
@@ -48,11 +49,12 @@ function paintBand(context, measured, half, { width, height }) {
   context.fill();
 }
 
+// Thousands of operators can share a pixel, and one mark there is enough.
+const marks = (side, points) =>
+  new Map(points.filter((x) => x[side] !== null).map((x) => [(x.at << 12) + (x[side] | 0), x]));
+
 function paintMarks(context, visible, half) {
   const radius = clamp(half, 1.2, 3.5);
-  // Thousands of operators can share a pixel, and one mark there is enough.
-  const marks = (side, points) =>
-    new Map(points.filter((x) => x[side] !== null).map((x) => [(x.at << 12) + (x[side] | 0), x]));
   context.fillStyle = colour("own");
   for (const { at, own } of marks("own", visible).values()) {
     context.fillRect(at - radius, own - 1.25, 2 * radius, 2.5);
@@ -81,6 +83,20 @@ function paintFlags(context, visible, height) {
   }
 }
 
+function paintGaps(context, visible, half, { width, height }) {
+  context.fillStyle = colour("line");
+  for (const { at } of visible.filter(({ error }) => error === null)) {
+    const [left, right] = [at - half, at + half].map((side) => Math.round(clamp(side, 0, width)));
+    context.fillRect(left, 0, right - left, height);
+  }
+}
+
+function paintSelection(context, visible, height) {
+  const chosen = selected();
+  const at = visible.find(({ op }) => op === chosen)?.at;
+  if (at !== undefined) upright(context, at, 0, height, colour("selection"), [], 12);
+}
+
 function paintCurve(context, frame, level) {
   const { x, y, width, height } = frame;
   const place = (value) => (value === null ? null : Math.min(y(level(value)), height));
@@ -89,21 +105,15 @@ function paintCurve(context, frame, level) {
       op,
       at: x(i),
       error: place(errorOf(op)),
-      own: place(ownErrorOf(op)),
+      own: place(dashOf(op)),
       allowed: place(op.output?.tolerance ?? null),
     }))
     .filter(({ at }) => at >= 0 && at <= width);
   const measured = visible.filter(({ error }) => error !== null);
   const half = (x(1) - x(0)) / 2;
   paintBand(context, measured, half, frame);
-  context.fillStyle = colour("line");
-  for (const { at } of visible.filter(({ error }) => error === null)) {
-    const [left, right] = [at - half, at + half].map((side) => Math.round(clamp(side, 0, width)));
-    context.fillRect(left, 0, right - left, height);
-  }
-  const chosen = selected();
-  const at = visible.find(({ op }) => op === chosen)?.at;
-  if (at !== undefined) upright(context, at, 0, height, colour("selection"), [], 12);
+  paintGaps(context, visible, half, frame);
+  paintSelection(context, visible, height);
   const path = measured.map(({ at, error }) => [at, error]);
   if (half > 0.5) line(context, path, colour("faint")); // any denser, it would hide the marks
   paintMarks(context, visible, half);
@@ -112,22 +122,31 @@ function paintCurve(context, frame, level) {
 
 function describeOp(op) {
   return [
-    h("code", op.name),
-    h("p", badge(op.state, states()[op.state]), h("span.type", op.type)),
+    h("code", op.label),
+    h("p", badge(op.state, states()[op.state]), " ", checkBadge(op), h("span.type", op.type)),
     facts("dl", [
       [t("Accumulated error"), percent(errorOf(op))],
-      [t("Own error"), percent(ownErrorOf(op))],
       [t("Tolerance"), percent(op.output?.tolerance ?? null)],
+      ...replayFacts(op.replayed),
+      ...checkFacts(op),
     ]),
   ];
 }
 
-function drawCurve(holder) {
-  const scale = errorScale();
+const linked = new Set(); // the holders of the charts that zoom together
+
+function zoomAll({ scales: { x } }, key) {
+  if (key !== "x" || (x.min === zoomed?.min && x.max === zoomed?.max)) return;
+  zoomed = { min: x.min, max: x.max };
+  for (const holder of linked) charts.get(holder)?.setScale("x", zoomed);
+}
+
+/** A chart with a column for each operator. `paint` draws on the levels of `scale`. */
+function drawAlong(holder, height, scale, paint) {
   const whole = [-0.5, plotted.length - 0.5];
   const plot = chart(
     holder,
-    280,
+    height,
     {
       describe: (index) => describeOp(plotted[index]),
       padding: [data.culprits.length ? 26 : 8, 12, 0, 0],
@@ -142,29 +161,35 @@ function drawCurve(holder) {
       ],
       series: [{}, UNDRAWN],
       hooks: {
-        draw: [drawing((context, frame) => paintCurve(context, frame, scale.level))],
-        setScale: [
-          ({ scales: { x } }, key) => key === "x" && (zoomed = { min: x.min, max: x.max }),
-        ],
+        draw: [drawing((context, frame) => paint(context, frame, scale.level))],
+        setScale: [zoomAll],
       },
     },
     [plotted.map((_, i) => i), plotted.map(() => 0)],
   );
   if (zoomed) plot.setScale("x", zoomed);
-  plot.over.addEventListener("click", ({ offsetX }) => {
+  linked.add(holder);
+  let before;
+  // A double click resets the zoom, but its first click has already selected.
+  plot.over.addEventListener("dblclick", () => setFragment("op", before));
+  plot.over.addEventListener("click", ({ offsetX, detail }) => {
+    if (detail > 1) return;
+    before = fragment("op");
     // Among many operators to a pixel, a click near a culprit means that culprit.
     const isNear = (op, i) => op.rank && Math.abs(plot.valToPos(i, "x") - offsetX) < 4;
     select(plotted.find(isNear) ?? plotted[plot.posToIdx(offsetX)]);
   });
-  return plot;
 }
+
+const showAlong = (holder, height, scale, paint) =>
+  charts.has(holder) ? charts.get(holder).redraw(false) : drawAlong(holder, height, scale(), paint);
 
 function curveView() {
   if (!plotted.some((op) => op.output)) return null;
   const holder = h("div.chart");
   const present = new Set(plotted.filter((op) => op.output).map((op) => op.state));
   const keys = Object.entries(states()).filter(([state]) => present.has(state));
-  if (plotted.some((op) => ownErrorOf(op) !== null)) keys.push(["own", t("Own error, replayed")]);
+  if (plotted.some((op) => dashOf(op) !== null)) keys.push(["own", t("Own error, replayed")]);
   keys.push(["band", t("Expected noise")]);
   if (plotted.some((op) => !op.output)) keys.push(["gap", t("Not compared")]);
   const hint = t(
@@ -172,6 +197,6 @@ function curveView() {
   );
   return {
     element: section("curve", t("Error along the network"), hint, holder, legend(keys)),
-    show: () => (charts.has(holder) ? charts.get(holder).redraw(false) : drawCurve(holder)),
+    show: () => showAlong(holder, 280, errorScale, paintCurve),
   };
 }

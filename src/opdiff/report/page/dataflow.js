@@ -41,7 +41,7 @@ function flowNode(op, shown) {
   return h(
     `button.node.${op.state}`,
     { title: op.name, "aria-current": op === selected(), onclick: () => select(op) },
-    h("code", h("bdi", op.name)),
+    h("code", h("bdi", op.label)),
     h(
       "small",
       h("span", op.type, more(op.producers, "↑"), more(op.consumers, "↓")),
@@ -104,6 +104,7 @@ function tensorSummary(tensor) {
       h("span.figure", percent(tensor.error)),
     ),
     tensor.reason && h("p", said(tensor.reason)),
+    facts("dl.sources.replay", replayFacts(tensor)),
     facts("dl.sources", [
       [t("Actual"), [shapeLabel(tensor.shape), stored(tensor.actual)].filter(Boolean).join(" · ")],
       [t("Reference"), reference],
@@ -116,8 +117,16 @@ function operatorDetails(op) {
   const listed = own.slice(-TENSORS_LISTED);
   const unlisted = op.tensors.length - listed.length;
   return [
-    h("h3", h("code", breakable(op.name))),
-    h("p", badge(op.state, states()[op.state]), op.type && h("span.type", op.type)),
+    h("h3", h("code", breakable(op.label))),
+    h(
+      "p",
+      badge(op.state, states()[op.state]),
+      " ",
+      checkBadge(op),
+      op.type && h("span.type", op.type),
+      op.label !== op.name && copyButton(op.name, t("Copy the full name")),
+    ),
+    facts("dl.sources.ruling", checkFacts(op)),
     facts("dl.originals", [[t("Original nodes"), op.originals.length > 0 && chips(op.originals)]]),
     h("ul.ports", listed.map(tensorSummary)),
     unlisted > 0 && h("p.hint", t("Constants and others not listed: {n}", { n: count(unlisted) })),
@@ -127,12 +136,15 @@ function operatorDetails(op) {
 function dataflowView() {
   if (!ops.length) return null;
   const [flow, details] = [h("div.flow"), h("div.operator")];
+  const [notice, split] = [h("p.notice", { role: "status" }), h("div.split", flow, details)];
   const hint = t("Click a neighbour to follow the data. Constants are not drawn.");
   return {
-    element: section("dataflow", t("Dataflow"), hint, h("div.split", flow, details)),
+    element: section("dataflow", t("Dataflow"), hint, notice, split),
     show(op) {
-      fill(details, operatorDetails(op));
-      drawFlow(flow, op);
+      fill(notice, selection().notice?.());
+      split.style.display = op ? "" : "none";
+      fill(details, op && operatorDetails(op));
+      if (op) drawFlow(flow, op);
     },
   };
 }

@@ -72,6 +72,11 @@ function percent(ratio, digits = 3) {
 /** A name that may wrap after its separators. */
 const breakable = (name) => name.split(/(?<=.[/\\]|\D[._](?=\D))/).map((part) => [part, h("wbr")]);
 
+const shortNames = new Map(data.labels);
+
+/** A long fused name is shown as its first and last node. */
+const shortName = (name) => shortNames.get(name) ?? name;
+
 /** A list of terms, of which those without a value are left out. */
 const facts = (selector, pairs) =>
   h(

@@ -4,9 +4,10 @@ const ops = records(data.ops);
 const tensors = records(data.tensors);
 const opsByName = new Map(ops.map((op) => [op.name, op]));
 
-for (const op of ops) Object.assign(op, { tensors: [], consumers: [], output: null });
+for (const op of ops) Object.assign(op, { tensors: [], consumers: [], output: null, replayed: null });
 for (const op of ops) {
   op.originals ??= [op.name];
+  op.label = shortName(op.name);
   op.producers = op.producers.map((index) => ops[index]);
   for (const producer of op.producers) producer.consumers.push(op);
 }
@@ -17,6 +18,10 @@ for (const tensor of tensors) {
   // An operator is shown by its most wrong output.
   const isOutput = tensor.direction === "output" && tensor.error !== null;
   if (isOutput && !(op.output?.error >= tensor.error)) op.output = tensor;
+  if (tensor.ownError === null) continue;
+  // Where the result must be exact the floor is 0. A report of 0.1.0 has no floors.
+  tensor.floors = tensor.floor === null ? null : tensor.ownError && tensor.ownError / tensor.floor;
+  if (!(op.replayed?.floors >= tensor.floors)) op.replayed = tensor;
 }
 for (const op of ops) {
   op.isConstant = op.state === "not_compared" && op.tensors.every((x) => x.skip === "constant");
@@ -57,5 +62,42 @@ function mostTelling() {
 }
 
 const usualOp = mostTelling();
-const selected = () => opsByName.get(fragment("op")) ?? usualOp;
+const spelled = (name) => name.replace(/[ ./\\]/g, "_"); // as in a file's name
+const removedNotice = (names) =>
+  t("The compiler removed or folded {names}. No operator on the device stands for it.", { names });
+
+/** The operator that a name means, if any, and what a reader must be told about that. */
+function meaningOf(name) {
+  if (!name) return { op: usualOp };
+  if (opsByName.has(name)) return { op: opsByName.get(name) };
+  const isMeant = (other) => spelled(other) === spelled(name);
+  const exact = ops.filter((op) => op.originals.includes(name));
+  const made = exact.length ? exact : ops.filter((op) => [op.name, ...op.originals].some(isMeant));
+  const op = made.find((each) => each.state === "culprit") ?? made.at(-1);
+  if (op) {
+    const ops = made.map((each) => each.label).join(t(", "));
+    return { op, notice: () => t("{name} was compiled into {ops}.", { name, ops }) };
+  }
+  if (data.removed.some(isMeant)) return { op: null, notice: () => removedNotice(name) };
+  return { op: null, notice: () => t("No operator or original node is named {name}.", { name }) };
+}
+
+let meant = {};
+
+function selection() {
+  const name = fragment("op");
+  if (meant.name !== name) meant = { name, ...meaningOf(name) };
+  return meant;
+}
+
+const selected = () => selection().op;
 const select = (op) => setFragment("op", op.name);
+
+/** For a choice that is made far from the view that shows it. */
+function reveal(op) {
+  select(op);
+  scrollToSection("dataflow");
+}
+
+const operatorButton = (op) =>
+  h("button.link", { title: op.name, onclick: () => reveal(op) }, breakable(op.label));

@@ -7,7 +7,6 @@ const cells = records(data.cells);
 const isFirst = (cell) => ["graph", "step", "rank"].every((key) => cell[key] === data.first?.[key]);
 const firstCell = cells.find(isFirst);
 const distinct = (values) => [...new Set(values)].sort((a, b) => a - b);
-const placeLabel = (cell) => t("Step {step}, rank {rank}", cell);
 
 function grids() {
   const byGraph = new Map(firstCell ? [[firstCell.graph, []]] : []);
@@ -51,6 +50,20 @@ function showCell(x, y, cell) {
   );
 }
 
+const offer = h("div.offer", { role: "status" });
+
+/** In a long series, a pair that agrees has only its report.json. */
+function offerPage(cell) {
+  const command = `opdiff report './${cell.folder.replaceAll("'", "'\\''")}'`;
+  fill(
+    offer,
+    h("p", h("b", placeLabel(cell)), " ", said(cell.summary)),
+    h("p.hint", t("This pair has no page yet. To make one, run this in the folder of this report.")),
+    h("div.snippet", h("code", command), copyButton(command)),
+    h("p", h("a.link", { href: reportLink(cell) }, t("Open its report"), " →")),
+  ).scrollIntoView({ block: "nearest" });
+}
+
 function cellView(cell) {
   if (!cell) return h("td");
   const describe = ({ target }) => {
@@ -65,6 +78,11 @@ function cellView(cell) {
     onfocus: describe,
     onmouseleave: hideTooltip,
     onblur: hideTooltip,
+    onclick(event) {
+      if (cell.has_page) return;
+      event.preventDefault();
+      offerPage(cell);
+    },
   };
   const mark = { diverge: "×", inconclusive: "?" }[cell.verdict];
   return h(
@@ -178,5 +196,6 @@ start(() => [
       "Click a cell for its own report. The ring marks where the runs first part, and deeper red is larger error.",
     ),
     graphs.map(graphView),
+    fill(offer),
   ),
 ]);

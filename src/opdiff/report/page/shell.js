@@ -2,16 +2,23 @@
 
 const fragment = (name) => new URLSearchParams(location.hash.slice(1)).get(name);
 
+let ownUrl = location.href; // the last that this page set, as against one that a reader typed or followed
+
+/** It adds no step to the history, so that Back leaves the page. */
 function setFragment(name, value) {
   const entries = new URLSearchParams(location.hash.slice(1));
-  entries.set(name, value);
-  location.hash = entries;
+  if (value === null) entries.delete(name);
+  else entries.set(name, value);
+  ownUrl = `${location.href.split("#")[0]}#${entries}`;
+  location.replace(ownUrl);
 }
 
 const wantedLanguage = () => (/^zh/i.test(fragment("lang") ?? navigator.language) ? "zh" : "en");
 
 const section = (id, title, hint, ...content) =>
   h("section.card", { id }, h("header", h("h2", title), hint && h("p.hint", hint)), content);
+
+const placeLabel = (place) => t("Step {step}, rank {rank}", place);
 
 const scrollToSection = (id) => document.getElementById(id).scrollIntoView();
 
@@ -62,7 +69,9 @@ function start(layOut, update = () => {}) {
     const scrolled = scrollY;
     language = wantedLanguage();
     document.documentElement.lang = language === "zh" ? "zh-CN" : "en";
-    document.title = `opdiff · ${said(data.summary)}`;
+    document.title = ["opdiff", data.moment && placeLabel(data.moment), summaryText()]
+      .filter(Boolean)
+      .join(" · ");
     const sections = layOut().filter(Boolean);
     fill(bar, topBar(sections));
     fill(main, sections, h("footer", `opdiff ${data.version}`));

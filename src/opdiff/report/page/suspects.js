@@ -2,6 +2,7 @@
 
 const PLOT_HEIGHT = 220;
 const HEAT = ["#fbf6ec", "#fde0a4", "#f9a857", "#e4572e", "#a81d45", "#45104a"];
+const NONFINITE = ["#9fe0ea", "#07586b"];
 const HEAT_STEPS = 64;
 
 const suspects = data.plots
@@ -11,7 +12,10 @@ let shownSuspect = suspects[0];
 
 const binCount = ({ start, stop, width }) => Math.ceil((stop - start) / width);
 const axisLabel = ({ axis, letter }) => t("axis {axis}", { axis }) + (letter && ` (${letter})`);
-const mapError = (error) => (error === null ? NOT_FINITE : percent(error));
+const mapError = ({ errors, nonfinite }, i) =>
+  errors[i] === null
+    ? [NOT_FINITE, nonfinite.length ? t("{share} of the elements", { share: percent(nonfinite[i]) }) : "✓"]
+    : [t("Error"), percent(errors[i])];
 const largest = (errors) => Math.max(...errors.map((error) => error ?? 0));
 
 function binLabel(bins, index) {
@@ -30,44 +34,67 @@ function heatColours() {
   return Array.from({ length: HEAT_STEPS }, (_, i) => `rgb(${pixels.slice(4 * i, 4 * i + 3)})`);
 }
 
-function drawHeatMap(holder, { axes: [down, across], errors }) {
+/** Round indices along an axis, each beside the middle of its own row or column. */
+function ruler(selector, side, bins, most) {
+  const { start, stop, width } = bins;
+  const step = WHOLE_STEPS.find((each) => (stop - start) / each <= most);
+  const ticks = [];
+  for (let index = Math.ceil(start / step) * step; index < stop; index += step) {
+    const share = (index - start + 0.5) / (binCount(bins) * width);
+    ticks.push(h("span.tick", { style: `${side}:${100 * share}%` }, index));
+  }
+  const room = `--digits:${String(stop - 1).length}ch`;
+  return h(selector, h("div.ticks", { style: room }, ticks), h("span.label", axisLabel(bins)));
+}
+
+const ramp = (top, stops, title) =>
+  h("div.ramp", percent(top, 2), h("i", { style: `background:linear-gradient(to top,${stops})` }), "0", h("b", title));
+
+function drawHeatMap(holder, map) {
+  const { axes, errors, nonfinite } = map;
+  const [down, across] = axes;
   const [columns, most, colours] = [binCount(across), largest(errors), heatColours()];
-  const broken = colour("nonfinite");
+  const mostBroken = largest(nonfinite);
+  // Even one such element among thousands must stand out from a cell that has none.
+  const broken = (share) => `color-mix(in srgb, ${NONFINITE[1]} ${100 * share}%, ${NONFINITE[0]})`;
   const canvas = cellCanvas(columns, binCount(down), (x, y) => {
-    const error = errors[y * columns + x];
-    return error === null ? broken : colours[Math.round((error / (most || 1)) * (HEAT_STEPS - 1))];
+    const i = y * columns + x;
+    if (errors[i] === null) return broken(nonfinite[i] / mostBroken || 0.5);
+    return colours[Math.round((errors[i] / (most || 1)) * (HEAT_STEPS - 1))];
   });
   canvas.addEventListener("mousemove", (event) => {
     const [x, y] = cellAt(event);
-    const error = [t("Error"), mapError(errors[y * columns + x])];
-    showTooltip(
-      event.clientX,
-      event.clientY,
-      facts("dl", [binLabel(down, y), binLabel(across, x), error]),
-    );
+    const terms = [binLabel(down, y), binLabel(across, x), mapError(map, y * columns + x)];
+    showTooltip(event.clientX, event.clientY, facts("dl", terms));
   });
-  const ruler = (selector, bins) =>
-    h(selector, h("span", bins.start), h("span", axisLabel(bins)), h("span", bins.stop - 1));
-  const ramp = h("i", { style: `background:linear-gradient(to top,${HEAT})` });
-  const scale = h("div.ramp", percent(most, 2), ramp, "0");
-  fill(holder, h("div.heat", ruler("div.down", down), canvas, scale, ruler("div.across", across)));
+  const scales = h(
+    "div.ramps",
+    most > 0 && ramp(most, HEAT, t("Error")),
+    mostBroken > 0 && ramp(mostBroken, NONFINITE, NOT_FINITE),
+  );
+  const rulers = [ruler("div.down", "top", down, 7), ruler("div.across", "left", across, 8)];
+  fill(holder, h("div.heat", rulers[0], canvas, scales, rulers[1]));
 }
 
-function drawChannels(holder, { axes: [bins], errors }) {
-  const most = largest(errors) || 1;
+/** Where NaN and inf are all the error, a bar's height is their share of the elements. */
+function drawChannels(holder, map) {
+  const { axes, errors, nonfinite } = map;
+  const [bins] = axes;
+  const isByShare = nonfinite.length > 0 && !largest(errors);
+  const most = largest(isByShare ? nonfinite : errors) || 1;
   const middle = (i) => bins.start + i * bins.width + (bins.width - 1) / 2;
   const paint = (context, { x, y, height }) => {
     const [plain, broken] = [colour("actual"), colour("nonfinite")];
     const pitch = x(bins.width) - x(0);
     const width = Math.max(pitch > 4 ? pitch * 0.8 : pitch, 1);
     errors.forEach((error, i) => {
-      const top = error === null ? 0 : y(error);
+      const top = isByShare ? y(nonfinite[i]) : error === null ? 0 : y(error);
       context.fillStyle = error === null ? broken : plain;
       context.fillRect(x(middle(i)) - width / 2, top, width, height - top);
     });
   };
   const options = {
-    describe: (i) => facts("dl", [binLabel(bins, i), [t("Error"), mapError(errors[i])]]),
+    describe: (i) => facts("dl", [binLabel(bins, i), mapError(map, i)]),
     scales: { x: { range: [bins.start - 0.5, bins.stop - 0.5] }, y: { range: [0, most * 1.05] } },
     axes: [
       indexAxis(axisLabel(bins)),
@@ -162,14 +189,15 @@ function extentNote({ tensor, starts, stops }) {
 
 function drawSuspect(holder, suspect) {
   const { heat_map, channels, histogram, scatter, worst } = suspect;
-  const broken = channels?.errors.includes(null) && legend([["nonfinite", NOT_FINITE]]);
+  const broken = (map) =>
+    map?.errors.includes(null) && legend([["nonfinite", t("NaN or inf on one side only")]]);
   const sides = legend([
     ["actual", t("Actual")],
     ["reference", t("Reference")],
   ]);
   const panels = [
-    [t("Where the error lies"), drawHeatMap, heat_map, broken],
-    [heat_map ? t("Error per channel") : t("Error by position"), drawChannels, channels, broken],
+    [t("Where the error lies"), drawHeatMap, heat_map, broken(heat_map)],
+    [heat_map ? t("Error per channel") : t("Error by position"), drawChannels, channels, broken(channels)],
     [t("Distribution of values"), drawHistogram, histogram, sides],
     [t("Actual against reference"), drawScatter, scatter.actual.length > 0 && scatter],
     [t("Worst elements"), drawWorst, worst.length > 0 && worst],
@@ -186,7 +214,7 @@ function suspectsView() {
   const [tabs, holder] = [h("div"), h("div")];
   const label = ({ tensor }) => [
     h(`i.key.${tensor.op.state}`),
-    h("code", tensor.op.name),
+    h("code", tensor.op.label),
     h("small", portLabel(tensor)),
   ];
   function show(op) {

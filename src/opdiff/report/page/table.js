@@ -1,6 +1,7 @@
 // Every tensor, in a table that can be sorted, searched and filtered. It shows a page at a time.
 
 const PAGE_ROWS = 20;
+const REMOVED_NAMED = 5;
 const listing = { search: "", status: "all", constants: false, sort: "order", sign: 1, page: 0 };
 const inExecutionOrder = [...tensors].sort((a, b) => a.op.index - b.op.index);
 inExecutionOrder.forEach((tensor, i) => (tensor.order = i + 1));
@@ -12,8 +13,16 @@ function errorCell({ error, status }) {
   return [percent(error), h(`span.meter.${status}`, h("i", { style: `width:${100 * share}%` }))];
 }
 
+const ownErrorCell = (tensor) => [percent(tensor.ownError), h("small", sampleLabel(tensor))];
+const floorsCell = ({ floors, floor }) =>
+  floor !== null && [number(floors, 2), h("small", t("of {floor}", { floor: percent(floor, 2) }))];
+const statusCell = ({ status, op, direction }) => [
+  badge(status, statuses()[status]),
+  direction !== "input" && op.check === "unchecked" && h("small", checks().unchecked),
+];
+
 const tensorCell = (tensor) => [
-  h("button.link", breakable(tensor.op.name)),
+  h("button.link", { title: tensor.op.name }, breakable(tensor.op.label)),
   h("small", portLabel(tensor)),
 ];
 
@@ -25,11 +34,12 @@ const tableColumns = () => ({
   status: [
     t("Status"),
     (x) => ["diverges", "not_compared", "agrees"].indexOf(x.status),
-    (x) => badge(x.status, statuses()[x.status]),
+    statusCell,
     1,
   ],
   error: [t("Error"), (x) => x.error, errorCell, -1],
-  own: [t("Own error"), (x) => x.ownError, (x) => percent(x.ownError), -1],
+  own: [t("Own error"), (x) => x.ownError, ownErrorCell, -1],
+  floors: [t("× floor"), (x) => x.floors ?? null, floorsCell, -1],
   cosine: [t("Cosine"), (x) => x.cosine, (x) => x.cosine?.toFixed(6), 1],
   peak: [t("Max abs error"), (x) => x.maxError, (x) => number(x.maxError), -1],
   shape: [
@@ -41,12 +51,23 @@ const tableColumns = () => ({
   reason: [t("Reason"), (x) => said(x.reason) || null, (x) => said(x.reason), 1],
 });
 
+const searchWords = () => listing.search.toLowerCase().split(/\s+/).filter(Boolean);
+
+/** Nodes that the search would find, had the compiler kept them. */
+function removedHits() {
+  const words = searchWords().map(spelled);
+  const holdsAll = (name) => words.every((word) => spelled(name).toLowerCase().includes(word));
+  const found = words.length ? data.removed.filter(holdsAll) : [];
+  const names = [...found.slice(0, REMOVED_NAMED), ...(found.length > REMOVED_NAMED ? ["…"] : [])];
+  return found.length > 0 && removedNotice(names.join(t(", ")));
+}
+
 /** The tensors that the search and the box for constants leave, whatever their status. */
 function searched() {
-  const words = listing.search.toLowerCase().split(/\s+/).filter(Boolean);
+  const [words, rulings] = [searchWords(), checks()];
   const holdsAll = (x) => {
     const parts = [x.name, x.op.type, x.op.originals, x.referenceName, x.actual, said(x.reason)];
-    const text = parts.join(" ").toLowerCase();
+    const text = [...parts, rulings[x.op.check]].join(" ").toLowerCase();
     return words.every((word) => text.includes(word));
   };
   return inExecutionOrder.filter(
@@ -66,6 +87,7 @@ function sortedBy(rows, key, sign) {
 function tableView() {
   const columns = Object.entries(tableColumns());
   const [filters, head, body, pager] = [h("div"), h("tr"), h("tbody"), h("div.pager")];
+  const notice = h("p.notice", { role: "status" });
   let rows = [];
 
   function change(changes) {
@@ -76,6 +98,7 @@ function tableView() {
 
   function list() {
     const found = searched();
+    fill(notice, removedHits());
     const having = (status) => found.filter((x) => status === "all" || x.status === status);
     rows = sortedBy(having(listing.status), tableColumns()[listing.sort][1], listing.sign);
     for (const button of filters.querySelectorAll("button")) {
@@ -93,7 +116,7 @@ function tableView() {
     const row = (tensor) =>
       h(
         "tr",
-        { "aria-current": tensor.op === selected(), onclick: () => select(tensor.op) },
+        { "aria-current": tensor.op === selected(), onclick: () => reveal(tensor.op) },
         columns.map(([key, [, , cell]]) => h(`td.${key}`, cell(tensor))),
       );
     const nothing = h("tr", h("td.empty", { colspan: columns.length }, t("No tensor matches.")));
@@ -165,7 +188,7 @@ function tableView() {
   const table = h("div.scroller", h("table.tensors", h("thead", head), body));
   list();
   return {
-    element: section("tensors", t("Tensors"), "", controls, table, pager),
+    element: section("tensors", t("Tensors"), "", controls, notice, table, pager),
     show(op) {
       const onPage = rows.slice(listing.page * PAGE_ROWS, (listing.page + 1) * PAGE_ROWS);
       const first = rows.findIndex((x) => x.op === op);
