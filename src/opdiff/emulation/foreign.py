@@ -72,14 +72,15 @@ class ForeignModel(OnnxModel):
                 values |= self._run_own(node, values)
             else:
                 values |= super().run([node], values)
-        made = [value for node in nodes for value in node.output]
+        made = [value for node in nodes for value in node.output if value]
         return {name: values[name] for name in (made if outputs is None else outputs)}
 
     def _run_own(self, node: NodeProto, values: Mapping[str, Array]) -> Mapping[str, Array]:
         """Numbers are drawn once, or no two runs could be compared."""
         if node.name in self._drawn:
             return self._drawn[node.name]
-        results = self.network.run([self.network.nodes[node.name]], values, node.output)
+        made = list(filter(None, node.output))
+        results = self.network.run([self.network.nodes[node.name]], values, made)
         if traits(node.op_type) & Trait.RANDOM:
             self._drawn[node.name] = results
         return results

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,14 @@ from opdiff.core.dtypes import Array
 from opdiff.frameworks import tensorflow_models
 
 _PLAIN_FIELDS = ("s", "i", "f", "b")
+RESOURCE, VARIANT = 20, 21  # the dtypes of a handle and of a list: neither is an array
+
+
+class Call(NamedTuple):
+    node: Any  # a NodeDef, whose own edges are not read
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    changed: Mapping[str, Any]  # attributes
 
 
 class NodeRunner:
@@ -20,46 +28,58 @@ class NodeRunner:
     def __init__(self, path: Path, graph_def: Any) -> None:
         self._path, self._source = path, graph_def
         self._tf = tensorflow_models.tensorflow()
-        self._sessions: dict[bytes, Callable[..., list[Any]]] = {}
+        self._sessions: dict[bytes, Any] = {}
 
     def run(
-        self, node: Any, inputs: Sequence[Array], slots: Sequence[int], changed: Mapping[str, Any]
+        self, calls: Sequence[Call], feeds: Mapping[str, Array], slots: Sequence[int]
     ) -> list[Array]:
-        """The outputs `slots` of a NodeDef, with some attributes `changed`."""
+        """Some outputs of the last call. Any before it make the lists that it reads."""
         try:
-            graph_def, dtypes = self._alone(_edited(node, changed) if changed else node, slots)
+            graph_def, fed = self._graph(calls, feeds)
             key = graph_def.SerializeToString(deterministic=True)
             if key not in self._sessions:
-                self._sessions[key] = self._session(graph_def, len(dtypes), len(slots))
-            typed = (np.asarray(x, dtype) for x, dtype in zip(inputs, dtypes, strict=True))
-            return list(map(np.asarray, self._sessions[key](*typed)))
+                self._sessions[key] = self._session(graph_def)
+            fetched = [f"node{len(calls) - 1}:{slot}" for slot in slots]
+            return list(map(np.asarray, self._sessions[key].run(fetched, fed)))
         except (ValueError, TypeError, LookupError, self._tf.errors.OpError) as error:
-            raise tensorflow_models.failure(self._path, error, node.name) from error
+            raise tensorflow_models.failure(self._path, error, calls[-1].node.name) from error
 
-    def _alone(self, node: Any, slots: Sequence[int]) -> tuple[Any, list[Any]]:
+    def _graph(
+        self, calls: Sequence[Call], feeds: Mapping[str, Array]
+    ) -> tuple[Any, dict[str, Array]]:
+        """With numbers for names, and what to feed it."""
         graph_def = self._tf.compat.v1.GraphDef(versions=self._source.versions)
-        takes, gives = signature(node)
-        dtypes = [self._tf.as_dtype(number).as_numpy_dtype for number in takes]
-        for slot, number in enumerate(takes):
-            graph_def.node.add(name=f"in{slot}", op="Placeholder").attr["dtype"].type = number
-        fed = [each.name for each in graph_def.node]
-        graph_def.node.add(name="node", op=node.op, input=fed, attr=_stated(node))
-        for place, slot in enumerate(slots):
-            result = graph_def.node.add(name=f"out{place}", op="Identity", input=[f"node:{slot}"])
-            result.attr["T"].type = gives[slot]
-        return graph_def, dtypes
+        edges: dict[str, str] = {}
+        fed: dict[str, Array] = {}
+        for place, call in enumerate(calls):
+            node = _edited(call.node, call.changed) if call.changed else call.node
+            for value, dtype in zip(call.inputs, signature(node)[0], strict=True):
+                if value not in edges:
+                    edges[value] = f"in{len(fed)}:0"
+                    _declare(graph_def.node.add(name=f"in{len(fed)}"), dtype, feeds[value])
+                    fed[edges[value]] = feeds[value]
+            inputs = [edges[value] for value in call.inputs]
+            graph_def.node.add(name=f"node{place}", op=node.op, input=inputs, attr=_stated(node))
+            edges |= {value: f"node{place}:{slot}" for slot, value in enumerate(call.outputs)}
+        return graph_def, fed
 
-    def _session(self, graph_def: Any, inputs: int, outputs: int) -> Callable[..., list[Any]]:
-        values = graph_def.node[inputs].attr.values()
+    def _session(self, graph_def: Any) -> Any:
+        values = (value for node in graph_def.node for value in node.attr.values())
         if any(value.HasField("func") or value.list.func for value in values):
             graph_def.library.CopyFrom(self._source.library)
         tensorflow_models.disarm(graph_def, self._path)
         graph = self._tf.Graph()
         with graph.as_default():
             self._tf.graph_util.import_graph_def(graph_def, name="")
-        session = tensorflow_models.plain_session(graph)
-        fed, fetched = [f"in{k}:0" for k in range(inputs)], [f"out{k}:0" for k in range(outputs)]
-        return lambda *arrays: session.run(fetched, dict(zip(fed, arrays, strict=True)))
+        return tensorflow_models.plain_session(graph)
+
+
+def _declare(node: Any, dtype: int, array: Array) -> None:
+    """Some operators must know how many sizes or axes they are given. Other extents stay open."""
+    node.op, node.attr["dtype"].type = "Placeholder", dtype
+    node.attr["shape"].shape.SetInParent()
+    for extent in array.shape:
+        node.attr["shape"].shape.dim.add(size=extent if array.dtype.kind == "i" else -1)
 
 
 def signature(node: Any) -> tuple[list[int], list[int]]:

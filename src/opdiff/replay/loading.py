@@ -16,17 +16,21 @@ if TYPE_CHECKING:
 
 
 def load_model(reference: Run) -> tuple[Model | None, Run]:
-    """The reference's model. If its framework is not installed, the reference gains a note."""
-    if reference.model is None:
+    """The reference's model. If it cannot be had, the reference gains a note that says why.
+
+    A model that the user named must load, unless its framework is not installed.
+    """
+    if (files := reference.model) is None:
         return None, reference
     from opdiff.replay.model import Model
 
     try:
-        return Model(load_network(reference.model), reference), reference
+        return Model(load_network(files), reference), reference
     except OpdiffError as error:
-        if not isinstance(error.__cause__, ImportError):
+        was_recorded = files.checksums or files.path == reference.path
+        if not (was_recorded or isinstance(error.__cause__, ImportError)):
             raise
-        note = Message("networks.not_replayed", path=reference.model.path, cause=error.message)
+        note = Message("networks.not_replayed", path=files.path, cause=error.message)
         return None, replace(reference, model=None, notes=(*reference.notes, note))
 
 

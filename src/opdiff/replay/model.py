@@ -19,6 +19,12 @@ from opdiff.replay.nodes import NodesReplay
 from opdiff.replay.protocol import Declined, Site
 
 
+class _Guess(NodesReplay):
+    """A device may keep something else in a scratch output, so this can only acquit."""
+
+    is_guess = True
+
+
 class Model:
     def __init__(self, network: Network, reference: Run) -> None:
         self.network, self._reference = network, reference
@@ -66,9 +72,7 @@ class Model:
     def replays(self, site: Site) -> Iterator[NodesReplay]:
         """One, unless the output is no value of the model, or its inputs were not dumped."""
         target = self.values.get(site.result.origin or Port("", 0))
-        if target is None or target in self._scratch:
-            return
-        if any(x and x.origin == site.result.origin for x in site.inputs):
+        if target is None or any(x and x.origin == site.result.origin for x in site.inputs):
             return  # a conversion: the model has no node for it
         dumped: dict[str, View] = {}
 
@@ -85,8 +89,9 @@ class Model:
             return value not in self.varying and self.reference(value) is not None
 
         nodes = self._nodes_for([target], is_given)
-        if nodes and not any(_draws(node, self.varying) for node in nodes):
-            yield NodesReplay(self, nodes, dumped, target, site.result.actual.shape, site.has_span)
+        if nodes and not any(node.is_opaque or _draws(node, self.varying) for node in nodes):
+            kind = _Guess if target in self._scratch else NodesReplay
+            yield kind(self, nodes, dumped, target, site.result.actual.shape, site.has_span)
 
     def outputs_given(self, changed: Mapping[Port, Array]) -> dict[Port, Array]:
         """The model's results, had these tensors held these values. Raises OpdiffError."""

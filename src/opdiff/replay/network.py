@@ -23,6 +23,7 @@ class Node(NamedTuple):
     captured: tuple[str, ...] = ()  # what its branches or its loop's body read
     defaults: Mapping[str, Any] = MappingProxyType({})  # of the attributes that its schema has
     scratch: tuple[str, ...] = ()  # outputs whose meaning is each kernel's own
+    is_opaque: bool = False  # it gives the right values, but not as a device's operator would
 
     @property
     def reads(self) -> list[str]:

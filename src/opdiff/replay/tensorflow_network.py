@@ -18,16 +18,24 @@ from opdiff.core.tensor import Tensor
 from opdiff.formats import tf_debug_dump, tf_nodes
 from opdiff.frameworks import tensorflow_models
 from opdiff.frameworks.inputs import Input
-from opdiff.frameworks.tensorflow_runner import NodeRunner, attributes, signature
+from opdiff.frameworks.tensorflow_runner import (
+    RESOURCE,
+    VARIANT,
+    Call,
+    NodeRunner,
+    attributes,
+    signature,
+)
 from opdiff.replay.network import Node, run_in_order
 
 _FED = ("Placeholder", "Data")
-_VARIABLES = ("ReadVariableOp", "Variable", "VariableV2")
+_VARIABLES = ("Variable", "VariableV2")
 
 
 class TensorFlowNetwork:
     """A value is named as an edge is: `node` for the first output, then `node:1`.
 
+    A list of tensors is no value: it is made anew for each node that reads it.
     In a recorded step, whatever reads the session's state gives what it gave then.
     """
 
@@ -39,11 +47,13 @@ class TensorFlowNetwork:
         self._defs = {node.name: node for node in graph_def.node}
         self._stored: dict[str, str] = {}  # each constant, and the Const that holds it
         self._arrays: dict[str, Array] = {}
+        self._calls: dict[str, list[Call]] = {}  # what runs for each node, itself last
+        self._lists: dict[str, list[Call]] = {}  # what makes each list of tensors
         read = {port for op in graph.ops.values() for port in op.inputs}
         fed = (op.name for op in graph.ops.values() if op.type in _FED)
         self.inputs = {name: Port(name, 0) for name in fed if Port(name, 0) in read}
         nodes = (self._node(op) for op in graph.order if op.type not in (*_FED, OUTPUT_TYPE))
-        self.nodes = {node.name: node for node in nodes if node.outputs}
+        self.nodes = {node.name: node for node in nodes if any(node.outputs)}
         for node in self.nodes.values():
             if node.type == "Const":
                 self._stored[node.name] = node.name
@@ -99,32 +109,43 @@ class TensorFlowNetwork:
         return run_in_order(self, self._run_node, nodes, feeds, outputs)
 
     def _run_node(self, node: Node, inputs: Sequence[Array], slots: Sequence[int]) -> list[Array]:
-        stated, definition = self.nodes.get(node.name), self._defs.get(node.name)
-        if not stated or definition is None or node.type != stated.type:
+        stated = self.nodes.get(node.name)
+        if not stated or (node.type, len(inputs)) != (stated.type, len(stated.inputs)):
             raise OpdiffError(Message("frameworks.no_node", path=self.path, name=node.name))
-        if self._reads_state(node.type):
+        if node.name not in self._calls:
             return [self._recorded(stated.outputs[slot]) for slot in slots]
+        *before, call = self._calls[node.name]
         changed = {k: v for k, v in node.attrs.items() if v != stated.attrs.get(k)}
-        return self._runner.run(definition, inputs, slots, changed)
+        feeds = dict(zip(stated.inputs, inputs, strict=True))
+        return self._runner.run([*before, call._replace(changed=changed)], feeds, slots)
 
     def _node(self, op: Op) -> Node:
+        definition = self._defs.get(op.name)
         try:
-            definition = self._defs[op.name]
-            (takes, count), attrs = map(len, signature(definition)), attributes(definition)
-        except KeyError:  # another program's operator, which fails only if it is run
-            takes, count, attrs = len(op.inputs), max(len(op.outputs), 1), {}
-        ports = [Port(op.name, slot) for slot in range(count)]
+            (takes, gives), attrs = signature(definition), attributes(definition)
+        except (KeyError, AttributeError):  # another program's, which fails only if it is run
+            takes, gives, attrs = [0] * len(op.inputs), [0] * max(len(op.outputs), 1), {}
+        reads = [_value(port) for port in op.inputs[: len(takes)]]  # oneDNN adds edges of its own
+        made = [_value(Port(op.name, slot)) for slot in range(len(gives))]
         # BatchNorm's gradient reads the first scratch output. Only a GPU fills the others.
-        scratch = [_value(port) for port in ports if tf_nodes.is_scratch(port, op.type)]
+        scratch = [x for k, x in enumerate(made) if tf_nodes.is_scratch(Port(op.name, k), op.type)]
         self._arrays |= dict.fromkeys(scratch[1:], np.zeros((), np.float32))
         self._stored |= {value: value for value in scratch[1:]}
-        outputs = tuple(_value(port) for port in ports if _value(port) not in scratch[1:])
-        # oneDNN adds edges that carry its own workspaces.
-        inputs = () if self._reads_state(op.type) else tuple(map(_value, op.inputs[:takes]))
-        return Node(op.name, op.type, inputs, outputs, attrs, scratch=tuple(scratch[:1]))
-
-    def _reads_state(self, op_type: str) -> bool:
-        return bool(self._step and (op_type in _VARIABLES or traits(op_type) & Trait.SOURCE))
+        arrays = [x if dtype != VARIANT else "" for x, dtype in zip(made, gives, strict=True)]
+        outputs = tuple(value for value in arrays if value not in scratch[1:])
+        node = Node(op.name, op.type, tuple(reads), outputs, attrs, scratch=tuple(scratch[:1]))
+        has_state = RESOURCE in takes or op.type in _VARIABLES or traits(op.type) & Trait.SOURCE
+        if definition is None or (self._step and has_state):
+            inputs = tuple(x for x, dtype in zip(reads, takes, strict=False) if dtype != RESOURCE)
+            return node._replace(inputs=inputs, is_opaque=True)
+        before = {x.node.name: x for value in reads for x in self._lists.get(value, ())}
+        calls = self._calls[op.name] = [*before.values(), Call(definition, reads, made, {})]
+        self._lists |= {value: calls for value in made if value not in arrays}
+        if not before:
+            return node
+        inside = {value for call in calls for value in call.outputs}
+        outside = (value for call in calls for value in call.inputs if value not in inside)
+        return node._replace(inputs=tuple(dict.fromkeys(outside)), is_opaque=True)
 
     def _recorded(self, value: str) -> Array:
         name, slot = tf_nodes.port_of(value)
