@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import opdiff
-from opdiff.emulation.faults import KINDS
 from opdiff.emulation.planting import Fault
 from tests.diagnosis.runs import HandMade, demo_emulator, half, normal
+from tests.emulation.networks import DEMO_KINDS
 
 X = normal(32, 32)
 
@@ -40,7 +40,7 @@ def emulator():
     return demo_emulator()
 
 
-@pytest.mark.parametrize("kind", [None, *KINDS])
+@pytest.mark.parametrize("kind", [None, *DEMO_KINDS])
 def test_the_commands_never_contradict_each_other(tmp_path, emulator, kind):
     is_large = kind in ("nan", "tail", "range", "overwritten")  # these need many elements
     emulator.write_run(tmp_path, [Fault(kind, "conv2" if is_large else None)] if kind else [])

@@ -7,7 +7,6 @@ import pytest
 
 from opdiff.core.dtypes import BFLOAT16, FLOAT16
 from opdiff.emulation.builder import Builder
-from opdiff.emulation.faults import KINDS
 from opdiff.emulation.planting import Fault
 from tests.diagnosis.runs import (
     HandMade,
@@ -19,8 +18,9 @@ from tests.diagnosis.runs import (
     half,
     normal,
 )
+from tests.emulation.networks import DEMO_KINDS
 
-VARIANTS = [(kind, variant) for kind in KINDS for variant in KINDS[kind]]
+VARIANTS = [(kind, variant) for kind in DEMO_KINDS for variant in DEMO_KINDS[kind]]
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +157,7 @@ def test_a_fault_in_a_fused_operator_gets_the_fusion_switch(tmp_path, emulator):
     assert result.culprits[0].originals == ("conv2", "bn2", "relu2")
     assert json.loads((tmp_path / "out" / "fusion_switch.cfg").read_text())["Switch"][
         "UBFusion"
-    ] == {"ALL": "off"}
+    ] == {"TbeCommonRules0FusionPass": "off"}
 
 
 def test_bytes_of_another_dtype_are_recognised(tmp_path):

@@ -158,7 +158,7 @@ def test_addresses_show_overwritten_memory_unless_they_were_only_reused(
         (np.copy, setting(slice(512, None), 0), "tail"),
         (np.copy, lambda x: np.floor(x * 8) / 8, "quantisation_step"),
         (np.copy, lambda x: np.trunc(x * 8) / 8, "quantisation_step"),
-        (np.copy, np.zeros_like, "unknown"),
+        (np.copy, np.zeros_like, "not_written"),
         (gain(1e-7), None, "underflow"),
     ],
 )

@@ -5,8 +5,12 @@ import numpy as np
 from opdiff.emulation import demo_network
 from opdiff.emulation.builder import Builder
 from opdiff.emulation.emulator import Emulator
+from opdiff.emulation.faults import KINDS
 from opdiff.formats.runs import read_run
 from opdiff.frameworks.onnx_model import OnnxModel
+
+# The others need a long sum, an inf or an index, which the demo lacks.
+DEMO_KINDS = {k: v for k, v in KINDS.items() if k not in ("accumulator", "leak", "invalid_result")}
 
 
 def f32(values):

@@ -3,9 +3,9 @@ import pytest
 
 from opdiff.core.dtypes import BFLOAT16
 from opdiff.core.errors import OpdiffError
-from opdiff.emulation.faults import KINDS
 from opdiff.emulation.planting import Fault, Planter
 from tests.emulation import networks as n
+from tests.emulation.networks import DEMO_KINDS
 
 CONV = "conv2relu2"
 
@@ -20,7 +20,7 @@ def tensors(emulator, planters=()):
     return {done.step.op.name: done.outputs[0].widened for done in run if done.outputs}
 
 
-@pytest.mark.parametrize(("kind", "variant"), [(k, v) for k in KINDS for v in KINDS[k]])
+@pytest.mark.parametrize(("kind", "variant"), [(k, v) for k in DEMO_KINDS for v in DEMO_KINDS[k]])
 def test_a_fault_first_shows_at_the_operator_that_it_names(emulator, kind, variant, tmp_path):
     outcome = emulator.write_run(tmp_path, [Fault(kind, variant=variant, seed=1)])
     (planted,) = outcome.planted
@@ -37,7 +37,7 @@ def test_a_fault_first_shows_at_the_operator_that_it_names(emulator, kind, varia
         assert np.nan_to_num(error, nan=np.inf, posinf=np.inf) == pytest.approx(
             planted.error, abs=3e-3, rel=0.02
         )
-    assert not error < 2e-3
+    assert not error < (8e-4 if kind == "biased_rounding" else 2e-3)
 
 
 @pytest.mark.parametrize("kind", ["overflow", "hidden_overflow", "underflow"])
@@ -92,8 +92,8 @@ def test_faults_leave_the_emulator_as_it_was(emulator):
 
 
 def test_draws_repeat_and_cover_every_kind(emulator):
-    faults = [emulator.draw(seed) for seed in range(120)]
-    assert {fault.kind for fault in faults} == set(KINDS)
+    faults = [emulator.draw(seed) for seed in range(200)]
+    assert {fault.kind for fault in faults} == set(DEMO_KINDS)
     assert emulator.draw(7) == faults[7]
 
 

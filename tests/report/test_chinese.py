@@ -13,10 +13,10 @@ from opdiff import compare, load_report
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message, sentences, worded
 from opdiff.diagnosis.remedies import CAUSES, with_remedies
-from opdiff.emulation.faults import KINDS
 from opdiff.emulation.planting import Fault
 from opdiff.formats.graphs import read_graph
 from opdiff.report import html_file, json_file, junit, notebook, terminal
+from tests.emulation.networks import DEMO_KINDS
 from tests.report.results import CULPRIT, TAIL, compared, emulator, enlarged, series
 
 LABELS = json.loads((html_file.PAGE / "zh.json").read_text("utf-8"))
@@ -169,7 +169,7 @@ def test_every_cause_has_a_title_and_advice_in_both_languages(faulty, cause):
     assert all(text and text.isascii() for text in texts) and untranslated(texts) == []
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", DEMO_KINDS)
 def test_what_emulated_faults_produce_is_translated(tmp_path, kind):
     for variant, places in emulator().places(kind).items():
         op = "conv2" if CULPRIT in [place.op.name for place in places] else None  # a large one

@@ -17,6 +17,7 @@ from opdiff.diagnosis.attribution import Ruling
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.harm import Harm
 from opdiff.diagnosis.levels import bounded
+from opdiff.diagnosis.mending import PRECISION_CAUSES, Mending
 from opdiff.diagnosis.naming import name_cause, name_harm
 from opdiff.diagnosis.replaying import is_mostly_own
 
@@ -66,14 +67,35 @@ def _drift(peers: Sequence[Ruling]) -> str:
     return Message("finding.pooled", count=len(peers), type=kind, names=names, drift=drift)
 
 
-def harmful(flow: Flow, harms: Sequence[Harm], reference: Run) -> list[Culprit]:
+def harmful(
+    flow: Flow,
+    harms: Sequence[Harm],
+    reference: Run,
+    mending: Mending | None = None,
+    rulings: Iterable[Ruling] = (),
+) -> list[Culprit]:
     found = []
     for harm in harms:
         cause, evidence = name_harm(flow, harm.steepest, reference)
         spoiled = Message("finding.spoiled", result=harm.result.op, reason=harm.reason)
         error = harm.steepest.step.levels.error
-        found.append(_culprit(flow, harm.rounder, cause, sentences(evidence, spoiled), error))
-    return found
+        rounder = harm.rounder
+        if mending and cause in PRECISION_CAUSES and mending.confirmed:
+            rounder = _confirmed_rounder(flow, harm, set(mending.confirmed), rulings)
+        found.append(_culprit(flow, rounder, cause, sentences(evidence, spoiled), error))
+    return list({each.finding.op: each for each in found}.values())
+
+
+def _confirmed_rounder(
+    flow: Flow, harm: Harm, needed: set[str], rulings: Iterable[Ruling]
+) -> Ruling:
+    """Of the operators that must stay wide: the suspected one, or the one that adds the most."""
+    before = flow.ancestors([harm.result.op])
+    ops = (x for x in rulings if x.step.op.name in before and x.step.reading)
+    listed = [x for x in ops if not needed.isdisjoint(x.step.op.original_names)]
+    if any(x.step.op.name == harm.rounder.step.op.name for x in listed):
+        return harm.rounder
+    return max(listed, key=added_error, default=harm.rounder)
 
 
 def excused(flow: Flow, rulings: Iterable[Ruling], harmed: set[str]) -> list[Finding]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -23,11 +24,12 @@ from opdiff.diagnosis.causes.whereabouts import whereabouts
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.judge import judge
 from opdiff.diagnosis.levels import own_allowance
-from opdiff.diagnosis.replaying import focus
+from opdiff.diagnosis.replaying import Replayer, focus
 from opdiff.diagnosis.steps import Step
 from opdiff.replay.own_error import OwnError
 from opdiff.replay.protocol import Declined
 
+_SYMPTOMS = (*regions.CAUSES, "nan", "dirty_padding")
 _MEANINGS = ("variant", "resize_mode", "epsilon", "gelu_form", "inputs_swapped")
 
 
@@ -71,11 +73,12 @@ def _searched(flow: Flow, ruling: Ruling, reference: Run) -> tuple[Explanation |
     if found or not (probe := _probe(flow, ruling)):
         return found, ""
     found = _tested_cause(flow, step, probe)
-    # These say where, not why.
-    if not found or (found.cause in (*regions.CAUSES, "nan", "dirty_padding") and not ruling.own):
+    is_vague = not found or found.cause in regions.CAUSES  # they say where, not why
+    if is_vague and reading and not step.traits & Trait.INPUT:
+        found = neighbours.constant_result(reading) or found
+    # A replay has already tried the why.
+    if not found or found.cause == "not_written" or (found.cause in _SYMPTOMS and not ruling.own):
         found = ranges.out_of_range(flow, step.port, reference) or found
-    if not found and reading and not step.traits & Trait.INPUT:
-        found = neighbours.constant_result(reading)
     return found, "" if found else whereabouts(probe)
 
 
@@ -170,7 +173,9 @@ def _probe(flow: Flow, ruling: Ruling) -> Probe | None:
     normalises = bool(step.traits & Trait.NORMALISES) and not step.span
     box, nothing = boxes.slab(view.shape, centre, PROBED), np.empty(0)
     probe = Probe(view, box, nothing, nothing, noise, wrong, sources, is_input, normalises)
-    probe.nan_maker = neighbours.nan_maker(flow, step)
+    if wrong and wrong.replay.basis != "operator":
+        probe.compiled = partial(Replayer(flow, None).sample, step)
+    probe.op_type, probe.nan_maker = step.op.type, neighbours.nan_maker(flow, step)
     return _filled(flow, step, probe)
 
 

@@ -161,7 +161,9 @@ def stale_range(site: Site) -> Array:
 
 def _one_channel(site: Site, change: Callable[[Array], Array]) -> Array:
     x = site.x.copy()
-    channels = np.moveaxis(x, 1 if "C" in str(site.sound.info.origin_layout) else -1, 0)
+    letters = str(site.sound.info.origin_layout)
+    axis = letters.index("C") if len(letters) == x.ndim and "C" in letters else -1
+    channels = np.moveaxis(x, 1 if letters.startswith("NC") else axis, 0)
     index = site.rng.integers(len(channels))
     channels[index] = change(channels[index])
     return x

@@ -1,16 +1,19 @@
 """The faults that can be planted, as one table: where each fits, and how strong it can be."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from opdiff.core import layouts
 from opdiff.core.dtypes import FLOAT16, Array
+from opdiff.core.optypes import Trait, traits_of_any
 from opdiff.emulation import corruptions as does
-from opdiff.emulation import rescaling
+from opdiff.emulation import miscomputing, rescaling
 from opdiff.emulation.compiler import Step
 from opdiff.emulation.operators import Kernel
 from opdiff.emulation.storage import Overflow
 from opdiff.emulation.trace import Trace
+from opdiff.frameworks.onnx_model import attributes
 
 
 class Variant(NamedTuple):
@@ -97,6 +100,65 @@ def _squares(step: Step, trace: Trace) -> bool:
     return _normalises(step, trace) and _is_narrow(step, trace)
 
 
+def _body(step: Step, trace: Trace) -> list[str]:
+    return (
+        [node.op_type for node in step.kernel.body]
+        if step.kernel and _computes(step, trace)
+        else []
+    )
+
+
+def _has_sibling(step: Step, trace: Trace) -> bool:
+    return any(kind in miscomputing.SIBLINGS for kind in _body(step, trace)[-1:])
+
+
+def _pads(step: Step, trace: Trace) -> bool:
+    is_convolution = _body(step, trace)[:1] == ["Conv"]
+    return bool(
+        is_convolution and step.kernel and any(attributes(step.kernel.body[0]).get("pads", ()))
+    )
+
+
+def _has_bias(step: Step, trace: Trace) -> bool:
+    return _normalises(step, trace) and len(step.op.inputs) == 3
+
+
+def _has_ordered_inputs(step: Step, trace: Trace) -> bool:
+    if not step.kernel or not (
+        _has_bias(step, trace) or _body(step, trace) in (["Sub"], ["Concat"])
+    ):
+        return False
+    return len({trace[name].shape for name in step.kernel.inputs[-2:]}) == 1 < len(step.op.inputs)
+
+
+def _sums_long(step: Step, trace: Trace) -> bool:
+    """Over fewer terms, a narrow total errs no more than rounding does."""
+    if not step.kernel or _body(step, trace) not in (["MatMul"], ["MatMul", "Add"]):
+        return False
+    left, right = (trace[name].shape for name in step.kernel.inputs[:2])
+    is_plain = tuple(step.kernel.body[0].input) == step.kernel.inputs[:2] and len(right) > 1
+    return is_plain and left[-1] >= 512
+
+
+def _is_exact(step: Step, trace: Trace) -> bool:
+    """A kernel with many roundings inside may lean by one or two, and still be sound."""
+    kinds = traits_of_any(_body(step, trace))
+    return _has_channels(step, trace) and not kinds & (
+        Trait.APPROXIMATED | Trait.MATRIX | Trait.MOVES
+    )
+
+
+def _selects_beside_inf(step: Step, trace: Trace) -> bool:
+    is_select = step.kernel and _body(step, trace) == ["Where"]
+    return bool(
+        is_select and step.kernel and any(trace[x].peak == math.inf for x in step.kernel.inputs)
+    )
+
+
+def _ranks(step: Step, trace: Trace) -> bool:
+    return bool(step.kernel and step.kernel.body[-1].op_type in ("ArgMax", "ArgMin"))
+
+
 _CHIPS: tuple[Overflow, ...] = ("saturate", "inf")
 _SHARES = (1e-4, 0.3)
 
@@ -153,6 +215,19 @@ KINDS: dict[str, dict[str, Variant]] = {
     "resize_mode": {"coordinates": Variant(does.other_coordinates, _resizes)},
     "epsilon": {"larger": Variant(does.other_epsilon, _normalises, (1e-4, 0.1))},
     "overwritten": {"garbage": Variant(does.stale_range, _reads_data, _SHARES, at_input=True)},
+    "variant": {
+        "function": Variant(miscomputing.other_function, _has_sibling),
+        "padding": Variant(miscomputing.padded_at_the_end, _pads),
+        "no_bias": Variant(miscomputing.without_bias, _has_bias),
+    },
+    "inputs_swapped": {
+        "operands": Variant(miscomputing.last_inputs_exchanged, _has_ordered_inputs)
+    },
+    "accumulator": {"narrow": Variant(miscomputing.narrow_accumulator, _sums_long)},
+    "biased_rounding": {"down": Variant(miscomputing.rounded_down, _is_exact, (1.7, 1.9))},
+    "leak": {"select": Variant(miscomputing.selected_by_product, _selects_beside_inf)},
+    "not_written": {"zero": Variant(miscomputing.never_written, _has_channels)},
+    "invalid_result": {"index": Variant(miscomputing.next_index, _ranks)},
     "noise": {
         "relative": Variant(does.relative_noise, _computes, (5e-4, 0.2)),
         "added": Variant(does.added_noise, _computes, (5e-4, 0.2)),

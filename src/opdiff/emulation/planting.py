@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opdiff.core import thresholds
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.messages import Message, sentences
@@ -44,7 +45,7 @@ class Planted(NamedTuple):
 
     @property
     def is_beyond_rounding(self) -> bool:
-        return self.changed > 0
+        return self.changed > 0 or self.error > thresholds.FLOORS * self.rounding > 0
 
 
 def places(device: Device, kind: str, quantised: bool = False) -> dict[str, list[Step]]:

@@ -1,6 +1,6 @@
 """Where a narrow dtype breaks a model, and which few nodes mend it by staying in float32."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,12 +8,14 @@ import numpy as np
 from opdiff.core.dtypes import DType
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait, traits_of_any
 from opdiff.diagnosis.results import judge_arrays
 from opdiff.emulation.emulator import Emulator
 from opdiff.emulation.fusion import VIEW
 from opdiff.emulation.operators import Kernel
 from opdiff.emulation.trace import Trace
 
+Judge = Callable[[Emulator], bool]
 _MOST_RUNS = 200  # after which the set is still confirmed, but may be larger than it need be
 _RESULT = Message("emulation.result")
 _CONSTANT = Message("emulation.constant")
@@ -27,56 +29,85 @@ class Prediction(NamedTuple):
     runs: int
 
 
-def predict(emulator: Emulator) -> Prediction:
+def predict(emulator: Emulator, agrees: Judge | None = None) -> Prediction:
+    """`agrees` has the last word on a model in which a tie can change the outputs."""
     for name, expected in emulator.expected.items():
         if np.isnan(expected).any():
             raise OpdiffError(
                 Message("emulation.nan_in_float32", path=emulator.model.path, name=name)
             )
-    trace = emulator.device.trace
-    kernels = [kernel for kernel in emulator.kernels if kernel.type != VIEW]
-    hazards = {
-        k.name: why for k in kernels if (why := next(_hazards(k, trace, emulator.precision), ""))
-    }
-    search = _Search(emulator)
+    search = _Search(emulator, _MOST_RUNS, agrees)
     broken = search.broken([])
-    kept: list[Kernel] = []
-    if broken:
-        suspects = [kernel for kernel in kernels if kernel.name in hazards]
-        enough = (each for each in (suspects, kernels) if each and not search.broken(each))
-        kept = search.shrink(next(enough, []))
-    by_node = {k.originals[-1].name: hazards[k.name] for k in kernels if k.name in hazards}
-    return Prediction(broken, by_node, _nodes(kept), search.runs)
+    keep = search.mend([]) if broken else ()
+    by_node = {k.originals[-1].name: why for k, why in search.hazards}
+    return Prediction(broken, by_node, keep, search.runs)
+
+
+def mend(emulator: Emulator, suspects: Collection[str], most_runs: int) -> tuple[str, ...]:
+    """The suspects, and what more it takes to restore the outputs. Empty if those are right."""
+    search = _Search(emulator, most_runs)
+    return search.mend(suspects) if search.broken([]) else ()
+
+
+def nodes_by_type(emulator: Emulator) -> dict[str, list[str]]:
+    """By the type of their compiled operator."""
+    found: dict[str, list[str]] = {}
+    for kernel in emulator.kernels:
+        found.setdefault(kernel.type, []).extend(_nodes([kernel]))
+    return found
 
 
 class _Search:
-    def __init__(self, emulator: Emulator) -> None:
-        self.emulator, self.runs = emulator, 0
+    def __init__(self, emulator: Emulator, most_runs: int, agrees: Judge | None = None) -> None:
+        self.emulator, self.runs, self.most_runs = emulator, 0, most_runs
+        trace, wide = emulator.device.trace, set(emulator.keep)
+        self.kernels = [
+            x for x in emulator.kernels if x.type != VIEW and wide.isdisjoint(_nodes([x]))
+        ]
+        whys = (next(_hazards(kernel, trace, emulator.precision), "") for kernel in self.kernels)
+        self.hazards = [(k, why) for k, why in zip(self.kernels, whys, strict=True) if why]
+        self.agrees = agrees if any(_can_tie(x, trace) for x in self.kernels) else None
+        self.given: Sequence[str] = ()
+
+    def mend(self, given: Collection[str]) -> tuple[str, ...]:
+        self.given = tuple(given)
+        if given and not self.broken([]):
+            return tuple(given)
+        suspects = [kernel for kernel, _ in self.hazards]
+        enough = (x for x in (suspects, self.kernels) if x and not self.broken(x))
+        more = _nodes(self.shrink(next(enough, [])))
+        return tuple(dict.fromkeys((*given, *more))) if more else ()
 
     def broken(self, kept: Sequence[Kernel]) -> dict[str, str]:
         self.runs += 1
         expected, precision = self.emulator.expected, self.emulator.precision
-        outputs = self.emulator.keeping(set(_nodes(kept))).run().outputs
+        emulator = self.emulator.keeping({*self.emulator.keep, *self.given, *_nodes(kept)})
         reasons = {
             name: judge_arrays(actual, expected[name], precision)
             if actual.shape == expected[name].shape
             else Message("emulation.shape_changes")
-            for name, actual in outputs.items()
+            for name, actual in emulator.run().outputs.items()
         }
-        return {name: reason for name, reason in reasons.items() if reason}
+        found = {name: reason for name, reason in reasons.items() if reason}
+        return {} if found and self.agrees and self.agrees(emulator) else found
 
     def shrink(self, kept: list[Kernel]) -> list[Kernel]:
         """Drop halves, then quarters and so on, wherever the outputs hold without them."""
         size = len(kept)
         while size > 1:
             size, start = (min(size, len(kept)) + 1) // 2, 0
-            while start < len(kept) and self.runs < _MOST_RUNS:
+            while start < len(kept) and self.runs < self.most_runs:
                 rest = kept[:start] + kept[start + size :]
                 if rest and not self.broken(rest):
                     kept = rest
                 else:
                     start += size
         return kept
+
+
+def _can_tie(kernel: Kernel, trace: Trace) -> bool:
+    chooses = traits_of_any(node.op_type for node in kernel.originals) & Trait.CHOOSES
+    return bool(chooses) and any(trace[name].dtype.kind == "f" for name in kernel.inputs)
 
 
 def _nodes(kernels: Sequence[Kernel]) -> tuple[str, ...]:

@@ -45,6 +45,9 @@ class Probe:
     sources: tuple[View, ...] = ()  # the operator's inputs
     is_model_input: bool = False
     normalises: bool = False
+    # Beside a model's replay: that of the compiled operator, which can work on a small part.
+    compiled: Callable[[], OwnError | None] = lambda: None
+    op_type: str = ""
     nan_maker: str | None = None  # the operator that made the NaN or inf in its inputs
 
     @property

@@ -29,6 +29,7 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
     values.affine,
     semantics.other_meaning,
     semantics.larger_epsilon,
+    semantics.other_sampling,
     nonfinite.first_nan,
     regions.region,
     values.coarse_step,
@@ -43,15 +44,18 @@ class Explanation(NamedTuple):
 
 
 def explain(probe: Probe, hypotheses: Sequence[Hypothesis] = HYPOTHESES) -> Explanation | None:
-    best = None
+    best: Explanation | None = None
     before = Levels.of(measure_arrays(probe.actual, probe.expected))
     for hypothesis in hypotheses:
+        earlier = best
         for guess in hypothesis(probe):
             found = _tested(guess, probe, before)
             # Restoring a region also removes its rounding, so it must win twice over.
             needed = thresholds.BETTER ** (2 if guess.cause in regions.CAUSES else 1)
             if found and (best is None or found.left < needed * best.left):
                 best = found
+        if best and best is not earlier and hypothesis is semantics.other_meaning:
+            break  # a replay leaves the weights' rounding, which a fit of many numbers can absorb
         if best and best.left <= probe.view.tensor.dtype.roundoff / 2:
             break  # storing the result costs this much, so nothing can do better
     return best

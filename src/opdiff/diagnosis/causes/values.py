@@ -76,16 +76,20 @@ def one_sided(probe: Probe) -> Iterator[Guess]:
     actual, expected = (x.astype(np.float64) for x in probe.sample)
     if not probe.own or expected.size < thresholds.TELLING or not _is_float(probe):
         return
-    terms = np.stack([expected, np.abs(expected)], 1)
-    gain, lean = np.linalg.lstsq(terms, actual - expected, rcond=None)[0]
+    # The relative error of the positive values, and of the negative ones.
+    above, below = (
+        float((actual - expected)[side] @ expected[side] / (expected[side] @ expected[side] or 1))
+        for side in (expected > 0, expected < 0)
+    )
+    size = max(abs(above), abs(below))
     # A rounding or two. More than that is a wrong gain, and so is any gain away from zero.
-    is_slight = max(abs(gain), abs(lean)) <= 2 * probe.own.step and gain < abs(lean)
-    if is_slight and probe.own.error <= thresholds.FLOORS * probe.own.step:
-        way = Message("evidence.up") if lean > 0 else Message("evidence.down")
-        way = Message("evidence.to_zero") if abs(gain) > abs(lean) else way
-        undoing = Message("evidence.one_sided", way=way, size=max(abs(gain), abs(lean)))
-        predicted = probe.expected * (1 + gain) + np.abs(probe.expected) * lean
-        yield Guess("biased_rounding", undoing, predicted)
+    if size > 2 * probe.own.step or probe.own.error > thresholds.FLOORS * probe.own.step:
+        return
+    if min(above, below) < 0:
+        way = Message("evidence.up") if above > 0 else Message("evidence.down")
+        way = Message("evidence.to_zero") if max(above, below) < 0 else way
+        predicted = probe.expected * (1 + np.where(probe.expected > 0, above, below))
+        yield Guess("biased_rounding", Message("evidence.one_sided", way=way, size=size), predicted)
 
 
 def _is_float(probe: Probe) -> bool:

@@ -9,7 +9,7 @@ from opdiff.core.boxes import Box, extents
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import squeezed
 from opdiff.replay.compiled.call import Call, Function, broadcast_box
-from opdiff.replay.knobs import narrowed
+from opdiff.replay.narrow import narrowed
 from opdiff.replay.protocol import Declined
 
 

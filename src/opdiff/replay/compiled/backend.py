@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,10 +16,9 @@ from opdiff.core.dtypes import Array
 from opdiff.core.graph import Op
 from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.replay.compiled import axes, choices, elementwise, fusions, moving, products, windows
-from opdiff.replay.compiled.call import Call, Guess, Inputs
+from opdiff.replay.compiled.call import Call, Function, Guess, Inputs
 from opdiff.replay.compiled.guesses import guesses
-from opdiff.replay.knobs import OVERFLOW, RESIZE_MODES
-from opdiff.replay.protocol import Contract, Declined, Knob, Site
+from opdiff.replay.protocol import Contract, Declined, Site
 from opdiff.replay.rounding import EXACT, Rounding
 
 if TYPE_CHECKING:
@@ -96,12 +95,13 @@ class CompiledReplay(NamedTuple):
     def parts(self) -> Iterator[Box]:
         return boxes.slabs(self.call.shape, _PART)
 
-    def run(
-        self, box: Box, rounding: Rounding = EXACT, turned: Mapping[str, Any] | None = None
-    ) -> Array:
-        call = self.call._replace(turned={**self.call.turned, **(turned or {})}, rounding=rounding)
+    def run(self, box: Box, rounding: Rounding = EXACT) -> Array:
+        return self.run_as(REPLAYS[self.call.op.type], box, rounding)
+
+    def run_as(self, own: Function, box: Box, rounding: Rounding) -> Array:
+        """With `own` as the operator's function, before what is fused behind it."""
+        call, fusion = self.call._replace(rounding=rounding), self.call.turned.get("fusion")
         with _declining():
-            own, fusion = REPLAYS[call.op.type], call.turned.get("fusion")
             result = np.asarray(fusion.run(own, call, box) if fusion else own(call, box))
         if result.shape != boxes.extents(box):
             raise Declined
@@ -116,16 +116,6 @@ class CompiledReplay(NamedTuple):
     def on_reference(self) -> CompiledReplay | None:
         inputs = self.reference_inputs
         return None if inputs is None else self._replace(call=self.call._replace(inputs=inputs))
-
-    def knobs(self) -> list[Knob]:
-        call = self.call
-        if call.op.type == "LayerNorm":
-            return [OVERFLOW, Knob("epsilon", "epsilon", call.attr("epsilon"))]
-        if call.op.type in ("Gelu", "GeluV2"):
-            return [Knob("gelu_form", "approximate", call.attr("approximate"), ("none", "tanh"))]
-        if call.op.type in windows.RESIZES:
-            return [Knob("resize_mode", "coordinates", windows.resize_mode(call), RESIZE_MODES)]
-        return []
 
 
 @contextmanager

@@ -45,7 +45,7 @@ class Call(NamedTuple):
     slot: int
     shape: Shape  # of the result
     inputs: Inputs
-    turned: Mapping[str, Any]  # guessed attributes and turned knobs, by name
+    turned: Mapping[str, Any]  # guessed or varied attributes, by name
     rounding: Rounding = EXACT
 
     def attr(self, *names: str) -> Any:

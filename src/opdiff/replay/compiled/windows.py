@@ -142,7 +142,7 @@ def resize_mode(call: Call) -> str:
 def _resize(call: Call, box: Box) -> Array:
     source = call.inputs[0]
     axes = (1, 2) if source.recipe.letters == "NHWC" else (2, 3)
-    mode = call.turned.get("coordinates") or resize_mode(call)
+    mode = resize_mode(call)
     x = call.read(0, call.spanning(box, axes)[0])
     for axis in axes:
         old, new, places = source.shape[axis], call.shape[axis], np.r_[box[axis]]

@@ -64,6 +64,24 @@ def overflowing_mean(chip: str) -> Edit:
     return edit
 
 
+def overflowing_norm(chip: str) -> Edit:
+    """A norm's result, less its bias, is in proportion to one over the deviation."""
+
+    def edit(node: Node, feeds: Values, run: Run) -> Values:
+        x, name = feeds[node.inputs[0]], node.outputs[0]
+        first = 2 if node.type.startswith("Instance") else node.attrs.get("axis", -1)
+        axes = tuple(range(first % x.ndim, x.ndim))
+        squares = np.square(x if "RMS" in node.type else x - x.mean(axes, keepdims=True))
+        exact, held = (
+            y.mean(axes, keepdims=True) for y in (squares, narrow.narrowed(squares, chip))
+        )
+        made, bias = run(node, feeds), run(node, {**feeds, node.inputs[0]: np.zeros_like(x)})[name]
+        gain = np.where(exact == held, 1, np.sqrt(exact / held))
+        return {**made, name: (made[name] - bias) * gain + bias}
+
+    return edit
+
+
 def factors(node: Node, feeds: Values) -> list[Array]:
     """A matrix product's two, in the usual orientation."""
     flags = (("transA", "transpose_a", "adj_x"), ("transB", "transpose_b", "adj_y"))

@@ -15,7 +15,7 @@ from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.replay import narrow
 from opdiff.replay.compiled.backend import REPLAYS, CompiledReplay
-from opdiff.replay.compiled.call import Inputs
+from opdiff.replay.compiled.call import Call, Inputs
 from opdiff.replay.rounding import EXACT, Rounding
 from opdiff.replay.variants import operands, vocabulary
 from opdiff.replay.variants.variant import BLOCKS, Dial, Variant
@@ -34,7 +34,7 @@ class _Watched(dict[str, Any]):
         return self.read.setdefault(name, super().__getitem__(name))
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        return self[name] if name in self else default  # noqa: SIM401
 
 
 class _Reading(Rounding):
@@ -108,13 +108,21 @@ class CompiledVariants:
         op = self.call.op
         for cause, name, function in vocabulary.stand_ins(op.type):
             said = Message("variant.function", other=name, stated=op.type)
-            yield Variant(cause, said, self._rerun(partial(self._applying, function)))
+            yield Variant(cause, said, self._computing(lambda xs, _, f=function: f(*xs)))  # type: ignore[misc]
         for kind in filter(REPLAYS.__contains__, vocabulary.siblings(op.type)):
             said = Message("variant.function", other=kind, stated=op.type)
             yield Variant("variant", said, self._with(op=op._replace(type=kind)))
 
-    def _applying(self, function: Callable[..., Array], box: Box, rounding: Rounding) -> Array:
-        return function(*self._parts(box, rounding))
+    def _computing(self, function: Callable[[list[Array], Array], Array]) -> _Rerun:
+        """`function` makes the operator's own result from what it read and the right result."""
+
+        def own(call: Call, box: Box) -> Array:
+            parts: dict[int, Array] = {}
+            reading = call._replace(rounding=_Reading(call.rounding, parts.setdefault))
+            exact = REPLAYS[call.op.type](reading, box)
+            return function(list(parts.values()), exact)
+
+        return self._rerun(partial(self.replay.run_as, own))
 
     def _inputs(self) -> Iterator[Variant]:
         inputs = self.call.inputs
@@ -155,23 +163,22 @@ class CompiledVariants:
         for block in (block for block in BLOCKS if block < length):
             said = Message("variant.accumulator", length=length, block=block)
             step = max(self.step, FLOAT16.roundoff)
-            yield Variant("accumulator", said, self._rerun(partial(compute, block, step)))
+            yield Variant("accumulator", said, self._computing(partial(compute, block, step)))
 
     def _factors(self, parts: list[Array]) -> list[Array]:
         flags = (self.call.attr(f"transpose_x{n}", f"adj_x{n}") for n in (1, 2))
         return [x.swapaxes(-1, -2) if flag else x for x, flag in zip(parts, flags, strict=False)]
 
-    def _narrow_product(self, block: int, step: float, box: Box, rounding: Rounding) -> Array:
-        left, right = self._factors(self._parts(box, rounding))
-        error = narrow.narrow_product(left, right, block, step) - left @ right
-        return np.asarray(self.replay.run(box, rounding) + error)
+    def _narrow_product(self, block: int, step: float, parts: list[Array], exact: Array) -> Array:
+        left, right = self._factors(parts)
+        return np.asarray(exact + (narrow.narrow_product(left, right, block, step) - left @ right))
 
     @staticmethod
     def _terms(parts: list[Array]) -> Array:
         return next(part for part in parts if part.dtype.kind == "f")
 
-    def _narrow_sum(self, block: int, step: float, box: Box, rounding: Rounding) -> Array:
-        terms, exact = self._terms(self._parts(box, rounding)), self.replay.run(box)
+    def _narrow_sum(self, block: int, step: float, parts: list[Array], exact: Array) -> Array:
+        terms = self._terms(parts)
         axes = np.ravel(self.call.parameter("axes", 1)) % terms.ndim
         total = narrow.narrow_sum(terms, axes, block, step).reshape(exact.shape)
         return total * exact.size / terms.size if "Mean" in self.call.op.type else total

@@ -14,6 +14,7 @@ import numpy as np
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait, traits
 from opdiff.replay import narrow
 from opdiff.replay.network import Node, outside_values
 from opdiff.replay.nodes import Edit, NodesReplay, Run, Values
@@ -24,7 +25,7 @@ Change = tuple[str, str, Edit]  # the cause, the words, and the edit
 _PRODUCTS = ("MatMul", "Gemm", "BatchMatMulV2")
 _SUMS = ("ReduceSum", "Sum")
 _MEANS = ("ReduceMean", "Mean", "GlobalAveragePool")
-_MOST_ROUNDINGS = 1 << 25  # of one narrow sum, which take about a third of a second
+_MOST_ROUNDINGS = 1 << 23  # of one narrow sum; it bounds the cost
 
 
 class NodeVariants:
@@ -39,6 +40,9 @@ class NodeVariants:
             held = edits.on_inputs(partial(narrow.narrowed, overflow=chip))
             if len(self.replay.nodes) > 1:
                 yield Variant("hidden_overflow", Message("variant.range"), self._everywhere(held))
+            for node in (x for x in self.replay.nodes if traits(x.type) & Trait.NORMALISES):
+                squaring = edits.overflowing_norm(chip)
+                yield self._at(node, ("hidden_overflow", Message("variant.range"), squaring))
             for node in (x for x in self.replay.nodes if x.type in _MEANS):
                 total = edits.overflowing_mean(chip)
                 yield self._at(node, ("hidden_overflow", Message("variant.sum_range"), total))

@@ -170,7 +170,10 @@ def other_values(name: str, value: Any, rank: int) -> list[Any]:
         pairs = [given[min(i ^ 1, len(given) - 1)] for i in range(len(given))]
         ends = [a + b for a, b in zip(given[:half], given[half:], strict=False)]
         lists = [given[::-1], given[half:] + given[:half], pairs]
-        lists += [[0] * half + ends, ends + [0] * half] * (name == "pads")
+        if name == "pads":  # all starts and then all ends, or a start and an end for each axis
+            sums = [a + b for a, b in zip(given, pairs, strict=True)]
+            lists += [[0] * half + ends, ends + [0] * half]
+            lists += [[x * (i % 2 == end) for i, x in enumerate(sums)] for end in (1, 0)]
     return [list(x) for x in dict.fromkeys(map(tuple, lists)) if list(x) != given]
 
 

@@ -1,0 +1,109 @@
+"""Which nodes must stay in float32: as the dataflow suggests, and as emulation confirms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from opdiff.core.graph import Graph, Op
+from opdiff.core.result import Finding
+from opdiff.diagnosis.flow import Flow
+from opdiff.formats import acl_config
+
+_NARROW = ("float16", "bfloat16")
+PRECISION_CAUSES = ("overflow", "hidden_overflow", "underflow", "cancellation", "constant")
+
+
+class Request(NamedTuple):
+    precision: str
+    makes_inf: bool  # the chip does not saturate
+    wide: Collection[str]  # nodes that the device already ran in float32
+    suspects: Collection[str]
+
+
+class Build(NamedTuple):
+    """What is known of how the user compiles the model."""
+
+    toolchain: str | None = None
+    # The nodes that, beside the wide ones, restore the results in emulation. None if none do, or
+    # if emulation does not spoil them.
+    confirm: Callable[[Request], Sequence[str] | None] | None = None
+
+
+class Mending:
+    def __init__(self, flow: Flow, build: Build, faults: Sequence[Finding]) -> None:
+        self.flow, self.build, self._faults = flow, build, faults
+
+    @cached_property
+    def precision(self) -> str | None:
+        """The narrow float type that the device works in, if it does."""
+        used = {reading.tolerance.precision for reading in self.flow.readings.values()}
+        return next((name for name in _NARROW if name in used), None)
+
+    @cached_property
+    def wide(self) -> list[Op]:
+        """A new list takes the place of the user's, so it must hold these too."""
+        flow = self.flow
+        stored = {x.op: flow.stored_precision(x) for x in flow.witness if x.slot == 0}
+        if self.precision not in stored.values():
+            return []  # the narrow type is hidden, and nothing shows what is wide
+        ops = (flow.graph.ops[name] for name, kind in stored.items() if kind == "float32")
+        return [op for op in ops if flow.computes(op)]
+
+    @cached_property
+    def confirmed(self) -> Sequence[str] | None:
+        if not (self.build.confirm and self.precision) or self.flow.plan.quantised:
+            return None
+        makes_inf = any(
+            x.stats.actual.inf > x.stats.reference.inf for x in self.flow.readings.values()
+        )
+        suspects = nodes_of(self.suggested(filter(self.can_help, self._faults)))
+        return self.build.confirm(Request(self.precision, makes_inf, nodes_of(self.wide), suspects))
+
+    def can_help(self, finding: Finding) -> bool:
+        """Whether a wider type could cure it."""
+        if finding.cause not in PRECISION_CAUSES or not self.precision:
+            return False
+        if finding.cause != "constant":
+            return finding.op not in self.flow.plan.quantised
+        op = self.flow.graph.ops[finding.op]
+        return any(self._is_out_of_range(op, slot) for slot in self.flow.input_slots(op))
+
+    def suggested(self, findings: Iterable[Finding]) -> list[Op]:
+        graph = self.flow.graph
+        return [graph.ops[name] for finding in findings for name in _to_keep(finding, graph)]
+
+    def _is_out_of_range(self, op: Op, slot: int) -> bool:
+        """A constant that was too large or too small for its dtype. Any other is just wrong."""
+        number = self.flow.input_row(op, slot)
+        row = None if number is None else self.flow.rows[number]
+        if not (row and row.actual and row.port and row.port.op in self.flow.plan.constants):
+            return False
+        dtype = row.actual.tensor.dtype
+        if dtype.name != "float16" or row.skip == "damaged":
+            return False
+        return not dtype.least_normal < abs(row.actual.read()).max(initial=0) < dtype.largest
+
+
+def nodes_of(ops: Iterable[Op]) -> list[str]:
+    return list(dict.fromkeys(name for op in ops for name in op.original_names))
+
+
+def _to_keep(finding: Finding, graph: Graph) -> list[str]:
+    """A narrow tensor is only avoided if its producer and its consumers are both wide."""
+    names = [*finding.span, finding.op]
+    if finding.cause in ("overflow", "underflow"):
+        names += _computing(graph, finding.op, graph.consumers.__getitem__)
+    if finding.cause in ("underflow", "cancellation") or graph.ops[finding.op].originals == ():
+        names += _computing(graph, finding.op, lambda x: [port.op for port in graph.ops[x].inputs])
+    return [name for name in names if acl_config.runs_on_device(graph.ops[name])]
+
+
+def _computing(graph: Graph, name: str, neighbours: Callable[[str], list[str]]) -> list[str]:
+    """The next operators in one direction, past those that the compiler inserted."""
+    found = [name]
+    for each in found:
+        if each == name or graph.ops[each].originals == ():
+            found += [x for x in neighbours(each) if x in graph.ops and x not in found]
+    return found
