@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from opdiff.core.arguments import check_choice, listed
 from opdiff.core.dtypes import BY_NAME
 from opdiff.core.errors import OpdiffError
-from opdiff.core.files import PathLike, output_folder, publish
+from opdiff.core.files import PathLike, output_folder, publish, vacated
 from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
 from opdiff.core.run import ModelFiles
 from opdiff.emulation.random_inputs import random_inputs
-from opdiff.formats import keep_dtype
+from opdiff.formats import keep_dtype as keep_file_format
 from opdiff.formats.acl_config import MODES
 from opdiff.frameworks.inputs import Given, gather
 
@@ -39,6 +40,7 @@ class Emulation:
     runs: int
     dump_folder: Path | None
     planted: Sequence[Planted]
+    kept: tuple[str, ...] = ()  # the nodes of the list that was given
 
 
 def emulate(
@@ -55,6 +57,7 @@ def emulate(
     faults: Sequence[str] = (),
     int8: bool = False,
     seed: int = 0,
+    keep_dtype: PathLike | None = None,
     subgraphs: int = 0,
     gears: Sequence[int] = (),
     weights: PathLike | None = None,
@@ -65,11 +68,14 @@ def emulate(
     `int8`, `subgraphs` (how many) or `gears` (batch sizes), also write a device's dumps, its
     graph and the reference. These do not affect the prediction.
     `model` is one that `capture` takes, or the folder of a recorded TensorFlow step.
+    graph and the reference. These do not affect the prediction. `keep_dtype` is a list of
+    your own, to be tried; a longer one is written if it is not enough.
     """
     from opdiff.emulation.emulator import Emulator
     from opdiff.emulation.foreign import ForeignModel, load
     from opdiff.emulation.planting import Fault
-    from opdiff.emulation.prediction import predict
+    from opdiff.emulation.prediction import nodes_by_type, predict
+    from opdiff.pipeline.emulated import agrees
 
     check_choice("precision", precision, PRECISIONS)
     check_choice("overflow", overflow, OVERFLOWS)
@@ -103,15 +109,22 @@ def emulate(
         )
 
     emulator = compiled(int8=False)
+    kept: list[str] = []
+    if keep_dtype:
+        kept = keep_file_format.read(keep_dtype, nodes_by_type(emulator), loaded.by_name)
+        emulator = emulator.keeping(kept)
     planted = []
     if dumps:
         wanted = [Fault.parse(text, seed + index) for index, text in enumerate(faults)]
-        device = compiled(int8=True) if int8 else emulator
+        device = compiled(int8=True).keeping(kept) if int8 else emulator
         planted = device.write_run(out, wanted, dump or "all", layers or None).planted
-    found = predict(emulator)
+    found = predict(emulator, partial(agrees, model=model, weights=weights))
     keep_file = None
     if found.keep:
-        keep_file = publish(output_folder(out) / keep_dtype.NAME, keep_dtype.encode(found.keep))
+        keep_file = output_folder(out) / keep_file_format.NAME
+        if keep_dtype:
+            vacated(keep_file)  # it may be the user's own list
+        publish(keep_file, keep_file_format.encode((*kept, *found.keep)))
     return Emulation(
         precision,
         {name: array.shape for name, array in feeds.items()},
@@ -123,6 +136,7 @@ def emulate(
         found.runs,
         Path(out) if dumps else None,
         planted,
+        tuple(kept),
     )
 
 

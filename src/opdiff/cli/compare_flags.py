@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from opdiff.cli.console import Exit
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
+from opdiff.core.options import TOOLCHAINS
 from opdiff.core.precision import PRECISIONS
 
 if TYPE_CHECKING:
@@ -49,6 +50,10 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
         help="do not replay the model that the reference was captured from",
     )  # fmt: skip
     parser.add_argument(
+        "--toolchain", choices=TOOLCHAINS,
+        help="whose words the remedies use (default: tensorflow for a training graph, else atc)",
+    )  # fmt: skip
+    parser.add_argument(
         "-out", "--out", "--output", dest="out", default=".", metavar="DIR",
         help="where to write (default: here)",
     )  # fmt: skip
@@ -68,6 +73,7 @@ def source_options(args: argparse.Namespace) -> dict[str, Any]:
         "model",
         "weights",
         "use_model",
+        "toolchain",
         "rename",
     )
     return {name: getattr(args, name) for name in names} | {"merge_slices": not args.ffts}

@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple, TypedDict
 from opdiff.core.files import PathLike
 from opdiff.core.graph import Graph
 
+TOOLCHAINS = ("atc", "tensorflow", "mindspore-lite", "hi3403")
+
 
 class Options(NamedTuple):
     graph: PathLike | Graph | None = None  # -f
@@ -32,6 +34,7 @@ class Options(NamedTuple):
     save_suspects: bool = False  # -p 1, for HDF5 files
     use_model: bool = True  # False is --no-model
     weights: PathLike | None = None  # of a Caffe `model`
+    toolchain: str | None = None  # whose words the remedies use: one of TOOLCHAINS
 
 
 class Keywords(TypedDict, total=False):
@@ -57,4 +60,5 @@ class Keywords(TypedDict, total=False):
     save_suspects: bool
     junit: PathLike | None
     use_model: bool
+    toolchain: str | None
     weights: PathLike | None

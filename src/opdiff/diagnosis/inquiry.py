@@ -17,6 +17,7 @@ from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.harm import Results
 from opdiff.diagnosis.hidden import Hidden, hidden_precision
 from opdiff.diagnosis.levels import NO_ERROR, Levels
+from opdiff.diagnosis.mending import Build, Mending
 from opdiff.diagnosis.overwritten import overwritten_inputs
 from opdiff.diagnosis.remedies import with_remedies
 from opdiff.diagnosis.replaying import Replayer
@@ -49,6 +50,7 @@ def inquire(
     settings: Settings,
     model: Model | None,
     workers: Workers,
+    build: Build,
 ) -> Inquiry:
     flow = Flow(plan, outcomes, settings)
     steps = walk(flow)
@@ -66,13 +68,14 @@ def inquire(
     culprits += findings.faults(flow, [*standing, *_foreign_input(attribution)], reference)
 
     outlook = Results(attribution, model).outlook()
-    culprits += findings.harmful(flow, outlook.harms, reference)
+    mending = Mending(flow, build, [each.finding for each in culprits])
+    culprits += findings.harmful(flow, outlook.harms, reference, mending, rulings.values())
     after_culprit = flow.descendants(each.finding.op for each in culprits)
     return Inquiry(
         flow=flow,
         hidden=hidden,
         rulings=rulings,
-        culprits=with_remedies(ranked(culprits, flow, model), flow.graph),
+        culprits=with_remedies(ranked(culprits, flow, model), flow.graph, mending),
         excused=with_remedies(findings.excused(flow, rulings.values(), after_culprit), flow.graph),
         accused={each.row: each.finding.evidence for each in culprits} | outlook.spoiled,
         after_culprit=after_culprit,

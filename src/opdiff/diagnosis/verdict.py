@@ -27,6 +27,7 @@ from opdiff.diagnosis.attribution import CHOICES
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.inquiry import Inquiry, inquire
 from opdiff.diagnosis.listing import coverage_of, op_results, tensor_results
+from opdiff.diagnosis.mending import Build
 from opdiff.diagnosis.tolerances import Settings
 from opdiff.engine.workers import Workers
 from opdiff.metrics.jobs import Outcome
@@ -44,10 +45,11 @@ def diagnose(
     settings: Settings,
     model: Model | None = None,
     workers: Workers = Workers(),  # noqa: B008
+    build: Build = Build(),  # noqa: B008
 ) -> Comparison:
     actual, reference = runs
     with np.errstate(all="ignore"):  # NaN and overflow are what we are looking into
-        inquiry = inquire(plan, outcomes, reference, settings, model, workers)
+        inquiry = inquire(plan, outcomes, reference, settings, model, workers, build)
     tensors = tensor_results(inquiry)
     ops, coverage = op_results(inquiry, tensors, actual), coverage_of(inquiry.flow, tensors)
     certainty = _certainty(inquiry, ops, reference)

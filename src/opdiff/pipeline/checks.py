@@ -11,7 +11,7 @@ from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.files import PathLike
 from opdiff.core.graph import Graph
 from opdiff.core.messages import Message, sentences
-from opdiff.core.options import Keywords, Options
+from opdiff.core.options import TOOLCHAINS, Keywords, Options
 from opdiff.diagnosis import remedies
 from opdiff.report.earlier import superseding
 
@@ -27,6 +27,7 @@ def options_of(graph: PathLike | Graph | None, keywords: Keywords) -> Options:
         **{name: x for name, x in given.items() if not (isinstance(x, str) and not x)}
     )
     check_choice("columns", options.columns, ("current", "legacy"))
+    check_choice("toolchain", options.toolchain or "atc", TOOLCHAINS)
     if options.max_elements < 0:
         raise OpdiffError(Message("checks.max_elements"))
     if options.id_range is not None and len(options.id_range) != 3:

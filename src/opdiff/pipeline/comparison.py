@@ -17,6 +17,7 @@ from opdiff.diagnosis.verdict import diagnose
 from opdiff.engine.workers import Progress, Workers
 from opdiff.pairing.measuring import measure_rows
 from opdiff.pairing.planning import Planned
+from opdiff.pipeline.confirming import build_of
 from opdiff.pipeline.sources import read_and_plan, reference_folder
 from opdiff.replay.loading import load_model
 from opdiff.report import writing
@@ -64,15 +65,20 @@ def compare_on(
 
 
 def diagnosed(
-    planned: Planned, options: Options, pool: Workers, progress: Progress | None = None
+    planned: Planned,
+    options: Options,
+    pool: Workers,
+    progress: Progress | None = None,
+    with_trials: bool = True,
 ) -> Comparison:
-    """The one judgement of a run, whichever command asks."""
+    """The one judgement of a run, whichever command asks. Trials confirm its remedies."""
     outcomes = measure_rows(planned.plan.rows, pool, progress)
     # Diagnosis reads little, and needs the whole plan, so it stays on this machine.
     local = Workers() if pool.is_remote else pool
     model, reference = load_model(planned.reference)
     runs = (planned.actual, reference)
-    return diagnose(planned.plan, outcomes, runs, _settings(options), model, local)
+    build = build_of(options.toolchain, reference.model, model if with_trials else None)
+    return diagnose(planned.plan, outcomes, runs, _settings(options), model, local, build)
 
 
 def _settings(options: Options) -> Settings:

@@ -121,7 +121,7 @@ def _judged(
     found = None
     if row.actual and row.reference:
         with workers(jobs) as pool:
-            found = diagnosed(planned, options, pool).tensor(name)
+            found = diagnosed(planned, options, pool, with_trials=False).tensor(name)
     if not (found and found.stats and row.actual):
         reason = (found or row).reason
         raise OpdiffError(Message("single_op.not_compared", name=name, reason=reason))

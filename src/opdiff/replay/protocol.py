@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
@@ -40,15 +40,6 @@ class Site(NamedTuple):
     has_span: bool = False  # operators just before it were not dumped
 
 
-class Knob(NamedTuple):
-    """A way in which a device might compute something else. No `choices`: any positive number."""
-
-    cause: str
-    name: str
-    stated: Any
-    choices: tuple[Any, ...] = ()
-
-
 class Contract(Protocol):
     """What indices must satisfy, where more than one answer can be right."""
 
@@ -79,18 +70,14 @@ class Replay(Protocol):
     def parts(self) -> Iterator[Box]:
         """The whole result, in parts that fit in memory."""
 
-    def run(
-        self, box: Box, rounding: Rounding = EXACT, turned: Mapping[str, Any] | None = None
-    ) -> Array:
-        """A part of the result, with some `knobs` turned. Raises Declined."""
+    def run(self, box: Box, rounding: Rounding = EXACT) -> Array:
+        """A part of the result. Raises Declined."""
 
     def contract(self, rounding: Rounding = EXACT) -> Contract | None:
         """For a result that is indices."""
 
     def on_reference(self) -> Replay | None:
         """The same computation on the reference's inputs, if it has them all."""
-
-    def knobs(self) -> list[Knob]: ...
 
 
 class Backend(Protocol):

@@ -35,6 +35,12 @@ def configure(parser: ArgumentParser) -> None:
         default="basic",
         help="basic, the default and the worse case, leaves spelled-out LayerNorm and GELU unfused",
     )
+    parser.add_argument(
+        "--keep-dtype",
+        "--keep_dtype",
+        metavar="FILE",
+        help="try your own list of nodes that stay in float32, in ATC's format",
+    )
     parser.add_argument("--seed", type=int, default=0, help="of random inputs and faults")
     parser.add_argument(
         "-out",
@@ -96,7 +102,10 @@ def run(args: Namespace) -> Exit:
         subgraphs=args.subgraphs,
         gears=args.gears,
         weights=args.weights,
+        keep_dtype=args.keep_dtype,
     )
+    if args.keep_dtype:
+        say(Message("remedy.list_tried", count=len(result.kept), path=args.keep_dtype))
     _show_prediction(result)
     for name in result.random_inputs:
         say(Message("cli.random_input", name=name, shape=show(result.inputs[name])))
