@@ -72,9 +72,14 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
     (
         _T.DROPS,
         """AlphaDropout DropOutDoMask DropOutDoMaskV3 DropOutDoMaskV3D Dropout Dropout1d Dropout2d
-        Dropout3d DropoutV2 DropoutV3 DropPath DropoutBackward StatelessBernoulli
-        StatelessDropOutGenMask StatelessMultinomial StatelessRandomNormal StatelessRandomNormalV2
-        StatelessRandomUniform StatelessRandomUniformV2 StatelessTruncatedNormalV2""",
+        Dropout3d DropoutV2 DropoutV3 DropPath DropoutBackward""",
+    ),
+    (
+        _T.SOURCE | _T.RANDOM,  # seeded, but each device may have its own generator
+        """StatelessBernoulli StatelessDropOutGenMask StatelessMultinomial StatelessRandomNormal
+        StatelessRandomNormalV2 StatelessRandomUniform StatelessRandomUniformV2
+        StatelessRandomUniformInt StatelessRandomUniformIntV2 StatelessTruncatedNormal
+        StatelessTruncatedNormalV2""",
     ),
     (_T.MEASURES, "Shape ShapeN Size Rank"),
     (

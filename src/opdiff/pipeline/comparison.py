@@ -77,8 +77,10 @@ def diagnosed(
     local = Workers() if pool.is_remote else pool
     model, reference = load_model(planned.reference)
     runs = (planned.actual, reference)
+    notes = reference.notes[len(planned.reference.notes) :]  # why there is no model
+    plan = replace(planned.plan, notes=(*planned.plan.notes, *notes))
     build = build_of(options.toolchain, reference.model, model if with_trials else None)
-    return diagnose(planned.plan, outcomes, runs, _settings(options), model, local, build)
+    return diagnose(plan, outcomes, runs, _settings(options), model, local, build)
 
 
 def _settings(options: Options) -> Settings:
