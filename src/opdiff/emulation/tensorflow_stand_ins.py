@@ -57,8 +57,7 @@ def stand_in(node: Node, _: Foreign) -> StandIn:
     if node.type in _AS_ONNX:
         return StandIn(_AS_ONNX[node.type])
     # Whatever the inputs do not decide must not be folded, as a random draw is not.
-    draws = traits(node.type) & (Trait.SOURCE | Trait.DROPS)
-    role = "RandomUniform" if draws else _ROLES.get(node.type)
+    role = "RandomUniform" if traits(node.type) & Trait.SOURCE else _ROLES.get(node.type)
     return StandIn(role or f"tensorflow.{node.type}", partial(_operator, node))
 
 

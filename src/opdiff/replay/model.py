@@ -44,8 +44,8 @@ class Model:
         """The values that depend on the inputs' values, not only on their shapes."""
         found = set(self.network.inputs)
         for node in self.network.nodes.values():
-            is_fixed = traits(node.type) & Trait.MEASURES or found.isdisjoint(node.reads)
-            if _draws(node, found) or not is_fixed:
+            kind = traits(node.type)
+            if kind & Trait.SOURCE or not (kind & Trait.MEASURES or found.isdisjoint(node.reads)):
                 found.update(node.outputs)
         return found
 
@@ -89,7 +89,7 @@ class Model:
             return value not in self.varying and self.reference(value) is not None
 
         nodes = self._nodes_for([target], is_given)
-        if nodes and not any(node.is_opaque or _draws(node, self.varying) for node in nodes):
+        if nodes and not any(node.is_opaque or traits(node.type) & Trait.SOURCE for node in nodes):
             kind = _Guess if target in self._scratch else NodesReplay
             yield kind(self, nodes, dumped, target, site.result.actual.shape, site.has_span)
 
@@ -139,9 +139,3 @@ class Model:
             pending += [each for each in node.reads if each not in seen]
             seen.update(node.reads)
         return sorted(chosen.values(), key=lambda node: self._position[node.name])
-
-
-def _draws(node: Node, varying: set[str]) -> bool:
-    """Whether only the device can say what it gave. A seeded generator reads no activation."""
-    kind = traits(node.type)
-    return bool(kind & Trait.SOURCE or (kind & Trait.DROPS and varying.isdisjoint(node.reads)))
