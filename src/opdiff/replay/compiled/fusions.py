@@ -121,7 +121,7 @@ def _chains(call: Call) -> Iterator[tuple[str, ...]]:
         for stop in range(len(words), start - 1 if op.outputs[1:] else len(words) - 1, -1):
             if stop - start <= _LONGEST:
                 yield from itertools.product(*(_STEPS.get(x, ()) for x in words[start:stop]))
-    if "" in op.original_types or not op.original_types:
+    if "" in op.original_types or len(op.original_types) <= 1:  # one node's pieces say nothing
         first = _STEPS[op.type.lower()][:1] if is_step else ()
         yield from ((*first, *ending.split()) for ending in _USUAL_ENDINGS)
 
