@@ -40,7 +40,7 @@ def test_a_real_dynamic_model_has_one_result_and_edges_across_its_parts():
 def test_error_that_enters_a_subgraph_is_not_blamed_on_its_first_operator(net, dumped):
     wrong = 1.5 * np.abs(X)
     net.data().op("a", "Abs", ["x"], [wrong]).golden("a", np.abs(X))
-    net.op("call", "PartitionedCall", ["a"], [wrong], subgraphs=("sub",), dumped=False)
+    net.op("call", "PartitionedCall", ["a"], [-wrong], subgraphs=("sub",), dumped=False)
     entry(net, "sub", 0, wrong, dumped).op("b", "Custom", ["sub_in0"], [-wrong], subgraph="sub")
     leave(net, "sub", "b").op("c", "Custom", ["call"], [wrong])
     result = net.golden("b", -np.abs(X)).golden("c", np.abs(X)).compare()
@@ -70,7 +70,7 @@ def test_the_gear_that_ran_pairs_under_the_models_names(net):
 
 
 def test_the_branch_that_ran_gives_the_result_of_the_models_if(net):
-    net.data().op("if", "If", ["x", "x"], [X], subgraphs=("then", "else"), dumped=False)
+    net.data().op("if", "If", ["x", "x"], [-X], subgraphs=("then", "else"), dumped=False)
     for body in ("then", "else"):
         name = f"if_0_{body}/f"
         entry(net, body, 1, X).op(

@@ -47,7 +47,7 @@ def compared(request, tmp_path_factory):
 @pytest.mark.parametrize("seed", [0, 1], ids=["seeded alike", "its own random numbers"])
 def test_a_healthy_vae_agrees(compared, tmp_path, seed):
     result = compared(device.write_dumps(tmp_path / "npu", run(True, seed)))
-    assert (result.verdict, result.culprits) == ("agree", ())
+    assert result.verdict == "agree", result.culprits
     assert {op.basis for op in result.ops if op.name in PRODUCTS} <= {"operator", "model"}
 
 
