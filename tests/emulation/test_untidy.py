@@ -69,11 +69,12 @@ def test_an_operator_says_as_much_of_its_origin_as_a_real_one(node, file, name):
 
 
 @needs_shared
-def test_a_fused_product_names_the_passes_that_a_real_one_does():
+def test_a_fused_product_keeps_only_the_passes_as_a_real_one_does():
     real = read_graph(DATA / "graphs/test.om.json").ops["MatMul_344LeakyRelu_347"]
     op = n.emulated(varied, n.normal(1, 20, 4)).graph.ops["mixrelu"]
     assert op.originals == ("bias", "mix", "relu")
-    assert all(op.attrs[key] == real.attrs[key] for key in ("pass_name", "pass_name_ub"))
+    assert op.attrs == {key: real.attrs[key] for key in ("pass_name", "pass_name_ub")}
+    assert "adj_x1" not in real.attrs and op.original_types == real.original_types == ()
 
 
 def test_netoutput_is_in_the_graph_but_not_dumped(tmp_path):

@@ -28,7 +28,7 @@ def listed_ops(steps: Sequence[Step], trace: Trace, suffix: str = "") -> dict[st
 
 
 def _listed(op: Op, kernel: Kernel, trace: Trace, suffix: str) -> Op:
-    op = op._replace(attrs=_attributes(kernel))
+    op = op._replace(attrs=_attributes(kernel), original_types=())
     node, *others = kernel.originals
     nowhere = [None] * len(op.outputs)
     if others:
@@ -47,8 +47,8 @@ def _listed(op: Op, kernel: Kernel, trace: Trace, suffix: str) -> Op:
 def _attributes(kernel: Kernel) -> dict[str, Any]:
     passes = [*kernel.passes, *filter(None, [kernel.ub_pass])]
     named: dict[str, Any] = {"pass_name": passes} if passes else {}
-    if kernel.ub_pass:
-        return {**kernel.attrs, **named, "pass_name_ub": kernel.ub_pass}
+    if kernel.ub_pass:  # a new operator, which takes only its first member's type
+        return {**named, "pass_name_ub": kernel.ub_pass}
     return {**kernel.attrs, **named}
 
 
