@@ -16,7 +16,7 @@ from benchmarks.timing import VENDOR
 from opdiff.core.dtypes import BY_NAME
 from opdiff.formats.runs import read_run
 
-NETWORKS = ("resnet50", "minilm", "gpt2")
+NETWORKS = ("resnet50", "minilm", "gpt2", "resnet50_tf", "resnet50_caffe")
 # These are not a change to one healthy tensor, and are always faults.
 UNMEASURED = ("overflow", "hidden_overflow", "underflow", "overwritten", "nan")
 RIGHT_CAUSE = {"noise": "unknown"}  # nothing undoes noise
