@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from opdiff.api.compare import compare
-from opdiff.core.errors import OpdiffError
 from opdiff.formats.runs import read_run
 from tests.capture.runs import arrays
 from tests.support import DATA, needs_shared
@@ -43,12 +42,6 @@ def test_slots_do_not_depend_on_missing_gradients_or_their_order():
         assert saved[f"Module.{module}.parameters_grad.0:0"].ndim == 1
     expected = saved["Module.conv.Conv2d.forward.0:0"].clip(0)
     np.testing.assert_array_equal(saved["Module.relu.ReLU.forward.0:0"], expected)
-
-
-@pytest.mark.parametrize("name", ["statistics_L0", "statistics_L1"])
-def test_statistics_are_refused_with_the_setting_to_change(name):
-    with pytest.raises(OpdiffError, match='"task": "tensor"'):
-        read_run(DUMPS / name)
 
 
 @pytest.mark.parametrize("keep", [None, 0, 700])

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 Phase = Literal["forward", "backward", "parameters_grad"]
 Scalar = bool | int | float | str
 
+BETWEEN_CALLS = "Functional"  # the type of the code that computes a call's input
+
+_MODULE = re.compile(r"(?:Module|Cell)\.(?:(.+)\.)?([^.]+)\.(forward|backward|parameters_grad)\b")
 # What DDP, torch.compile, FSDP and activation checkpointing put around a module.
 _WRAPPERS = frozenset({"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
@@ -15,12 +19,29 @@ _WRAPPERS = frozenset({"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoi
 class Call(NamedTuple):
     module: str | None  # its path in the model; None for a function
     phase: Phase
-    parent: str | None = None  # the name of the call within which it ran
     arguments: Mapping[str, Scalar] = {}  # that are no tensors, by keyword or position
     first_weight: int | None = None  # the input slot from which the module's parameters follow
-    source: str | None = None  # the line that made the call
+    members: tuple[str, ...] = ()  # the calls that were joined into this one
 
 
 def unwrapped(path: str) -> str:
     """A module's path, as it is without the wrappers of distributed training."""
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+
+
+def mirrored(name: str, phase: Phase, other: Phase) -> str:
+    """The name of the same call in the other direction."""
+    return f".{other}".join(name.rsplit(f".{phase}", 1))
+
+
+def parsed_name(name: str) -> tuple[str | None, str, Phase]:
+    """Module, type and phase, from Module.PATH.CLASS.forward.0 or Functional.linear.0.forward."""
+    if found := _MODULE.match(name):
+        module, kind, phase = found.groups("")
+        if phase == "forward":
+            return module, kind, "forward"
+        if phase == "backward":
+            return module, f"{kind}Backward", "backward"
+        return module, "Gradient", "parameters_grad"
+    words = name.rsplit(".", 3)
+    return None, words[-3:][0], "backward" if words[-1] == "backward" else "forward"

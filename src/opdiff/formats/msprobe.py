@@ -1,92 +1,157 @@
-"""msprobe's tensor dumps: dump.json lists each call's tensors, and .pt or .npy files hold them."""
+"""msprobe's dumps: dump.json has each call's statistics, and may name .pt or .npy files."""
 
 import json
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from opdiff.core.dtypes import BY_NAME
-from opdiff.core.errors import DamagedFile, OpdiffError
+from opdiff.core import limits
+from opdiff.core.calls import Call, Scalar, parsed_name
+from opdiff.core.dtypes import BY_NAME, DType
+from opdiff.core.errors import DamagedFile
 from opdiff.core.files import read_text
+from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
-from opdiff.core.run import OpRecord, Run, Slots
+from opdiff.core.run import OpRecord, Run
+from opdiff.core.summaries import Summary, no_values
 from opdiff.core.tensor import Tensor, Unreadable
+from opdiff.formats import msprobe_structure as structure
 from opdiff.formats.documents import checked
 from opdiff.formats.dump import shape_fault
 from opdiff.formats.loose import read_npy, stray
 
-_INDEX, _TENSORS = "dump.json", "dump_tensor_data"
-_A_SHAPE, _AN_EXTENT = Message("msprobe.a_shape"), Message("msprobe.an_extent")
-_INPUT_KEYS = ("input", "input_args", "input_kwargs", "parameters")
+INDEX, _TENSORS = "dump.json", "dump_tensor_data"
+_FIGURES = frozenset({float, int, bool, type(None)})
+_SCALARS = (bool, int, float, str)
+_HEAD = re.compile(rb'"(?:level|dump_data_dir)"\s*:.*"data"\s*:\s*\{', re.DOTALL)
+_HEAD_BYTES = 1 << 13
+_NO_FIGURES = Summary()
 
 
 def holds_run(folder: Path, names: Collection[str]) -> bool:
-    # A dump configuration is often called dump.json too.
-    return _INDEX in names and (_TENSORS in names or "construct.json" in names)
+    if INDEX not in names:
+        return False
+    return _TENSORS in names or structure.CONSTRUCT in names or is_index(folder / INDEX)
 
 
-def read_run(folder: Path) -> Run:
-    path = folder / _INDEX
-    text = read_text(path)
+def is_index(path: Path) -> bool:
+    """A dump configuration is often called dump.json too."""
     try:
-        # Not orjson: the statistics beside each tensor can be NaN or Infinity.
-        document = checked(json.loads(text), dict, Message("msprobe.the_file"))
-        calls = checked(document.get("data"), dict, "data").items()
-        records = [_record(folder, place, *call) for place, call in enumerate(calls)]
-    except (ValueError, RecursionError, DamagedFile) as error:
+        with path.open("rb") as file:
+            return _HEAD.search(file.read(_HEAD_BYTES)) is not None
+    except OSError:
+        return False
+
+
+def read_run(folder: Path, index: str = INDEX) -> Run:
+    path = folder / index
+    text = read_text(path, limits.GRAPH_BYTES)
+    try:
+        # Not orjson: statistics can be NaN or Infinity.
+        document = json.loads(text, object_hook=partial(_leaf, str(path), folder / _TENSORS))
+        del text
+        calls = checked(
+            checked(document, dict, Message("msprobe.the_file")).get("data"), dict, "data"
+        )
+        parents, sources = structure.parents(folder), structure.sources(folder)
+        records = [
+            _record(str(folder), place, name, call, parents.get(name), sources.get(name))
+            for place, (name, call) in enumerate(calls.items())
+        ]
+    except (ValueError, TypeError, OverflowError, RecursionError, DamagedFile) as error:
         raise DamagedFile(Message("msprobe.damaged", path=path, error=error)) from error
-    if document.get("task") == "statistics" and not (folder / _TENSORS).is_dir():
-        raise OpdiffError(Message("msprobe.statistics", path=path))
-    return Run(str(folder), [op for op in records if op.inputs or op.outputs], is_device=False)
+    framework = "mindspore" if document.get("framework") == "mindspore" else "pytorch"
+    return Run(str(folder), structure.with_backward_parents(records), False, framework=framework)
 
 
-def _record(folder: Path, place: int, name: str, call: object) -> OpRecord:
-    parts = checked(call, dict, name)
-    if "parameters_grad" in name.split("."):
-        inputs, outputs = [], parts
-    else:
-        inputs = [parts[key] for key in _INPUT_KEYS if key in parts]
-        outputs = parts.get("output", [])
-    # Module.PATH.TYPE.forward.0, or Functional.TYPE.0.forward
-    kind = "".join(name.split(".")[-3:-2])
-    slots = (_slots(folder / _TENSORS, side) for side in (inputs, outputs))
-    return OpRecord(name, kind, str(folder), place, next(slots), next(slots), exact_name=True)
+def _record(
+    path: str, place: int, name: str, entry: object, parent: str | None, source: str | None
+) -> OpRecord:
+    parts = checked(entry, dict, name)
+    module, kind, phase = parsed_name(name)
+    inputs: list[object] = []
+    outputs: list[object] = []
+    arguments: dict[str, Scalar] = {}
+    first_weight = None
+    _flatten(parts if phase == "parameters_grad" else parts.get("output", ()), outputs)
+    if phase != "parameters_grad":
+        given = parts.get("input_args") or parts.get("input") or []
+        named = checked(parts.get("input_kwargs") or {}, dict, "input_kwargs")
+        for key, value in (*enumerate(given), *sorted(named.items())):
+            _flatten(value, inputs)
+            if isinstance(value, _SCALARS):
+                arguments[str(key)] = value
+        if weights := parts.get("parameters"):
+            first_weight = len(inputs)
+            _flatten(weights, inputs)
+    call = Call(module, phase, arguments, first_weight)
+    slots = _slots(inputs), _slots(outputs)
+    return OpRecord(name, kind, path, place, *slots, True, call=call, parent=parent, source=source)
 
 
-def _slots(folder: Path, values: object) -> Slots:
-    """Numbers and None take a slot too, so that slots match the numbers in file names."""
-    return {
-        slot: _tensor(folder, leaf)
-        for slot, leaf in enumerate(_leaves(values))
-        if isinstance(leaf, dict) and "shape" in leaf
-    }
-
-
-def _leaves(value: object) -> Iterator[object]:
-    if isinstance(value, list):
+def _flatten(value: object, leaves: list[object]) -> None:
+    if type(value) is list:
         for item in value:
-            yield from _leaves(item)
-    elif isinstance(value, dict) and not isinstance(value.get("type"), str):
+            _flatten(item, leaves)
+    elif type(value) is dict:
         for key in sorted(value):  # gradients are listed as they arrive, which varies
-            yield from _leaves(value[key])
+            _flatten(value[key], leaves)
     else:
-        yield value
+        leaves.append(value)
 
 
-def _tensor(folder: Path, entry: dict[str, Any]) -> Tensor | Unreadable:
-    file = entry.get("data_name")
-    if not isinstance(file, str) or not file.endswith((".pt", ".npy")):
+def _slots(leaves: list[object]) -> dict[int, Tensor | Unreadable]:
+    """Numbers and None take a slot too, so that slots match the numbers in file names."""
+    return {slot: x for slot, x in enumerate(leaves) if isinstance(x, (Tensor, Unreadable))}
+
+
+def _leaf(path: str, files: Path, entry: dict[str, Any]) -> object:
+    """Each JSON object passes here. One that describes a value is replaced by that value."""
+    kind = entry.get("type")
+    if type(kind) is not str:
+        return entry
+    if "shape" not in entry:
+        value = entry.get("value")
+        return value if isinstance(value, _SCALARS) and kind != "torch.device" else None
+    get = entry.get
+    top, low, mean, norm, checksum = get("Max"), get("Min"), get("Mean"), get("Norm"), get("md5")
+    if _FIGURES.issuperset((type(top), type(low), type(mean), type(norm))):
+        summary = Summary(top, low, mean, norm, checksum if type(checksum) is str else None)
+    else:
+        summary = _NO_FIGURES
+    dtype, shape = _dtype(str(get("dtype"))), _shape(*entry["shape"])
+    if dtype is None:
+        return Unreadable(Message("msprobe.unknown_dtype", dtype=get("dtype")), damaged=False)
+    if isinstance(shape, Unreadable):
+        return shape
+    if type(file := get("data_name")) is str and file.endswith((".pt", ".npy")):
+        saved = _saved(files, file, dtype, shape)
+        return saved._replace(summary=summary) if isinstance(saved, Tensor) else saved
+    if summary.max is None and not summary.checksum:
         return Unreadable(Message("msprobe.not_saved"), damaged=False)
+    return Tensor(path, 0, dtype, shape, fetch=no_values, summary=summary)
+
+
+@cache
+def _dtype(name: str) -> DType | None:
+    dtype = BY_NAME.get(name.removeprefix("torch.").lower())
+    return dtype if dtype and dtype.bits >= 8 and dtype.kind != "opaque" else None
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _shape(*extents: int) -> Shape | Unreadable:
+    for extent in extents:
+        checked(extent, int, Message("msprobe.an_extent"))
+    if fault := shape_fault(extents):
+        return Unreadable(Message("msprobe.bad_shape", fault=fault, index=INDEX))
+    return extents
+
+
+def _saved(folder: Path, file: str, dtype: DType, shape: Shape) -> Tensor | Unreadable:
     if file.endswith(".npy"):
         return read_npy(folder, file)
-    dtype = BY_NAME.get(str(entry.get("dtype")).removeprefix("torch."))
-    if dtype is None or dtype.bits < 8 or dtype.kind == "opaque":
-        return Unreadable(
-            Message("msprobe.unknown_dtype", file=file, dtype=entry.get("dtype")), damaged=False
-        )
-    shape = tuple(checked(n, int, _AN_EXTENT) for n in checked(entry["shape"], list, _A_SHAPE))
-    if fault := shape_fault(shape):
-        return Unreadable(Message("msprobe.bad_shape", file=file, fault=fault, index=_INDEX))
     from opdiff.formats.torch_file import read_tensor  # zipfile is slow to import
 
     return stray(folder, file) or read_tensor(str(folder / file), dtype, shape)

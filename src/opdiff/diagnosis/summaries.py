@@ -1,0 +1,75 @@
+"""Words for what statistics and checksums show."""
+
+from __future__ import annotations
+
+import heapq
+import json
+from collections.abc import Iterable
+
+from opdiff.core import thresholds
+from opdiff.core.messages import Message, sentences
+from opdiff.core.optypes import Trait
+from opdiff.core.stats import Stats
+from opdiff.diagnosis.attribution import Ruling
+from opdiff.diagnosis.flow import Flow
+from opdiff.diagnosis.steps import Step
+from opdiff.pairing.summarised import figures
+
+_SUSPECTS = 3
+
+
+def cause_of(flow: Flow, step: Step) -> tuple[str, str]:
+    """With no values, no hypothesis can be tested."""
+    assert step.reading
+    stats, shown = step.reading.stats, figures(step.reading.row)
+    if stats.actual.nan > stats.reference.nan:
+        return "nan", shown
+    if stats.actual.inf > stats.reference.inf or stats.saturated:
+        return "overflow", shown
+    if step.traits & Trait.INPUT:
+        return "input", shown
+    if step.op.name in flow.plan.constants:
+        return "constant", shown
+    before = Message("summaries.before", error=step.inherited.error) if _is_sized(stats) else ""
+    return "statistics", sentences(shown, before)
+
+
+def _is_sized(stats: Stats) -> bool:
+    return stats.relative_error is not None and not stats.nonfinite_mismatches
+
+
+def first_other_bits(flow: Flow) -> str | None:
+    """Where checksums first differ, if both sides have them."""
+    for row in (row for row in flow.rows if row.skip != "internal"):
+        ours, theirs = (x and x.tensor.summary for x in (row.actual, row.reference))
+        if ours and theirs and ours.checksum and theirs.checksum not in (None, ours.checksum):
+            return Message("summaries.checksum", tensor=f"{row.op}:{row.direction}:{row.slot}")
+    return None
+
+
+def doubt(rulings: Iterable[Ruling]) -> str | None:
+    """Past the tolerance, statistics cannot tell grown rounding from a fault."""
+    weak = [x for x in rulings if x.step.reading and x.step.reading.stats.summarised]
+    if not any(x.step.diverges and x.check == "sound" for x in weak):
+        return None
+    steps = [x.step for x in weak if x.basis]
+    names = (x.op.attrs.get("reader", x.op.name) for x in heapq.nlargest(_SUSPECTS, steps, _rise))
+    error = min(max(step.levels.error for step in steps), 1e3)
+    return Message("summaries.noisy", error=error, names=json.dumps(list(dict.fromkeys(names))))
+
+
+def _rise(step: Step) -> float:
+    assert step.reading
+    before = max(step.inherited.error, thresholds.FLOORS * step.reading.tolerance.step)
+    return step.levels.error / before
+
+
+def reach(flow: Flow) -> str | None:
+    """What an agreement of summaries is worth."""
+    rows = [x.row for x in flow.readings.values() if x.stats.summarised]
+    if not rows:
+        return None
+    views = (view for row in rows for view in (row.actual, row.reference) if view)
+    if all(view.tensor.summary and view.tensor.summary.checksum for view in views):
+        return Message("summaries.same_bits", count=len(rows))
+    return Message("summaries.only", count=len(rows))

@@ -1,0 +1,157 @@
+"""Which call of the reference answers each call of the actual run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from opdiff.core import limits
+from opdiff.core.calls import mirrored
+from opdiff.core.messages import Message
+from opdiff.core.run import OpRecord
+from opdiff.pairing.calls import paths
+from opdiff.pairing.calls.fusion import with_parts_joined
+from opdiff.pairing.calls.records import call_of, sizes, split_inputs
+from opdiff.pairing.calls.sequences import aligned
+
+Groups = dict[object, list[OpRecord]]
+
+
+class Alignment(NamedTuple):
+    ours: Sequence[OpRecord]
+    theirs: Sequence[OpRecord]
+    twins: Mapping[str, OpRecord]  # by the names of ours
+    notes: Sequence[str]  # each guess
+
+
+def align(
+    actual: Sequence[OpRecord],
+    reference: Sequence[OpRecord],
+    told: Mapping[str, str],
+) -> Alignment:
+    """`told` has the calls that the user paired by name."""
+    ours, theirs, notes = _on_shared_paths(actual, reference)
+    twins = dict(_modules(ours, theirs))
+    classes = dict.fromkeys(
+        f"{x.type} = {twin.type}"
+        for x in ours
+        if (twin := twins.get(x.name)) and x.type != twin.type and call_of(x).phase == "forward"
+    )
+    if classes:
+        notes.append(Message("calls.classes", pairs=list(classes)))
+    _add_functions(ours, theirs, twins)
+    if told:
+        by_name, taken = {x.name: x for x in theirs}, set(told.values())
+        twins = {name: twin for name, twin in twins.items() if twin.name not in taken}
+        twins |= {name: by_name[other] for name, other in told.items() if other in by_name}
+    return Alignment(ours, theirs, twins, notes)
+
+
+def _on_shared_paths(
+    actual: Sequence[OpRecord],
+    reference: Sequence[OpRecord],
+) -> tuple[list[OpRecord], list[OpRecord], list[str]]:
+    notes: list[str] = []
+    before = paths.modules(actual).keys() & paths.modules(reference).keys()
+    ours, theirs = paths.without_wrappers(actual), paths.without_wrappers(reference)
+    own, other = paths.modules(ours), paths.modules(theirs)
+    if len(own.keys() & other.keys()) > len(before):
+        notes.append(Message("calls.wrappers"))
+    if prefixes := paths.other_prefix(own, other):
+        old, new = prefixes
+        notes.append(Message("calls.prefix", ours=old, theirs=new))
+
+        def moved(record: OpRecord) -> str:
+            path = f"{paths.path_of(record)}."
+            return (new + path[len(old) :] if path.startswith(old) else path)[:-1]
+
+        ours = paths.with_paths(ours, moved)
+    # Twice: projections are joined under paths that match, and may then match by their sizes.
+    for _ in range(2):
+        own = paths.modules(ours)
+        if own.keys() == other.keys():
+            break
+        ours, joined = with_parts_joined(ours, own, other)
+        theirs, split = with_parts_joined(theirs, other, own)
+        own, other = paths.modules(ours), paths.modules(theirs)
+        found, guesses = paths.guessed_paths(own, other)
+        ours = paths.with_paths(ours, partial(_under, found))
+        notes += [*joined, *split, *guesses]
+    return ours, theirs, notes
+
+
+def _under(found: Mapping[str, str], record: OpRecord) -> str:
+    """A module that has no match of its own still moves with its parent."""
+    known = path = paths.path_of(record)
+    while known and known not in found:
+        known = known.rpartition(".")[0]
+    return found.get(known, "") + path[len(known) :]
+
+
+def _modules(
+    ours: Sequence[OpRecord], theirs: Sequence[OpRecord]
+) -> Iterator[tuple[str, OpRecord]]:
+    sides: list[Groups] = [{}, {}]
+    for groups, records in zip(sides, (ours, theirs), strict=True):
+        for record in records:
+            if (call := call_of(record)).module is not None:
+                groups.setdefault(call[:2], []).append(record)
+    for key, own in sides[0].items():
+        other = sides[1].get(key, [])
+        if other and _is_same_function(own[0], other[0]):
+            pairs = [(n, n) for n in range(len(own))] if len(own) == len(other) else None
+            yield from ((own[i].name, other[j]) for i, j in pairs or aligned(own, other))
+
+
+def _is_same_function(one: OpRecord, other: OpRecord) -> bool:
+    """Not so an activation, and one that also takes the value that it gates."""
+    if one.type == other.type or call_of(one).phase == "parameters_grad":
+        return True
+    (ours, results), (theirs, expected) = (
+        (set(sizes(split_inputs(x)[0])), set(sizes(x.outputs))) for x in (one, other)
+    )
+    return not (ours and theirs and results and expected) or bool(ours & theirs) == bool(
+        results & expected
+    )
+
+
+def _add_functions(
+    ours: Sequence[OpRecord], theirs: Sequence[OpRecord], twins: dict[str, OpRecord]
+) -> None:
+    """Functions align within the nearest module that both sides have."""
+    is_nested = all(any(x.parent for x in side) for side in (ours, theirs))
+    scopes = {name: twin.name for name, twin in twins.items() if is_nested}
+    own, followers = _by_scope(ours, scopes)
+    other, _ = _by_scope(theirs, {name: name for name in scopes.values()})
+    for key, calls in own.items():
+        if answers := other.get(key):
+            twins |= {calls[i].name: answers[j] for i, j in aligned(calls, answers)}
+    by_name = {record.name: record for record in theirs} if followers else {}
+    for name, forward in followers.items():
+        twin = twins.get(forward)
+        if twin and (twin := by_name.get(mirrored(twin.name, "forward", "backward"))):
+            twins[name] = twin
+
+
+def _by_scope(
+    records: Sequence[OpRecord], scopes: Mapping[str, str]
+) -> tuple[Groups, dict[str, str]]:
+    """Also the backward calls that need no aligning, with the forward call that each follows."""
+    parents = {record.name: record.parent for record in records}
+    groups: Groups = {}
+    followers = {}
+    for record in records:
+        if (call := call_of(record)).module is not None:
+            continue
+        forward = mirrored(record.name, "backward", "forward")
+        if call.phase == "backward" and forward in parents:
+            followers[record.name] = forward
+            continue
+        scope = record.parent
+        for _ in range(limits.NESTING):
+            if scope is None or scope in scopes:
+                break
+            scope = parents.get(scope)
+        groups.setdefault((scopes.get(scope or ""), call.phase), []).append(record)
+    return groups, followers
