@@ -25,7 +25,7 @@ def births(flow: Flow) -> list[Culprit]:
             if sign := _sign(flow, number, bool(traits(op.type) & Trait.MATRIX)):
                 is_nan = sign == "nan"
                 if is_nan or not found:
-                    evidence = Message(f"alone.{sign}", slot=port.slot)
+                    evidence = Message(f"birth.{sign}", slot=port.slot)
                     cause = "nan" if is_nan else "overflow"
                     finding = findings.finding(flow, number, op.name, cause, evidence)
                     found.append(Culprit(finding, number))
