@@ -82,13 +82,13 @@ def test_a_truncated_file_costs_only_its_own_rows(run, cli, pattern, keep):
 
 def test_a_file_that_shrinks_while_it_is_read_costs_only_its_own_rows(run, monkeypatch):
     (path,) = run.glob("reference/relu2.*")
-    measure_rows = comparing.measure_rows
+    measure_any = comparing.measure_any
 
     def after_planning(*args):
         os.truncate(path, 200)
-        return measure_rows(*args)
+        return measure_any(*args)
 
-    monkeypatch.setattr(comparing, "measure_rows", after_planning)
+    monkeypatch.setattr(comparing, "measure_any", after_planning)
     result = compared(run)
     assert result.verdict == "inconclusive"
     assert path.name in result.summary and "shrank" in result.summary

@@ -88,7 +88,7 @@ def test_two_folders_of_arrays_pair_every_output(net, other):
 
 def test_a_run_against_itself_is_pointed_out(net):
     result = net.data().compare(net.npu)
-    assert (result.verdict, result.summary) == ("inconclusive", "Both sides are the same files.")
+    assert result.verdict == "inconclusive" and "With no reference" in result.summary
 
 
 @pytest.fixture

@@ -41,7 +41,8 @@ def compare(
     """Compare one run with its reference, and name the operators that make them differ.
 
     `actual` and `reference` are folders at or above the tensors, or two files. With no
-    `reference`, one is captured from `model`. Reports are written only if `out` is given.
+    `reference`, one is captured from `model`; with neither, the run is only searched for NaN,
+    inf, saturation and overwritten memory. Reports are written only if `out` is given.
     `options` are the fields of `opdiff.Options`.
     """
     with replacing_answer(out, options.get("junit")):
@@ -100,6 +101,8 @@ def compare_any(
     """
     with replacing_answer(out, options.get("junit")):
         is_selected = steps is not None or ranks is not None
+        if not (reference or options.get("model")) and (is_selected or holds_several_runs(actual)):
+            reference = actual
         if is_selected and (not reference or os.path.isfile(actual)):
             raise OpdiffError(Message("checks.steps_need_trees"))
         if reference and (is_selected or all(map(holds_several_runs, (reference, actual)))):

@@ -61,6 +61,10 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
         "--rename", action="append", default=[], metavar="PATTERN=REPLACEMENT",
         help="turn the names in -m into those in -g, by a regular expression (repeatable)",
     )  # fmt: skip
+    parser.add_argument(
+        "--name-map", "-cm", "-dm", "-lm", metavar="YAML",
+        help="one of msprobe's mapping files, with the names in -m on the left",
+    )  # fmt: skip
     parser.add_argument("-ffts", action="store_true", help="keep FFTS+ slices apart")
 
 
@@ -75,6 +79,7 @@ def source_options(args: argparse.Namespace) -> dict[str, Any]:
         "use_model",
         "toolchain",
         "rename",
+        "name_map",
     )
     return {name: getattr(args, name) for name in names} | {"merge_slices": not args.ffts}
 

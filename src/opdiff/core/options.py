@@ -18,6 +18,7 @@ class Options(NamedTuple):
     model: PathLike | None = None  # by default, the one that the reference was captured from
     plugins: PathLike | None = None  # -c
     rename: Sequence[str] = ()  # PATTERN=REPLACEMENT, from the actual names to the reference's
+    name_map: PathLike | None = None  # msprobe's mapping file: -cm, -dm or -lm
     precision: str | None = None
     tolerance: float | None = None
     min_coverage: float = 0.8
@@ -45,6 +46,7 @@ class Keywords(TypedDict, total=False):
     model: PathLike | None
     plugins: PathLike | None
     rename: Sequence[str]
+    name_map: PathLike | None
     precision: str | None
     tolerance: float | None
     min_coverage: float

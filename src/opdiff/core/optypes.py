@@ -22,6 +22,8 @@ class Trait(Flag):
     BY_REFERENCE = auto()  # it hands on a place, whose contents change by design
     UPDATES = auto()  # it is an optimiser's step
     ALTERS_IN_PLACE = auto()  # frameworks run it in place, and it changes every tensor
+    EMPTY = auto()  # its result is new memory, which may hold anything
+    FILLS = auto()  # its first input is only a place to write to, or a shape
 
     MOVES = auto()  # its result holds nothing but its inputs' values
     RESHAPES = auto()  # all of them, in the same order
@@ -82,6 +84,32 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
         StatelessTruncatedNormalV2""",
     ),
     (_T.MEASURES, "Shape ShapeN Size Rank"),
+    # PyTorch's functions, as msprobe names them.
+    (
+        _T.EMPTY | _T.FILLS,
+        "empty empty_like empty_strided empty_with_format new_empty new_empty_strided",
+    ),
+    (
+        _T.FILLS,
+        """_all_gather_base _reduce_scatter_base all_gather_into_tensor all_to_all_single broadcast
+        copy_ fill_ full_like irecv new_full new_ones new_zeros ones_like recv
+        reduce_scatter_tensor zero_ zeros_like""",
+    ),
+    (
+        _T.SOURCE | _T.RANDOM,
+        """bernoulli bernoulli_ exponential_ multinomial normal normal_ rand rand_like randint
+        randint_like randn randn_like randperm uniform_""",
+    ),
+    (_T.DROPS, "dropout dropout1d dropout2d dropout3d native_dropout"),
+    (
+        _T.MATRIX,
+        """__matmul__ addmm baddbmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d
+        einsum linear matmul mm npu_fusion_attention npu_grouped_matmul
+        scaled_dot_product_attention""",
+    ),
+    (_T.EXPONENTIAL, "exp softmax"),
+    (_T.THRESHOLD, "__eq__ __ge__ __gt__ __le__ __lt__ __ne__ ceil floor round sign"),
+    (_T.RANKS, "argmax argmin argsort sort topk"),
     (
         _T.BY_REFERENCE,
         """Variable VariableV2 RefData RefEnter RefExit RefIdentity RefMerge RefNextIteration

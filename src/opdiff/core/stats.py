@@ -73,7 +73,8 @@ class Stats:
     worst_dense_slice: Slice | None  # the most wrong for its own size, however faint
     # The same without the huge negative values of an attention mask, which drown the rest.
     unmasked: Stats | None = None
-    # From two summaries, not from the values: each error is the least that there can be.
+    # From two summaries, not from the values: each error is an estimate, and `count` is the
+    # least number of elements that carry the norm.
     summarised: bool = False
 
     @property

@@ -57,6 +57,9 @@ CANCELLED = 0.01
 BETTER = 0.75
 # Wrong values in more than this share of a tensor are error all over, and no region.
 REGION = 0.6
+# How far a norm in a statistics dump may be off, for each element. PyTorch's norm of 50 million
+# float32 values, on a CPU, is 0.4% too small; this allows 1.2%.
+NORM_DRIFT = 2.0**-32
 
 
 def by_chance(count: float) -> float:

@@ -64,6 +64,8 @@ class Attribution:
 
     def _ruling(self, step: Step) -> Ruling:
         reading, own = step.reading, self._replayed.get(step.port)
+        if reading and reading.stats.summarised:
+            return self._summary_ruling(step, reading)
         if own and not (_is_telling(step, own) if reading else self._is_borne_out(step, own)):
             own = None
         if own and own.weight.is_wrong:
@@ -141,6 +143,20 @@ class Attribution:
         gradual = growth.bound(step, reading, True).error
         smallest = min(bound.error, max(tolerance.error, gradual))
         return Ruling(step, "sound", "growth", None, self._noise(step), smallest)
+
+    def _summary_ruling(self, step: Step, reading: Reading) -> Ruling:
+        """Statistics understate the error that a fault or a choice passes on, by any amount."""
+        if step.op.name in self.after_fault or step.op.name in self.after_choice:
+            return Ruling(step, "unchecked")
+        ruling = self._weak_ruling(step, reading)
+        if (
+            ruling.check == "wrong"
+            and step.traits & _DRAWS
+            and not growth.is_unlike_choice(reading)
+        ):
+            random = Excuse("random", Message("excuse.random", op=step.op.name))
+            return Ruling(step, "unchecked", excuse=random)
+        return ruling._replace(basis="summary") if ruling.basis else ruling
 
     def _first_ruling(self, step: Step, reading: Reading) -> Ruling:
         """With no input to set it beside, there is only the tolerance. An input is only rounded."""

@@ -22,6 +22,7 @@ from opdiff.diagnosis.tolerances import Settings, Tolerance
 from opdiff.metrics.jobs import Outcome
 from opdiff.metrics.measure import MASK_LEVEL
 from opdiff.pairing.plan import Plan, Row
+from opdiff.pairing.summarised import figures
 
 _SHARED_SPAN = 32  # undumped operators that are listed again, for a later reader
 _NARROW_FLOATS = ("float16", "bfloat16")
@@ -107,6 +108,8 @@ class Flow:
                 reason = Message("finding.unknown_producer")
                 return row._replace(port=None, skip="internal", reason=reason, reference=None)
             return row._replace(port=None)
+        if not (outcome.stats or row.skip):
+            return row._replace(skip="unsupported", reason=Message("summaries.nothing_shared"))
         if outcome.stats and outcome.stats.is_void:
             return row._replace(skip="unsupported", reason=Message("judge.only_nan"))
         return row
@@ -119,7 +122,8 @@ class Flow:
         exact = "float" not in sides and "complex" not in sides and row.port not in self.plan.coded
         tolerance = self.tolerances[row.precision]
         levels = Levels.of(stats, tolerance.faint(stats.reference.rms))
-        return stats, levels, judge(stats, tolerance, exact or self._holds_indices(row))
+        reason = judge(stats, tolerance, exact or self._holds_indices(row))
+        return stats, levels, figures(row) if reason and stats.summarised else reason
 
     def _holds_indices(self, row: Row) -> bool:
         """Indices that are stored as floats are still indices."""

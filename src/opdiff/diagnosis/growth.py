@@ -92,6 +92,9 @@ def _amplification(step: Step, result: Reading) -> float:
     if not (inherited.error and size):
         return 1.0
     absolute = sum(each.stats.rms_error for each in step.inputs if each.is_float)
+    if result.stats.summarised:  # the last of its inputs is only the worst tensor so far
+        sizes = (each.stats.reference.rms for each in step.inputs[:-1] if each.is_float)
+        absolute = inherited.error * max(sizes, default=size)
     errors = [inherited.error]
     if kind & Trait.SUMS:
         terms = max(each.stats.count for each in step.inputs) / result.stats.count
@@ -102,6 +105,10 @@ def _amplification(step: Step, result: Reading) -> float:
         errors.append(absolute)
     if kind & Trait.NORMALISES:
         errors += [x.stats.rms_error / (x.stats.reference.std or math.inf) for x in step.inputs[:1]]
+    if result.stats.summarised and result.stats.count < thresholds.TELLING:
+        # A few long sums may cancel, and there are no values to tell.
+        terms = math.prod(step.inputs[0].shape) / max(math.prod(result.shape), 1)
+        errors.append(inherited.error * math.sqrt(terms))
     if kind & Trait.PICKS:  # it can keep just the worst part of its input
         errors.append(inherited.peak)
     return max(errors) / inherited.error

@@ -10,6 +10,7 @@ from opdiff.core.optypes import Trait
 from opdiff.core.result import Finding
 from opdiff.core.run import Run
 from opdiff.diagnosis import findings
+from opdiff.diagnosis.alone import births
 from opdiff.diagnosis.attribution import Attribution, Ruling
 from opdiff.diagnosis.effects import ranked
 from opdiff.diagnosis.findings import Culprit
@@ -18,6 +19,7 @@ from opdiff.diagnosis.harm import Results
 from opdiff.diagnosis.hidden import Hidden, hidden_precision
 from opdiff.diagnosis.levels import NO_ERROR, Levels
 from opdiff.diagnosis.mending import Build, Mending
+from opdiff.diagnosis.next_dump import with_next_dump
 from opdiff.diagnosis.overwritten import overwritten_inputs
 from opdiff.diagnosis.remedies import with_remedies
 from opdiff.diagnosis.replaying import Replayer
@@ -46,20 +48,20 @@ class Inquiry(NamedTuple):
 def inquire(
     plan: Plan,
     outcomes: Sequence[Outcome],
-    reference: Run,
+    runs: tuple[Run, Run],
     settings: Settings,
     model: Model | None,
     workers: Workers,
     build: Build,
 ) -> Inquiry:
-    flow = Flow(plan, outcomes, settings)
+    flow, reference = Flow(plan, outcomes, settings), runs[1]
     steps = walk(flow)
     hidden = None if settings.precision else hidden_precision(steps, Replayer(flow, model, workers))
     if hidden:
         flow = Flow(plan, outcomes, hidden.added_to(settings))
         steps = walk(flow)
 
-    culprits = _overwritten(flow)
+    culprits = [*_overwritten(flow), *_stated(flow), *(births(flow) if plan.is_alone else ())]
     attribution = Attribution(flow, Replayer(flow, model, workers).own_errors(steps))
     attribution.rule_on(steps, [each.finding.op for each in culprits])
     rulings, readers = attribution.rulings, {each.finding.op for each in culprits}
@@ -75,7 +77,9 @@ def inquire(
         flow=flow,
         hidden=hidden,
         rulings=rulings,
-        culprits=with_remedies(ranked(culprits, flow, model), flow.graph, mending),
+        culprits=with_next_dump(
+            with_remedies(ranked(culprits, flow, model), flow.graph, mending), flow, runs
+        ),
         excused=with_remedies(findings.excused(flow, rulings.values(), after_culprit), flow.graph),
         accused={each.row: each.finding.evidence for each in culprits} | outlook.spoiled,
         after_culprit=after_culprit,
@@ -91,6 +95,13 @@ def _overwritten(flow: Flow) -> list[Culprit]:
         finding = findings.finding(flow, number, op, "overwritten", evidence, error)
         found.append(Culprit(finding, number))
     return found
+
+
+def _stated(flow: Flow) -> list[Culprit]:
+    return [
+        Culprit(findings.finding(flow, row, flow.rows[row].op, cause, evidence), row)
+        for row, cause, evidence in flow.plan.differences
+    ]
 
 
 def _foreign_input(attribution: Attribution) -> list[Ruling]:

@@ -38,6 +38,7 @@ def _suspects(result: Comparison) -> list[int]:
     """The rows of the first culprits, then the last output that their error reaches."""
     tensors, place = result.tensors, {op.name: n for n, op in enumerate(result.ops)}
     wrong = [n for n, x in enumerate(tensors) if x.status == "diverges" and x.stats]
+    wrong = [n for n in wrong if (stats := tensors[n].stats) and not stats.summarised]
     wrong.sort(key=lambda n: place[tensors[n].op])
     by_name = {tensors[number].name: number for number in wrong}
     blamed = [by_name[each.tensor] for each in result.culprits if each.tensor in by_name]

@@ -21,7 +21,7 @@ def shown_precision(actual: View, reference: View, stats: Stats, infer: bool = T
 
 def precision_in_bits(actual: View, stats: Stats) -> str | None:
     """The narrow type whose values the device's float32 tensor holds."""
-    if not stats.differing or actual.tensor.dtype is not FLOAT32:
+    if not stats.differing or stats.summarised or actual.tensor.dtype is not FLOAT32:
         return None
     centre = stats.worst_element.index if stats.worst_element else (0,) * len(actual.shape)
     values = boxes.read(actual, boxes.sample(actual.shape, centre, _READ))

@@ -18,6 +18,7 @@ from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.steps import Step
 from opdiff.engine.workers import Workers
 from opdiff.pairing.plan import Row
+from opdiff.pairing.summarised import has_values
 from opdiff.pairing.weights import weight
 from opdiff.replay.compiled.backend import TYPES, Compiled
 from opdiff.replay.floor import Arithmetic
@@ -66,7 +67,8 @@ class Replayer:
     def _can_replay(self, step: Step) -> bool:
         if not (self.model or step.op.type in TYPES) or step.traits & Trait.INPUT:
             return False
-        if self.flow.rows[self.flow.witness[step.port]].skip == "damaged":
+        row = self.flow.rows[self.flow.witness[step.port]]
+        if row.skip == "damaged" or not has_values(row):
             return False
         return step.op.name not in self.flow.plan.constants and not is_exact_copy(step)
 
@@ -154,7 +156,7 @@ class Replayer:
         return found._replace(actual=found.actual.reshaped(shape), reference=reference)
 
     def _dumped(self, row: Row) -> Dumped | None:
-        if row.actual is None or row.skip == "damaged":
+        if row.actual is None or row.skip == "damaged" or not has_values(row):
             return None
         is_constant = bool(row.port and row.port.op in self.flow.plan.constants)
         has_reference = not row.skip or (row.skip == "shape_mismatch" and row.direction == "output")

@@ -25,7 +25,7 @@ def judge_result(actual: View, reference: View, stats: Stats, tolerance: Toleran
     kinds = {actual.tensor.dtype.kind, reference.tensor.dtype.kind}
     if reason := judge(stats, tolerance, exact=kinds <= {"int", "bool"}):
         return reason
-    if not stats.differing or "complex" in kinds:
+    if not stats.differing or stats.summarised or "complex" in kinds:
         return None
     size = stats.reference.rms
     if stats.peak_error * size <= thresholds.FLOORS * tolerance.step * min(size, 1):

@@ -43,7 +43,8 @@ def walk(flow: Flow) -> list[Step]:
         if op.name not in flow.ports:
             continue
         inputs, span = flow.upstream(op)
-        if flow.has_unknown_inputs(op):
+        # A summary's error is only a sample of the tensor's, and can be small by chance.
+        if flow.has_unknown_inputs(op) or any(each.stats.summarised for each in inputs):
             inputs = inputs + earlier
         inherited, kind = _worst_of(inputs), traits(op.type)
         if span or op.original_types:
@@ -55,7 +56,7 @@ def walk(flow: Flow) -> list[Step]:
         for port in flow.ports[op.name]:
             reading = flow.reading(port)
             steps.append(Step(op, port, reading, inputs, inherited, tuple(span), kind))
-            if reading and flow.plan.edges_guessed:
+            if reading and (flow.plan.edges_guessed or reading.stats.summarised):
                 earlier = [max([reading, *earlier], key=lambda x: (bool(x.divergence), x.levels))]
     return steps
 

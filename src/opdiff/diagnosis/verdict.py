@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -22,7 +21,7 @@ from opdiff.core.result import (
     Verdict,
 )
 from opdiff.core.run import Run
-from opdiff.diagnosis import gaps
+from opdiff.diagnosis import gaps, summaries
 from opdiff.diagnosis.attribution import CHOICES
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.inquiry import Inquiry, inquire
@@ -31,7 +30,7 @@ from opdiff.diagnosis.mending import Build
 from opdiff.diagnosis.tolerances import Settings
 from opdiff.engine.workers import Workers
 from opdiff.metrics.jobs import Outcome
-from opdiff.metrics.measure import measure
+from opdiff.metrics.summarised import summary_of
 from opdiff.pairing.plan import Plan
 
 if TYPE_CHECKING:
@@ -49,7 +48,7 @@ def diagnose(
 ) -> Comparison:
     actual, reference = runs
     with np.errstate(all="ignore"):  # NaN and overflow are what we are looking into
-        inquiry = inquire(plan, outcomes, reference, settings, model, workers, build)
+        inquiry = inquire(plan, outcomes, runs, settings, model, workers, build)
     tensors = tensor_results(inquiry)
     ops, coverage = op_results(inquiry, tensors, actual), coverage_of(inquiry.flow, tensors)
     certainty = _certainty(inquiry, ops, reference)
@@ -122,7 +121,7 @@ def _obstacle(
     settings: Settings,
 ) -> str | None:
     """Why a run in which nothing diverges still cannot be said to agree."""
-    flow, (actual, reference) = inquiry.flow, runs
+    flow, reference = inquiry.flow, runs[1]
     for tensor in tensors:
         if (
             tensor.skip == "shape_mismatch"
@@ -131,6 +130,8 @@ def _obstacle(
             return Message("verdict.blind", op=tensor.op, reason=Message("verdict.other_count"))
         if tensor.skip in ("damaged", "shape_mismatch"):
             return Message("verdict.unreadable", tensor=tensor.name, reason=tensor.reason)
+    if flow.plan.is_alone:
+        return Message("verdict.alone")
     if not coverage.compared:
         ours = [name for name in flow.ports if name not in flow.plan.constants]
         return Message(
@@ -150,9 +151,10 @@ def _obstacle(
     if inquiry.hidden and inquiry.hidden.doubted:
         op, precision = inquiry.hidden.doubted, inquiry.hidden.precision
         return Message("verdict.doubted_precision", op=op, precision=precision)
-    if os.path.isdir(actual.path) and os.path.samefile(actual.path, reference.path):
-        return Message("verdict.same_files")
-    return None
+    other_bits = summaries.first_other_bits(flow)
+    if doubt := summaries.doubt(inquiry.rulings.values()):
+        return sentences(other_bits, doubt)
+    return other_bits and sentences(other_bits, Message("summaries.only_bits"))
 
 
 def _uncompared_output(inquiry: Inquiry, tensors: Sequence[TensorResult]) -> str | None:
@@ -174,8 +176,8 @@ def _unjudged_nan(flow: Flow) -> str | None:
     """No reference is needed to see that NaN is bad news."""
     for row in map(flow.rows.__getitem__, flow.witness.values()):
         view = row.actual if row.skip == "no_reference" else None
-        if view and view.tensor.dtype.kind == "float" and (count := measure(view, view).actual.nan):
-            return Message("verdict.nan_without_reference", output=row.port, count=count)
+        if view and view.tensor.dtype.kind == "float" and math.isnan(summary_of(view).max or 0):
+            return Message("verdict.nan_without_reference", output=row.port)
     return None
 
 
@@ -185,7 +187,9 @@ def _agreement(inquiry: Inquiry, certainty: Certainty, reference: Run) -> str:
     is_whole = has_outputs and not (plan.edges_guessed or plan.is_cut or certainty.unseen)
     replayed = sum(certainty.checked.get(basis, 0) for basis in REPLAYED)
     weak = sum(certainty.checked.values()) - replayed
-    parts = [Message("verdict.model_agrees") if is_whole else Message("verdict.tensors_agree")]
+    parts: list[str] = [
+        Message("verdict.model_agrees") if is_whole else Message("verdict.tensors_agree")
+    ]
     if choices := [each.op for each in inquiry.excused if each.cause in CHOICES]:
         parts.append(Message("verdict.choices", names=choices))
     if certainty.unseen:
@@ -196,6 +200,7 @@ def _agreement(inquiry: Inquiry, certainty: Certainty, reference: Run) -> str:
     if certainty.smallest_fault:
         typical, anywhere = certainty.smallest_fault, certainty.smallest_fault_anywhere
         parts.append(Message("verdict.smallest_fault", typical=typical, anywhere=anywhere))
+    parts.append(summaries.reach(flow) or "")
     if is_whole and replayed and not (weak or certainty.unchecked):
         is_fed = reference.inputs_from_device
         parts.append(Message("verdict.look_around") if is_fed else Message("verdict.look_after"))
@@ -204,6 +209,8 @@ def _agreement(inquiry: Inquiry, certainty: Certainty, reference: Run) -> str:
 
 def _notes(inquiry: Inquiry, certainty: Certainty, reference: Run, has_model: bool) -> list[str]:
     notes: list[str] = []
+    if inquiry.culprits and (other_bits := summaries.first_other_bits(inquiry.flow)):
+        notes.append(other_bits)
     if inquiry.hidden:
         notes.append(Message("verdict.hidden_precision", precision=inquiry.hidden.precision))
     if reference.inputs_from_device:

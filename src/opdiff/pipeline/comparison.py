@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 from opdiff.compat import columns
@@ -15,8 +16,8 @@ from opdiff.diagnosis.plots import with_plots
 from opdiff.diagnosis.tolerances import Settings
 from opdiff.diagnosis.verdict import diagnose
 from opdiff.engine.workers import Progress, Workers
-from opdiff.pairing.measuring import measure_rows
 from opdiff.pairing.planning import Planned
+from opdiff.pairing.summarised import measure_any
 from opdiff.pipeline.confirming import build_of
 from opdiff.pipeline.sources import read_and_plan, reference_folder
 from opdiff.replay.loading import load_model
@@ -43,7 +44,8 @@ def compare_on(
     usual = columns.LEGACY_METRICS if options.columns == "legacy" else tuple(columns.METRICS)
     metrics, unknown = columns.choose(options.metrics, usual, plugins)
     folder = None if out is None else output_folder(out)
-    with reference_folder(actual, reference, out, options) as source:
+    is_alone = not (reference or options.model)
+    with nullcontext() if is_alone else reference_folder(actual, reference, out, options) as source:
         planned = read_and_plan(actual, source, options)
         result = diagnosed(planned, options, pool, progress)
         result = with_plots(result, planned.plan)
@@ -72,7 +74,7 @@ def diagnosed(
     with_trials: bool = True,
 ) -> Comparison:
     """The one judgement of a run, whichever command asks. Trials confirm its remedies."""
-    outcomes = measure_rows(planned.plan.rows, pool, progress)
+    outcomes = measure_any(planned.plan.rows, pool, progress)
     # Diagnosis reads little, and needs the whole plan, so it stays on this machine.
     local = Workers() if pool.is_remote else pool
     model, reference = load_model(planned.reference)

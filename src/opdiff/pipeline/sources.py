@@ -18,11 +18,30 @@ from opdiff.formats.runs import find_runs
 from opdiff.pairing.planning import Planned, plan_comparison
 
 
-def read_and_plan(actual: PathLike | Run, reference: PathLike | Run, options: Options) -> Planned:
-    ours, theirs = (
-        side if isinstance(side, Run) else read_run(side, options.merge_slices)
-        for side in (actual, reference)
-    )
+def read_and_plan(
+    actual: PathLike | Run, reference: PathLike | Run | None, options: Options
+) -> Planned:
+    """With no reference, or the same folder on both sides, the run is set beside itself."""
+
+    def read(side: PathLike | Run) -> Run:
+        return side if isinstance(side, Run) else read_run(side, options.merge_slices)
+
+    ours = read(actual)
+    theirs = ours if reference is None else read(reference)
+    planned = _planned(ours, theirs, options)
+    if reference is None or (os.path.isdir(ours.path) and os.path.samefile(ours.path, theirs.path)):
+        return planned._replace(plan=replace(planned.plan, is_alone=True))
+    return planned
+
+
+def _planned(ours: Run, theirs: Run, options: Options) -> Planned:
+    if any(record.call for run in (ours, theirs) for record in run.ops[:1]):
+        from opdiff.pairing.calls.planning import plan_calls
+
+        if planned := plan_calls(ours, theirs, options):
+            return planned
+    if options.name_map:
+        raise OpdiffError(Message("calls.map_unused"))
     if os.path.isfile(ours.path) and os.path.isfile(theirs.path) and not options.graph:
         ours, theirs = _named_alike(ours, theirs)
     theirs = _with_model(theirs, options)
