@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.diagnosis.runs import HandMade, blamed, half, normal
-from tests.diagnosis.test_thresholds import NOISE, X
+from tests.diagnosis.test_thresholds import NOISE, ONE, X
 
 
 def leaning(folder, size, count=8, alternating=False):
@@ -12,7 +12,7 @@ def leaning(folder, size, count=8, alternating=False):
     run = HandMade(folder).add("x", "Data", [], (X, X))
     for number in range(count):
         sign = (-1) ** number if alternating else 1
-        run.add(f"op{number}", "Neg", ["x"], (-X - np.float32(sign * size * 2**-17), -X))
+        run.add(f"op{number}", "Neg", ["x"], (-X - abs(X) * np.float32(sign * size * 2**-17), -X))
     return run.compare(jobs=1, precision="float32")
 
 
@@ -22,7 +22,7 @@ def pooled(folder, size):
 
 def gain_beside_an_offset(folder, size):
     """Undoing the gain too leaves only the noise, and undoing the offset alone leaves more."""
-    run = HandMade(folder).add("first", "Custom", [], (half(X + 0.012 * NOISE)[0], X))
+    run = HandMade(folder).add("first", "Custom", [], (half(X + 0.012 * NOISE + 0.05 * ONE)[0], X))
     run.add("op", "Custom", ["first"], (half(X * (1 + size) + 0.027 * NOISE + 0.5)[0], X))
     return blamed(run.compare(jobs=1)) == [("op", "scale")]
 

@@ -42,7 +42,7 @@ def faults(flow: Flow, rulings: Iterable[Ruling], reference: Run) -> list[Culpri
         if name in pooled:
             continue
         cause, evidence = name_cause(flow, ruling, reference, search=len(found) < _NAMED)
-        if cause == "biased_rounding":
+        if cause in ("biased_rounding", "offset", "scale") and _leans_alike(ruling, ruling):
             peers = [x for x in worst.values() if _leans_alike(x, ruling)]
             pooled.update(x.step.op.name for x in peers)
             evidence = sentences(evidence, _drift(peers))

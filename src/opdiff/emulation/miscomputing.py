@@ -1,5 +1,7 @@
 """Faults in which a kernel computes something else than the model says."""
 
+from typing import Any
+
 import numpy as np
 from onnx import NodeProto, helper
 
@@ -11,7 +13,7 @@ from opdiff.frameworks.onnx_model import attributes
 SIBLINGS = {"Tanh": "Sigmoid", "Sigmoid": "Tanh", "Softmax": "LogSoftmax", "Add": "Sub"}
 
 
-def _with_node(site: Site, place: int, kind: str | None = None, **changed: object) -> Array:
+def _with_node(site: Site, place: int, kind: str | None = None, **changed: Any) -> Array:
     assert site.step.kernel
     body = list(site.step.kernel.body)
     node: NodeProto = body[place]

@@ -26,7 +26,7 @@ def region(probe: Probe) -> Iterator[Guess]:
             # Where both sides are zero, as after ReLU, a fault cannot show.
             telling = (probe.expected != 0) | wrong
             if run := _run(probe, wrong, telling):
-                within = run.predicted != probe.expected  # also what is too small to be `wrong`
+                within = np.asarray(run.predicted != probe.expected)  # also what is not `wrong`
                 yield _slices(probe, within, telling | within, is_run=True) or run
                 break
             masks.append((wrong, telling))

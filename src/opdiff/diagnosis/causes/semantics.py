@@ -14,7 +14,7 @@ from opdiff.diagnosis.causes.values import fit_line
 from opdiff.replay.own_error import OwnError
 
 # Where each place of a resized axis lies in the input, and how that is rounded.
-_COORDINATES: dict[str, Callable[[Array, int, int], Array]] = {
+_COORDINATES: dict[str, Callable[[Array, int, float], Array]] = {
     "asymmetric": lambda places, old, new: places * old / new,
     "half_pixel": lambda places, old, new: (places + 0.5) * old / new - 0.5,
     "align_corners": lambda places, old, new: places * (old - 1) / max(new - 1, 1),
@@ -55,10 +55,13 @@ def other_sampling(probe: Probe) -> Iterator[Guess]:
     if not source or len(source.shape) != len(probe.box) or source.tensor.size > LARGEST_WHOLE:
         return
     values = boxes.read(source, boxes.whole(source.shape))
-    for mode, nearest in itertools.product(_COORDINATES, _NEAREST):
+    # Stated scales need not give a whole number of places.
+    scales = (x.read() for x in probe.sources if x.shape == (values.ndim,))
+    sizes = [probe.view.shape, *(x * source.shape for x in scales if x.dtype.kind == "f")]
+    for size, mode, nearest in itertools.product(sizes, _COORDINATES, _NEAREST):
         picks = (
             _NEAREST[nearest](_COORDINATES[mode](np.r_[part], old, new)).clip(0, old - 1)
-            for part, old, new in zip(probe.box, source.shape, probe.view.shape, strict=True)
+            for part, old, new in zip(probe.box, source.shape, size, strict=True)
         )
         predicted = values[np.ix_(*(pick.astype(int) for pick in picks))]
         if np.array_equal(predicted, probe.actual):

@@ -104,8 +104,7 @@ def affine(probe: Probe) -> Iterator[Guess]:
     gain, offset = actual @ expected / (expected @ expected), np.mean(actual - expected)
     fits: list[Any] = [(gain, 0.0), (1.0, offset)]
     if expected.size > thresholds.CHANCE:
-        both = tuple(map(float, fit_line(actual, expected)))
-        fits += [both] * (abs(both[0] - 1) > probe.noise.bias)
+        fits.append(tuple(map(float, fit_line(actual, expected))))
     elif expected.size == 1:
         fits = []  # any one value is a multiple of any other
     for gain, offset in fits:
@@ -115,7 +114,8 @@ def affine(probe: Probe) -> Iterator[Guess]:
                 undoing = Message("evidence.offset", offset=offset)
             elif not offset:
                 undoing = Message("evidence.gain", gain=gain)
-            cause = "normalisation" if probe.is_model_input else "offset" if gain == 1 else "scale"
+            cause = "offset" if offset and abs(gain - 1) <= probe.noise.bias else "scale"
+            cause = "normalisation" if probe.is_model_input else cause
             predicted = np.float32(gain) * probe.expected + np.float32(offset)
             yield Guess(cause, undoing, predicted)
 

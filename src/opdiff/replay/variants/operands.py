@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -25,7 +26,7 @@ def misreadings(name: str, shape: Shape, kind: str) -> Iterator[tuple[str, Misre
         yield Message("variant.held_in", name=name, dtype="float16"), lambda x: x.astype("f2")
         yield Message("variant.held_in", name=name, dtype="float32"), lambda x: x.astype("f4")
         for shift in (-1, 1):
-            yield Message("variant.shifted", name=name, shift=shift), lambda x, by=shift: x + by
+            yield Message("variant.shifted", name=name, shift=shift), partial(np.add, shift)
     if len(shape) > 1 and shape[-1] == shape[-2] > 1:
         yield Message("variant.transposed", name=name), lambda x: x.swapaxes(-1, -2)
         yield Message("variant.mirrored", name=name), lambda x: x[..., ::-1, ::-1]
