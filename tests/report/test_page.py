@@ -80,7 +80,7 @@ def test_selecting_in_one_view_selects_in_the_others_and_the_url(visit, expect, 
     assert_selected(CULPRIT)
     expect(page.locator(".tabs [aria-pressed=true] code")).to_have_text(CULPRIT)
     page.go_back()
-    assert_selected(faulty.tensor(faulty.plots[1].tensor).op)
+    assert page.url == "about:blank"  # no selection is a step of the history
     page = visit(faulty.files["html"], "#op=tanh")
     assert_selected("tanh")
 
@@ -119,7 +119,7 @@ def test_the_table_sorts_searches_filters_and_pages(visit, faulty):
 def test_the_table_says_why_a_tensor_was_not_compared(visit, inconclusive):
     page = visit(inconclusive.files["html"])
     page.click("button[value=not_compared]")
-    reasons = [x.reason for x in inconclusive.tensors if x.skip == "no_reference"]
+    reasons = [x.reason for x in inconclusive.tensors if x.skip not in (None, "constant")]
     assert reasons and page.locator("td.reason").all_text_contents() == reasons
 
 
@@ -138,7 +138,7 @@ def test_the_language_follows_the_browser_and_the_switch(visit, expect, faulty):
 
 def test_a_hostile_name_stays_text_everywhere(cli, visit, tmp_path):
     proto = demo_network.network().proto
-    next(node for node in proto.graph.node if node.name == "upsample").name = HOSTILE
+    next(node for node in proto.graph.node if node.name == "pool").name = HOSTILE
     emulator = Emulator(OnnxModel(proto), {demo_network.INPUT: demo_network.picture()})
     emulator.write_run(tmp_path, [Fault("scale", HOSTILE)])
     out, junit = tmp_path / "out", tmp_path / "junit.xml"

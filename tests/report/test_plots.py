@@ -76,3 +76,13 @@ def test_an_attention_mask_is_left_out(tmp_path):
     net = Network(tmp_path).op("scores", "Add", (), [actual]).golden("scores", reference)
     (found,) = net.op("weights", "SoftmaxV2", ["scores"], [actual], dumped=False).compare().plots
     assert found.channels.errors == (0, 2, 0) and found.histogram.low == -3
+
+
+def test_an_overflow_has_its_share_of_each_cell(plots):
+    reference = np.ones((1, 4, 2, 2), np.float32)
+    actual = reference.copy()
+    actual[0, :3, 0, 0], actual[0, 0, 1, 1] = np.inf, np.nan
+    found = plots(actual, reference)
+    assert found.heat_map.errors == (None, 0, 0, None)
+    assert found.heat_map.nonfinite == (0.75, 0, 0, 0.25)
+    assert found.channels.nonfinite == (0.5, 0.25, 0.25, 0)

@@ -21,6 +21,7 @@ _VIEWS = (
     "curve.js",
     "floors.js",
     "dataflow.js",
+    "modules.js",
     "suspects.js",
     "table.js",
     "comparison.js",

@@ -58,6 +58,8 @@ def _tensors(result: Comparison) -> dict[str, list[Any]]:
         **_columns(tensors, ("direction", "slot", "status", "skip", "reason", "shape")),
         **_columns([x.actual for x in tensors], ("dtype", "layout")),
         **_columns(tensors, ("reference_name", "error", "own_error", "tolerance")),
+        **_columns(tensors, ("floor", "replayed_share")),
+        **_columns([by_name[x.op] for x in tensors], ("check", "basis")),
         **_columns([x.stats for x in tensors], _METRICS),
     }
 

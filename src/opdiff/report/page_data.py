@@ -42,6 +42,8 @@ def of_comparison(result: Comparison) -> dict[str, Any]:
             "name": list(place),
             "type": _coded([op.type for op in ops]),
             "state": _coded([op.state for op in ops]),
+            "parent": _coded([op.parent for op in ops]),
+            "source": _coded([op.source for op in ops]),
             "check": _coded([op.check for op in ops]),
             "basis": _coded([op.basis for op in ops]),
             "originals": [None if op.originals == (op.name,) else op.originals for op in ops],
@@ -104,6 +106,8 @@ def _storage(sources: Sequence[Source | None]) -> dict[str, Any]:
 
 def _coded(values: Sequence[Hashable]) -> dict[str, Any]:
     codes = {value: code for code, value in enumerate(dict.fromkeys(values))}
+    if len(codes) == 1:
+        return {"value": values[0], "length": len(values)}
     return {"values": list(codes), "codes": list(map(codes.__getitem__, values))}
 
 

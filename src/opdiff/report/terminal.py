@@ -55,8 +55,11 @@ def _series_lines(series: Series, language: Language) -> Iterator[str]:
 
 def _lines(result: Comparison, language: Language) -> Iterator[str]:
     yield _verdict(result, language)
+    sources = {op.name: op.source for op in result.ops if op.source}
     for rank, finding in enumerate(result.culprits[:_CULPRITS_SHOWN], 1):
         yield from ("", *_culprit(rank, finding, result.files, language))
+        if source := sources.get(finding.op):
+            yield _INDENT + worded(Message("screen.source", source=source), language)
     if rest := [label(x.op, x.originals) for x in result.culprits[_CULPRITS_SHOWN:]]:
         yield from ("", Message("screen.further_culprits", ops=some(rest, _NAMES_SHOWN)))
     yield ""

@@ -121,6 +121,11 @@ function remedyView({ advice, flag, file, content }) {
   ];
 }
 
+function addedLabel({ replayed, share }) {
+  if (!replayed) return t("Added error");
+  return (share ?? 1) < 1 ? t("Own error, in a sample") : t("Own error, replayed");
+}
+
 /** `link(finding, content)` makes the operator's name lead to it. */
 function findingView(finding, rank, link) {
   const { op, op_type, originals, title, evidence, remedy, error, effect } = finding;
@@ -141,7 +146,7 @@ function findingView(finding, rank, link) {
         ),
       ),
       facts("dl.sizes", [
-        [finding.replayed ? t("Own error, replayed") : t("Added error"), percent(error, 2)],
+        [addedLabel(finding), percent(error, 2)],
         [t("At the outputs"), percent(effect, 2)],
       ]),
       copyButton(findingText(finding), t("Copy finding")),

@@ -14,7 +14,7 @@ const bases = () => ({
 
 const checks = () => ({ sound: t("Sound"), wrong: t("Wrong"), unchecked: t("Unchecked") });
 
-const isSample = ({ share }) => share !== null && share < 1;
+const isSample = (tensor) => (tensor?.share ?? 1) < 1;
 
 /** Rounded down, so that a sample never reads as 100%. */
 const sampleLabel = (tensor) =>
@@ -46,7 +46,8 @@ function whatWouldCheck(op) {
   if (has("no_reference")) return t("No reference. Capture every node, or give the model with --model.");
   if (!op.tensors.some((x) => x.direction === "input") && op.producers.some(isUndumped))
     return t("The inputs were not dumped. Dump again with dump_mode set to all.");
-  if (!hasModel) return t("It could not be replayed from the dump alone. Give the model with --model.");
+  const isAfterNaN = op.producers.some((each) => each.output?.error === Infinity);
+  if (!hasModel && !isAfterNaN) return t("It could not be replayed from the dump alone. Give the model with --model.");
   return op.state === "inherits"
     ? t("It could not be replayed, and its inputs are already wrong. Fix the culprit, and compare again.")
     : t("It could not be replayed, even with the model. Test it alone, with opdiff extract.");
@@ -58,7 +59,7 @@ const checkFacts = (op) => [
   [t("To check it"), op.check === "unchecked" && whatWouldCheck(op)],
 ];
 
-const checkBadge = (op) => op.check && badge(op.check, checks()[op.check]);
+const checkBadge = (op) => op.check && op.state !== "culprit" && badge(op.check, checks()[op.check]);
 
 function uncheckedGroups() {
   const groups = new Map();

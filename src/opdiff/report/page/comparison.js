@@ -37,14 +37,15 @@ function operatorLink({ op }, content) {
     setFragment("op", op);
     scrollToSection("dataflow");
   };
-  return h("button.link", { onclick }, content);
+  const source = opsByName.get(op)?.source;
+  return [h("button.link", { onclick }, content), source && h("code.source", source)];
 }
 
 let views = [];
 
 start(
   () => {
-    views = [floorsView(), curveView(), dataflowView(), suspectsView(), tableView()].filter(Boolean);
+    views = [floorsView(), curveView(), dataflowView(), modulesView(), suspectsView(), tableView()].filter(Boolean);
     return [
       verdictBanner(coverageFigures()),
       findingsSection("culprits", t("Culprits"), data.culprits, operatorLink),

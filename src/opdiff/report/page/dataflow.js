@@ -126,7 +126,7 @@ function operatorDetails(op) {
       op.type && h("span.type", op.type),
       op.label !== op.name && copyButton(op.name, t("Copy the full name")),
     ),
-    facts("dl.sources.ruling", checkFacts(op)),
+    facts("dl.sources.ruling", [...checkFacts(op), [t("Source"), op.source]]),
     facts("dl.originals", [[t("Original nodes"), op.originals.length > 0 && chips(op.originals)]]),
     h("ul.ports", listed.map(tensorSummary)),
     unlisted > 0 && h("p.hint", t("Constants and others not listed: {n}", { n: count(unlisted) })),

@@ -8,6 +8,7 @@ const data = embedded("data");
 function column(packed) {
   if (Array.isArray(packed)) return packed;
   if (packed.codes) return packed.codes.map((code) => packed.values[code]);
+  if (typeof packed === "object") return Array(packed.length).fill(packed.value);
   const text = atob(packed);
   const bytes = new Uint8Array(text.length).map((_, i) => text.charCodeAt(i));
   return Array.from(new Float32Array(bytes.buffer), (x) => (Number.isNaN(x) ? null : x));

@@ -3,12 +3,18 @@
 const LEAST_DECADE = -1;
 const MOST_DECADE = 6;
 
-const floorsOf = (op) => op.replayed?.floors ?? null;
+/** An exact copy has no own error to give, and an overflow no finite one. */
+function floorsOf(op) {
+  if (op.replayed) return op.replayed.floors;
+  if (!op.output || !["model", "operator", "span"].includes(op.basis)) return null;
+  if (op.check === "wrong") return op.output.error === Infinity ? Infinity : null;
+  return op.check === "sound" && op.basis === "operator" ? 0 : null;
+}
 
 function floorScale() {
-  const finite = plotted.map(floorsOf).filter((x) => x < Infinity);
-  const most = finite.reduce((a, b) => Math.max(a, b), 10);
-  const isEndless = most > 10 ** MOST_DECADE || finite.length < plotted.length;
+  const all = plotted.map(floorsOf);
+  const most = all.reduce((a, b) => (b < Infinity ? Math.max(a, b) : a), 10);
+  const isEndless = most > 10 ** MOST_DECADE || all.includes(Infinity);
   const top = Math.min(Math.ceil(Math.log10(most)) + isEndless, MOST_DECADE);
   const ticks = Array.from({ length: top - LEAST_DECADE + 1 }, (_, i) => LEAST_DECADE + i);
   const sign = (tick) => (tick === LEAST_DECADE ? "≤ " : tick === top && isEndless ? "≥ " : "");

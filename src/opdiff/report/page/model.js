@@ -29,6 +29,7 @@ for (const op of ops) {
 data.culprits.forEach((finding, i) => {
   const op = opsByName.get(finding.op);
   if (op) op.rank ??= i + 1;
+  finding.share = op?.tensors.find((x) => x.name === finding.tensor)?.share;
 });
 
 // Most urgent first.

@@ -76,11 +76,11 @@ function drawHeatMap(holder, map) {
   fill(holder, h("div.heat", rulers[0], canvas, scales, rulers[1]));
 }
 
-/** Where NaN and inf are all the error, a bar's height is their share of the elements. */
+/** Where there are NaN or inf, a bar is their share of the elements, and no other error counts. */
 function drawChannels(holder, map) {
   const { axes, errors, nonfinite } = map;
   const [bins] = axes;
-  const isByShare = nonfinite.length > 0 && !largest(errors);
+  const isByShare = nonfinite.length > 0;
   const most = largest(isByShare ? nonfinite : errors) || 1;
   const middle = (i) => bins.start + i * bins.width + (bins.width - 1) / 2;
   const paint = (context, { x, y, height }) => {
@@ -195,9 +195,14 @@ function drawSuspect(holder, suspect) {
     ["actual", t("Actual")],
     ["reference", t("Reference")],
   ]);
+  const barsTitle = channels?.nonfinite.length
+    ? t("Share of the elements")
+    : heat_map
+      ? t("Error per channel")
+      : t("Error by position");
   const panels = [
     [t("Where the error lies"), drawHeatMap, heat_map, broken(heat_map)],
-    [heat_map ? t("Error per channel") : t("Error by position"), drawChannels, channels, broken(channels)],
+    [barsTitle, drawChannels, channels, broken(channels)],
     [t("Distribution of values"), drawHistogram, histogram, sides],
     [t("Actual against reference"), drawScatter, scatter.actual.length > 0 && scatter],
     [t("Worst elements"), drawWorst, worst.length > 0 && worst],
