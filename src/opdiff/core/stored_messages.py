@@ -53,7 +53,7 @@ def _found(column: list[Any], kind: Any, place: str) -> Iterator[tuple[str, list
         return
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if dataclasses.is_dataclass(kind):
-        for name, hint in _text_fields(kind):
+        for name, hint in _text_fields(typing.cast(Any, kind)):
             yield from _found(list(map(attrgetter(name), column)), hint, within(place, name))
     elif origin is tuple:
         yield from _found(list(chain.from_iterable(column)), parts[0], place)

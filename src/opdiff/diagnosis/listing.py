@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opdiff.core.graph import Port
+from opdiff.core.graph import OUTPUT_TYPE, Port
 from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Coverage, OpResult, OpState, Skip, Source, Status, TensorResult
 from opdiff.core.run import Run
@@ -79,9 +79,8 @@ def _replayed(ruling: Ruling | None) -> tuple[float | None, float | None, float 
     """Own error, its floor, and the share of the tensor that those figures rest on."""
     if not (ruling and (own := ruling.own)):
         return None, None, None
-    if own.weight.is_wrong:
-        return bounded(added_error(ruling)), bounded(own.floor), 1.0
-    return bounded(own.error), bounded(own.floor), own.share
+    error = added_error(ruling) if own.weight.is_wrong else own.error
+    return bounded(error), bounded(own.floor), own.share if error == own.error else 1.0
 
 
 def _shown(flow: Flow, reading: Reading) -> Stats:
@@ -122,7 +121,10 @@ def coverage_of(flow: Flow, tensors: Sequence[TensorResult]) -> Coverage:
     for port in damaged_ports(flow) if is_damaged else ():
         if port not in uncounted and port.op not in flow.plan.constants:
             compared[port] = False
-    skipped = Counter(tensor.skip for tensor in tensors if tensor.skip)
+    # A device never dumps the operator that hands results to the host.
+    hosts = {op.name for op in flow.graph.ops.values() if op.type == OUTPUT_TYPE}
+    left_out = (x for x in tensors if x.skip and not (x.skip == "not_dumped" and x.op in hosts))
+    skipped = Counter(tensor.skip for tensor in left_out if tensor.skip)
     return Coverage(len(compared), sum(compared.values()), dict(skipped))
 
 
@@ -132,6 +134,8 @@ def op_results(
     flow, states = inquiry.flow, _states(inquiry, tensors)
     worst: dict[str, Ruling] = {}
     for ruling in inquiry.rulings.values():
+        if ruling.check == "unchecked" and ruling.step.op.name in flow.plan.constants:
+            continue  # it computes nothing
         known = worst.setdefault(ruling.step.op.name, ruling)
         if _SEVERITY[ruling.check] > _SEVERITY[known.check]:
             worst[ruling.step.op.name] = ruling
