@@ -20,6 +20,7 @@ from opdiff.core.graph import Graph, Op, Port, TensorInfo
 from opdiff.core.messages import Message
 from opdiff.core.run import ModelFiles, OpRecord, Run, Slots
 from opdiff.core.tensor import Tensor, Unreadable
+from opdiff.formats import calls
 from opdiff.formats.documents import checked, read_json
 from opdiff.formats.loose import read_npy
 
@@ -69,11 +70,21 @@ def _run(folder: Path, document: dict[str, Any]) -> Run:
             _slots(folder, checked(entry.get(key, []), list, f"{name}.{key}"), opened, said)
             for key in ("inputs", "outputs")
         )
+        parent, source = (
+            checked(entry.get(key, ""), str, f"{name}.{key}") or None
+            for key in ("parent", "source")
+        )
         if inputs or outputs:
-            records.append(OpRecord(name, kind, str(folder), position, inputs, outputs, True))
+            record = OpRecord(name, kind, str(folder), position, inputs, outputs, True)
+            records.append(record._replace(parent=parent, source=source))
         producers = checked(entry.get("producers", []), list, f"{name}.producers")
         infos = (TensorInfo(),) * (max(outputs, default=-1) + 1)
-        ops[name] = Op(name, kind, position, tuple(map(_port, producers)), infos)
+        attrs = checked(entry.get("attrs", {}), dict, f"{name}.attrs")
+        ops[name] = Op(name, kind, position, tuple(map(_port, producers)), infos, attrs=attrs)
+    framework = checked(document.get("framework", ""), str, "framework")
+    if framework == calls.FRAMEWORK and not any(record.parent for record in records):
+        parents = calls.implied_parents(ops)
+        records = [record._replace(parent=parents.get(record.name)) for record in records]
     model = checked(document.get("model", ""), str, "model")
     notes = checked(document.get("notes", []), list, "notes")
     has_dataflow = any(op.inputs for op in ops.values())
@@ -85,6 +96,7 @@ def _run(folder: Path, document: dict[str, Any]) -> Run:
         inputs_from_device=document.get("inputs_from_device") is True,
         notes=tuple(said.get(checked(note, str, "notes"), note) for note in notes),
         model=_model_files(folder, document.get("model_files")),
+        framework=framework,
     )
 
 

@@ -78,14 +78,23 @@ class Recording:
         outputs: Mapping[int, Entry],
         producers: Sequence[Port] = (),
         inputs: Mapping[int, Entry] | None = None,
+        facts: Mapping[str, Any] | None = None,
     ) -> None:
-        """List an operator. Without tensors it is only part of the dataflow."""
+        """List an operator. Without tensors it is only part of the dataflow.
+
+        `facts` are its `parent`, `source` and `attrs`.
+        """
         self.ops[name] = {
             "name": name,
             "type": kind,
             "producers": [list(port) for port in producers],
             "inputs": _listed(inputs or {}),
             "outputs": _listed(outputs),
+            **{
+                key: _as_utf8(value) if isinstance(value, str) else value
+                for key, value in (facts or {}).items()
+                if value
+            },
         }
 
     def add_arrays(

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opdiff.core.graph import Port
+from opdiff.formats.calls import BETWEEN_MODULES, GRADIENT, backward_of, forward_name
 from opdiff.formats.recording import Entry
-
-BETWEEN_MODULES = "Functional"
 
 
 class Gradient(NamedTuple):
@@ -23,19 +22,26 @@ class Call:
     type: str
     number: int
     parent: Call | None
+    source: str | None
     producers: list[Port] = field(default_factory=list)
     inputs: dict[int, Entry] = field(default_factory=dict)
     children: list[Call] = field(default_factory=list)
+    handed_back: set[int] = field(default_factory=set)  # outputs that are untouched inputs
     received: dict[int, Gradient] = field(default_factory=dict)  # by output
     sent: dict[int, Gradient] = field(default_factory=dict)  # by input
 
     @property
     def forward(self) -> str:
-        return f"{self.module}.forward.{self.number}"
+        return forward_name(self.module, self.number)
 
     @property
     def backward(self) -> str:
-        return f"{self.module}.backward.{self.number}"
+        return backward_of(self.forward)
+
+    def facts(self, is_backward: bool = False) -> dict[str, Any]:
+        """Where it stands in the model, as does the code that makes its inputs."""
+        parent = self.parent and (self.parent.backward if is_backward else self.parent.forward)
+        return {"parent": parent, "source": self.source}
 
 
 class Use(NamedTuple):
@@ -54,6 +60,7 @@ class BackwardOp(NamedTuple):
     outputs: Mapping[int, Entry]
     producers: Sequence[Port]
     inputs: Mapping[int, Entry]
+    facts: Mapping[str, Any]
 
 
 def is_copy(one: Entry, other: Entry) -> bool:
@@ -76,26 +83,34 @@ class Backward:
                 sender = self._sole_sender(port, call, gradient)
                 if sender is None:
                     sender = Port(f"{call.forward}.grad{slot}", 0)
-                    yield self.summed(port, sender.op, BETWEEN_MODULES, gradient)
+                    summed = self.summed(port, sender.op, BETWEEN_MODULES, gradient)
+                    yield summed._replace(facts=call.facts(is_backward=True))
                 self._producers[port] = sender
             within = list(self.of_calls(call.children))
             yield from within
             if call.received:
                 yield self._backward(call, max((op.tick for op in within), default=0))
 
-    def summed(self, port: Port, name: str, kind: str, gradient: Gradient) -> BackwardOp:
-        """The gradient of `port`, as an operator that depends on all that may add to it."""
+    def summed(
+        self, port: Port, name: str, kind: str, gradient: Gradient, since: int = -1
+    ) -> BackwardOp:
+        """The gradient of `port`, as an operator that depends on all that may add to it.
+
+        Calls that had their gradients by tick `since` belong to an earlier backward pass.
+        """
         producers = [port]
         for call, is_input, slot, _ in self._uses.get(port, ()):
+            ticks = [each.tick for each in call.received.values()]
+            if kind == GRADIENT and ticks and not since < min(ticks) < gradient.tick:
+                continue
             if is_input and slot in call.sent and call.received:
                 producers.append(Port(call.backward, slot))
             elif not is_input and slot in call.received:
                 producers.append(self._producers.get(Port(call.forward, slot), port))
             if not is_input:
                 producers += call.producers
-        return BackwardOp(
-            gradient.tick, name, kind, {0: gradient.entry}, list(dict.fromkeys(producers)), {}
-        )
+        producers = list(dict.fromkeys(producers))
+        return BackwardOp(gradient.tick, name, kind, {0: gradient.entry}, producers, {}, {})
 
     def _sole_sender(self, port: Port, call: Call, gradient: Gradient) -> Port | None:
         # Deeper uses are counted by the call that encloses them.
@@ -128,4 +143,5 @@ class Backward:
             {slot: gradient.entry for slot, gradient in call.sent.items()},
             producers,
             {slot: gradient.entry for slot, gradient in call.received.items()},
+            call.facts(is_backward=True),
         )

@@ -59,15 +59,20 @@ def next_node_number() -> int:
 
 
 class Gradients:
-    """Each watch reports at most once, in the first backward pass that reaches it."""
+    """The watch of an activation reports at most once, in the first backward pass that reaches it."""
 
     def __init__(self) -> None:
         self._handles: list[Any] = []
         self._sums: list[_Sum] = []
 
     def watch_weight(self, weight: Any, report: Callable[[Any], None]) -> None:
-        total = self._sum(report, parts=1)
-        self._handles.append(weight.register_hook(partial(total.add, window=None)))
+        """Report its gradient in every backward pass."""
+
+        def arrive(gradient: Any) -> None:
+            if gradient is not None:
+                report(gradient)
+
+        self._handles.append(weight.register_hook(arrive))
 
     def watch_total(self, tap: Tap, report: Callable[[Any], None]) -> None:
         """Report a tensor's whole gradient."""

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opdiff.core import limits
 from opdiff.core.graph import Port
+from opdiff.frameworks.torch_values import tensors_in, version
 
 # These are no-ops in one run and copies in another. Seeing through them keeps two runs alike.
 _COPIES = frozenset(
@@ -27,20 +25,6 @@ _DRAWS = frozenset(
 class Origin(NamedTuple):
     sources: tuple[Port, ...] = ()
     is_copy: bool = False  # of its one source, perhaps in another dtype or on another device
-
-
-def tensors_in(value: object, depth: int = 0) -> Iterator[Any]:
-    """The tensors in nested arguments or results, in an order that two runs share."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif depth < limits.NESTING:
-        if isinstance(value, Mapping):
-            value = list(value.values())
-        elif is_dataclass(value):
-            value = [getattr(value, field.name, None) for field in fields(value)]
-        if isinstance(value, list | tuple):
-            for item in value:
-                yield from tensors_in(item, depth + 1)
 
 
 class Origins(TorchFunctionMode):  # type: ignore[misc]
@@ -63,15 +47,15 @@ class Origins(TorchFunctionMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         name = getattr(function, "__name__", "")
         operands = list(tensors_in((args, kwargs)))
-        versions = {id(tensor): _version(tensor) for tensor in operands}
+        versions = {id(tensor): version(tensor) for tensor in operands}
         result = function(*args, **kwargs)
         self.draws += _is_random(name, kwargs)
         derived = self._joined(operands)
         for tensor in tensors_in(args[0] if name == "__setitem__" else result):
-            version = versions.get(id(tensor))
+            before = versions.get(id(tensor))
             if name in _COPIES and operands:
                 self._origins[tensor] = self.of(operands[0])
-            elif version is None or version != _version(tensor):
+            elif before is None or before != version(tensor):
                 self._origins[tensor] = derived
                 if id(tensor) in versions and tensor._base is not None:  # written through a view
                     self._origins[tensor._base] = self._joined([tensor._base, tensor])
@@ -80,10 +64,6 @@ class Origins(TorchFunctionMode):  # type: ignore[misc]
     def _joined(self, operands: list[Any]) -> Origin:
         sources = (port for operand in operands for port in self.of(operand).sources)
         return Origin(tuple(dict.fromkeys(sources)))
-
-
-def _version(tensor: Any) -> int | None:
-    return None if tensor.is_inference() else tensor._version
 
 
 def _is_random(name: str, kwargs: Mapping[str, Any]) -> bool:

@@ -9,24 +9,30 @@ import hashlib
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
-from opdiff.core.dtypes import BY_NAME
+from opdiff.core.dtypes import Array, DType
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Port
+from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
 from opdiff.formats import notes
+from opdiff.formats.calls import BETWEEN_MODULES, ROOT
 from opdiff.formats.recording import Entry, Recording, unusable
-from opdiff.frameworks.torch_calls import BETWEEN_MODULES, Backward, Call, Gradient, Use, is_copy
+from opdiff.frameworks import torch_values as values
+from opdiff.frameworks.torch_calls import Backward, Call, Gradient, Use, is_copy
 from opdiff.frameworks.torch_gradients import Gradients, Tap, next_node_number
-from opdiff.frameworks.torch_origins import Origin, Origins, tensors_in
-
-ROOT = "model"
+from opdiff.frameworks.torch_origins import Origin, Origins
+from opdiff.frameworks.torch_weights import Weights, plain
 
 
 class _Open(NamedTuple):
@@ -37,25 +43,50 @@ class _Open(NamedTuple):
     origins: dict[int, Origin]  # of each input, by its identity
     first_node: int
     draws: int
+    is_repeat: bool  # activation checkpointing is computing it again
 
 
-@contextmanager
-def watching(model: Any, recording: Recording) -> Iterator[None]:
+def check_model(model: Any) -> None:
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise OpdiffError(Message("frameworks.not_a_module", type=type(model)))
     if any(isinstance(module, torch.nn.DataParallel) for module in model.modules()):
         raise OpdiffError(Message("frameworks.data_parallel"))
+
+
+def weights_of(model: Any) -> dict[str, Any]:
+    named = (*model.named_parameters(ROOT), *model.named_buffers(ROOT))
+    return {name: x for name, x in named if not torch.nn.parameter.is_lazy(x)}
+
+
+@contextmanager
+def hooked(
+    model: Any,
+    around_calls: tuple[Callable[..., Any], Callable[..., Any]],
+    around_steps: tuple[Callable[..., Any], Callable[..., Any]],
+) -> Iterator[None]:
+    """Hooks before and after each module call, and each step of any optimiser."""
+    enter, leave = around_calls
+    with ExitStack() as undo:
+        for name, module in model.named_modules(prefix=ROOT):
+            before = module.register_forward_pre_hook(partial(enter, name), with_kwargs=True)
+            undo.callback(before.remove)
+            undo.callback(module.register_forward_hook(leave, always_call=True).remove)
+        undo.callback(register_optimizer_step_pre_hook(around_steps[0]).remove)
+        undo.callback(register_optimizer_step_post_hook(around_steps[1]).remove)
+        yield
+
+
+@contextmanager
+def watching(model: Any, recording: Recording) -> Iterator[None]:
+    check_model(model)
     recorder = _Recorder(recording)
+    weights = recorder.weights
     with ExitStack() as undo:
         undo.callback(recorder.gradients.close)
-        recorder.add_weights(model)
-        for name, module in model.named_modules(prefix=ROOT):
-            enter = module.register_forward_pre_hook(
-                partial(recorder.enter, name), with_kwargs=True
-            )
-            undo.callback(enter.remove)
-            undo.callback(module.register_forward_hook(recorder.leave, always_call=True).remove)
-        with recorder.origins:
+        for name, weight in weights_of(model).items():
+            weights.add(name, weight)
+        around_steps = weights.before_step, weights.after_step
+        with hooked(model, (recorder.enter, recorder.leave), around_steps), recorder.origins:
             yield
     recorder.finish()
 
@@ -63,90 +94,113 @@ def watching(model: Any, recording: Recording) -> Iterator[None]:
 class _Recorder:
     def __init__(self, recording: Recording) -> None:
         self.origins, self.gradients = Origins(), Gradients()
-        self._recording = recording
+        self._recording, self._ticks = recording, itertools.count()
+        self.weights = Weights(recording, self._save, self._ticks, self.origins, self.gradients)
         self._files: dict[bytes, Entry] = {}
-        self._entries: dict[Port, Entry] = {}
+        self._entries = self.weights.entries
         self._uses: dict[Port, list[Use]] = {}
-        self._open: list[_Open] = []
+        self._open: list[_Open | None] = []
         self._outermost: list[Call] = []
         self._results: list[Port] = []
         self._numbers: Counter[str] = Counter()
-        self._weight_gradients: dict[str, Gradient] = {}
+        self._without_graph: dict[str, list[Call]] = {}  # by module
         self._random: list[str] = []
-        self._ticks = itertools.count()
         self._saving = threading.Lock()  # autograd has a thread for each device
 
-    def add_weights(self, model: Any) -> None:
-        for name, weight in (*model.named_parameters(ROOT), *model.named_buffers(ROOT)):
-            if torch.nn.parameter.is_lazy(weight):
-                continue
-            self.origins.mark(
-                weight, self._add_tensor(name, "Variable", self._save(name, 0, weight))
-            )
-            if weight.requires_grad:
-                report = partial(self._arrive, self._weight_gradients, f"{name}.grad", name)
-                self.gradients.watch_weight(weight, report)
-
     def enter(self, name: str, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        parent = self._open[-1].call if self._open else None
-        call = Call(name, type(module).__name__, self._numbers[name], parent)
-        self._numbers[name] += 1
-        tensors = list(tensors_in((args, [kwargs[key] for key in sorted(kwargs)])))
-        with _unwatched():
-            for slot, tensor in enumerate(tensors):
-                call.inputs[slot] = self._save(f"{call.forward}.input{slot}", 0, tensor)
-                call.producers.append(self._producer(call, slot, tensor))
+        tensors = list(values.tensors_in(values.in_order(args, kwargs)))
+        is_repeat = values.is_in_backward()
+        with values.unwatched():
+            call = self._repeated(name, tensors) if is_repeat else self._new(name, module, tensors)
+        with torch._C.DisableTorchFunction():
             taps = {slot: tap for slot, tensor in enumerate(tensors) if (tap := Tap.of(tensor))}
         origins = {id(tensor): self.origins.of(tensor) for tensor in tensors}
-        self._open.append(_Open(call, taps, origins, next_node_number(), self.origins.draws))
+        first_node, draws = next_node_number(), self.origins.draws
+        self._open.append(call and _Open(call, taps, origins, first_node, draws, is_repeat))
 
     def leave(self, module: Any, args: Any, result: Any) -> None:
-        call, input_taps, input_origins, first_node, draws = self._open.pop()
-        outputs, taps = {}, []
-        producers = dict.fromkeys(call.producers)
-        tensors = list(tensors_in(result))
-        origins = [self.origins.of(tensor) for tensor in tensors]
-        with _unwatched():
-            for slot, (tensor, origin) in enumerate(zip(tensors, origins, strict=True)):
-                port = Port(call.forward, slot)
-                outputs[slot] = self._entries[port] = self._save(*port, tensor)
-                producers |= dict.fromkeys(origin.sources)
-                if input_origins.get(id(tensor)) is origin:
-                    continue  # handed back untouched, as by Identity
-                self._use(origin, Use(call, False, slot, origin.is_copy))
-                self.origins.mark(tensor, port)
-                if tap := Tap.of(tensor):
+        if not (opened := self._open.pop()):
+            return
+        call, tensors, taps = opened.call, list(values.tensors_in(result)), []
+        with torch._C.DisableTorchFunction():
+            made = self._made(opened, tensors)
+            if not opened.is_repeat:
+                self._add_call(call, module, tensors, made)
+            for slot in made:
+                if tap := Tap.of(tensors[slot]):
                     taps.append(tap)
                     name = f"{call.backward}.input{slot}"
-                    self.gradients.watch_total(
-                        tap, partial(self._arrive, call.received, name, slot)
-                    )
-        call.producers += list(producers)[len(set(call.producers)) :]
-        self._recording.add(call.forward, call.type, outputs, call.producers, call.inputs)
+                    report = partial(self._arrive, call.received, name, slot)
+                    self.gradients.watch_total(tap, report)
         report = partial(self._arrive, call.sent, call.backward)
-        self.gradients.watch_shares(input_taps, taps, first_node, report)
-        (call.parent.children if call.parent else self._outermost).append(call)
-        if call.parent is None:
-            self._results += [Port(call.forward, slot) for slot in outputs]
-        if self.origins.draws > draws or _drops_within(module):
+        self.gradients.watch_shares(opened.taps, taps, opened.first_node, report)
+        if not opened.is_repeat and (self.origins.draws > opened.draws or _drops_within(module)):
             self._random.append(call.module)
-            self.origins.draws = draws  # so that the modules around it are not named too
+            self.origins.draws = opened.draws  # so that the modules around it are not named too
 
     def finish(self) -> None:
         if not self._outermost:
             raise OpdiffError(Message("frameworks.did_not_run"))
+        self.weights.finish()
         backward = Backward(self._uses)
         ops = list(backward.of_calls(self._outermost))
-        for name, gradient in self._weight_gradients.items():
-            ops.append(backward.summed(Port(name, 0), f"{name}.grad", "Gradient", gradient))
-            self._results.append(Port(f"{name}.grad", 0))
+        of_weights = sorted(self.weights.operators(backward), key=lambda op: op.tick)
+        self._results += [Port(op.name, 0) for op in of_weights]
         self._results += [
             Port(c.backward, k) for c in self._outermost if c.received for k in c.sent
         ]
-        for op in sorted(ops, key=lambda op: op.tick):
+        for op in sorted([*ops, *of_weights], key=lambda op: op.tick):
             self._recording.add(*op[1:])
         self._recording.add_results(self._results)
         self._recording.notes += notes.about_random(list(dict.fromkeys(self._random)))
+
+    def _new(self, name: str, module: Any, tensors: list[Any]) -> Call:
+        parent = self._open[-1].call if self._open and self._open[-1] else None
+        call = Call(name, type(module).__name__, self._numbers[name], parent, values.source_line())
+        self._numbers[name] += 1
+        self.weights.add_gathered(name, module)
+        for slot, tensor in enumerate(tensors):
+            call.inputs[slot] = self._save(f"{call.forward}.input{slot}", 0, tensor)
+            call.producers.append(self._producer(call, slot, tensor))
+        if not torch.is_grad_enabled():
+            self._without_graph.setdefault(name, []).append(call)
+        return call
+
+    def _repeated(self, name: str, tensors: list[Any]) -> Call | None:
+        """Reentrant checkpointing builds a call's graph only now. The other kind built it before."""
+        if not (waiting := self._without_graph.get(name)):
+            return None
+        entries = [self._files.get(_content(tensor)[0]) for tensor in tensors[:1]]
+        same = (call for call in reversed(waiting) if [*call.inputs.values()][:1] == entries)
+        if call := next(same, None):
+            waiting.remove(call)
+        return call
+
+    def _made(self, opened: _Open, tensors: list[Any]) -> list[int]:
+        """The outputs that are not an input handed back untouched, as by Identity."""
+        if opened.is_repeat:
+            return [x for x in range(len(tensors)) if x not in opened.call.handed_back]
+        given, of = opened.origins, self.origins.of
+        return [slot for slot, x in enumerate(tensors) if given.get(id(x)) is not of(x)]
+
+    def _add_call(self, call: Call, module: Any, tensors: list[Any], made: list[int]) -> None:
+        outputs, producers = {}, dict.fromkeys(call.producers)
+        origins = [self.origins.of(tensor) for tensor in tensors]
+        for slot, (tensor, origin) in enumerate(zip(tensors, origins, strict=True)):
+            port = Port(call.forward, slot)
+            outputs[slot] = self._entries[port] = self._save(*port, tensor)
+            producers |= dict.fromkeys(origin.sources)
+            if slot in made:
+                self._use(origin, Use(call, False, slot, origin.is_copy))
+                self.origins.mark(tensor, port)
+            else:
+                call.handed_back.add(slot)
+        call.producers += list(producers)[len(set(call.producers)) :]
+        facts = call.facts() | {"attrs": plain(vars(module))}
+        self._recording.add(call.forward, call.type, outputs, call.producers, call.inputs, facts)
+        (call.parent.children if call.parent else self._outermost).append(call)
+        if call.parent is None:
+            self._results += [Port(call.forward, slot) for slot in outputs]
 
     def _producer(self, call: Call, slot: int, tensor: Any) -> Port:
         """An input that no module returned gets an operator for the code that computed it."""
@@ -156,7 +210,9 @@ class _Recorder:
         if copied:
             return origin.sources[0]
         kind = BETWEEN_MODULES if origin.sources or call.parent else "Data"
-        port = self._add_tensor(f"{call.forward}.input{slot}", kind, entry, origin.sources)
+        port = Port(f"{call.forward}.input{slot}", 0)
+        self._entries[port] = entry
+        self._recording.add(port.op, kind, {0: entry}, origin.sources, facts=call.facts())
         if not origin.sources:
             self.origins.mark(tensor, port)
         return port
@@ -165,33 +221,33 @@ class _Recorder:
         for source in origin.sources:
             self._uses.setdefault(source, []).append(use)
 
-    def _add_tensor(self, name: str, kind: str, entry: Entry, after: Sequence[Port] = ()) -> Port:
-        self._entries[Port(name, 0)] = entry
-        self._recording.add(name, kind, {0: entry}, after)
-        return Port(name, 0)
-
-    def _arrive(self, gradients: dict[Any, Gradient], name: str, key: Any, tensor: Any) -> None:
-        slot = key if isinstance(key, int) else 0
-        gradients[key] = Gradient(next(self._ticks), self._save(name, slot, tensor))
+    def _arrive(self, gradients: dict[int, Gradient], name: str, slot: int, tensor: Any) -> None:
+        gradients[slot] = Gradient(next(self._ticks), self._save(name, slot, tensor))
 
     def _save(self, name: str, slot: int, tensor: Any) -> Entry:
-        """Copied at once, before anything changes it in place. Equal tensors share a file."""
-        dtype = BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
-        plain = type(tensor.detach()) is torch.Tensor and not (tensor.is_meta or tensor.is_nested)
-        if dtype is None or not plain or tensor.is_quantized:
+        """Written at once, before anything changes it in place. Equal tensors share a file."""
+        key, content = _content(tensor)
+        if content is None:
             return unusable(Message("frameworks.not_plain_tensor", name=name))
-        values = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg()
-        raw = values.reshape(-1).contiguous().clone().view(torch.uint8).numpy()
-        digest = hashlib.sha256(f"{dtype} {tuple(values.shape)}".encode())
-        digest.update(raw)
         with self._saving:
-            if (key := digest.digest()) not in self._files:
-                self._files[key] = self._recording.save_bytes(name, slot, dtype, values.shape, raw)
+            if key not in self._files:
+                self._files[key] = self._recording.save_bytes(name, slot, *content)
         return self._files[key]
 
 
-def _unwatched() -> Any:
-    return torch._C.DisableTorchFunction()
+def _content(tensor: Any) -> tuple[bytes, tuple[DType, Shape, Array] | None]:
+    """A digest of a tensor, and what its file would hold."""
+    with values.unwatched():
+        tensor = values.local(tensor)
+        if (dtype := values.dtype_of(tensor)) is None:
+            return b"", None
+        flat = values.on_host(tensor).reshape(-1)
+        if flat.stride() != (1,):
+            flat = flat.clone(memory_format=torch.contiguous_format)
+        raw, shape = flat.view(torch.uint8).numpy(), tuple(tensor.shape)
+    digest = hashlib.sha256(f"{dtype} {shape}".encode())
+    digest.update(raw)
+    return digest.digest(), (dtype, shape, raw)
 
 
 def _drops_within(module: Any) -> bool:
