@@ -59,7 +59,7 @@ def next_node_number() -> int:
 
 
 class Gradients:
-    """The watch of an activation reports at most once, in the first backward pass that reaches it."""
+    """A watch of an activation reports only once, in the first backward pass that reaches it."""
 
     def __init__(self) -> None:
         self._handles: list[Any] = []

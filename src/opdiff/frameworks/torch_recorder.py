@@ -167,7 +167,7 @@ class _Recorder:
         return call
 
     def _repeated(self, name: str, tensors: list[Any]) -> Call | None:
-        """Reentrant checkpointing builds a call's graph only now. The other kind built it before."""
+        """Reentrant checkpointing builds a call's graph only now. The other kind has one."""
         if not (waiting := self._without_graph.get(name)):
             return None
         entries = [self._files.get(_content(tensor)[0]) for tensor in tensors[:1]]

@@ -1,0 +1,48 @@
+"""The way through for a PyTorch recording: its reference, and how it is replayed."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from opdiff.core.errors import OpdiffError
+from opdiff.core.files import PathLike
+from opdiff.core.messages import Message
+from opdiff.core.options import Options
+from opdiff.core.run import Run
+from opdiff.formats import calls
+from opdiff.formats.runs import read_run
+from opdiff.pairing.planning import Planned
+from opdiff.pairing.recordings import are_recordings
+from opdiff.replay.protocol import Recorded
+
+
+def record_reference(actual: PathLike | Run, folder: Path, options: Options) -> None:
+    """Record the user's step on the reference device, and leave the model as it was."""
+    from opdiff.replay.recorded.forced import restoring
+    from opdiff.tools.record import record
+
+    assert options.step
+    run = actual if isinstance(actual, Run) else read_run(actual)
+    if run.framework != calls.FRAMEWORK or not run.graph:
+        raise OpdiffError(Message("recordings.not_recorded", path=run.path))
+    with restoring(options.model), record(options.model, folder):
+        options.step(options.model)
+
+
+@contextmanager
+def replaying(planned: Planned, options: Options) -> Iterator[Recorded | None]:
+    actual, reference, plan = planned
+    if not are_recordings(actual, reference):
+        yield None
+    elif options.step is None:
+        from opdiff.replay.recorded.plain import Plain
+
+        yield Plain(actual, reference, plan.graph)
+    else:
+        from opdiff.replay.recorded.with_model import WithModel
+
+        with tempfile.TemporaryDirectory(prefix="opdiff-") as scratch:
+            yield WithModel(options.model, options.step, actual, plan.graph, Path(scratch))

@@ -1,0 +1,1 @@
+"""Replay of a PyTorch recording: from its own tensors, or with the model."""

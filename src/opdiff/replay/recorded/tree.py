@@ -1,0 +1,43 @@
+"""Whose code computed each operator of a recording."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from opdiff.core.graph import Graph, Op
+from opdiff.core.run import Run
+from opdiff.formats import calls
+
+
+class Tree:
+    def __init__(self, run: Run, graph: Graph) -> None:
+        self._run, self.graph = run, graph
+        self.parents = {record.parent for record in run.ops}
+        self._forward: dict[str | None, list[str]] = {}  # by the call whose code it is
+        for name in graph.ops:
+            if (place := calls.place_of(name)) and place.side in ("input", "forward"):
+                self._forward.setdefault(self._home(name), []).append(name)
+
+    def differentiated(self, op: Op) -> list[str]:
+        """The forward operators whose code a gradient comes from. None for any other tensor."""
+        place = calls.place_of(op.name)
+        if op.type == calls.GRADIENT:
+            homes = {self._home(name) for name in self.readers(op)}
+        else:
+            homes = {self._home(op.name)} if place and place.side in ("grad", "backward") else set()
+        return [name for home in homes for name in self._forward.get(home, ())]
+
+    def readers(self, gradient: Op) -> Iterator[str]:
+        """The forward operators that read the weight whose gradient this is."""
+        for name in self.graph.consumers[gradient.inputs[0].op] if gradient.inputs else ():
+            if (place := calls.place_of(name)) and place.side in ("input", "forward"):
+                yield name
+
+    def _home(self, name: str) -> str | None:
+        """A module computes its outputs, and its caller the inputs. So too for their gradients."""
+        place = calls.place_of(name)
+        assert place
+        if place.side in ("forward", "backward"):
+            return place.call
+        record = self._run.find(place.call)
+        return record.parent if record else None
