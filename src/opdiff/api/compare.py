@@ -43,7 +43,7 @@ def compare(
     `actual` and `reference` are folders at or above the tensors, or two files. With no
     `reference`, one is captured from `model`; with neither, the run is only searched for NaN,
     inf, saturation and overwritten memory. Reports are written only if `out` is given.
-    `options` are the fields of `opdiff.Options`.
+    `options` are the fields of `opdiff.Options`. A PyTorch `model` comes with a `step`.
     """
     with replacing_answer(out, options.get("junit")):
         chosen = checked_options(actual, reference, graph, out, options)
@@ -76,6 +76,8 @@ def compare_series(
 
     with replacing_answer(out, options.get("junit")):
         chosen = checked_options(actual, reference, graph, out, options)
+        if chosen.step:
+            raise OpdiffError(Message("recordings.one_step"))
         selection = matching_runs(actual, reference, steps, ranks)
         with workers(jobs, scheduler) as pool:
             return series.compare_runs(pool, selection, actual, reference, out, chosen, progress)

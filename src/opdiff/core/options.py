@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, TypedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from opdiff.core.files import PathLike
 from opdiff.core.graph import Graph
@@ -15,7 +15,7 @@ class Options(NamedTuple):
     graph: PathLike | Graph | None = None  # -f
     quant_rules: PathLike | None = None  # -q
     reference_graph: PathLike | None = None  # -cf
-    model: PathLike | None = None  # by default, the one that the reference was captured from
+    model: Any = None  # a path or a torch.nn.Module; by default, what the reference came from
     plugins: PathLike | None = None  # -c
     rename: Sequence[str] = ()  # PATTERN=REPLACEMENT, from the actual names to the reference's
     name_map: PathLike | None = None  # msprobe's mapping file: -cm, -dm or -lm
@@ -36,6 +36,7 @@ class Options(NamedTuple):
     use_model: bool = True  # False is --no-model
     weights: PathLike | None = None  # of a Caffe `model`
     toolchain: str | None = None  # whose words the remedies use: one of TOOLCHAINS
+    step: Callable[[Any], object] | None = None  # runs one step of a PyTorch `model`
 
 
 class Keywords(TypedDict, total=False):
@@ -43,7 +44,7 @@ class Keywords(TypedDict, total=False):
 
     quant_rules: PathLike | None
     reference_graph: PathLike | None
-    model: PathLike | None
+    model: Any
     plugins: PathLike | None
     rename: Sequence[str]
     name_map: PathLike | None
@@ -64,3 +65,4 @@ class Keywords(TypedDict, total=False):
     use_model: bool
     toolchain: str | None
     weights: PathLike | None
+    step: Callable[[Any], object] | None

@@ -51,6 +51,10 @@ class Trait(Flag):
     IGNORES_MASK = auto()  # and end here, where their size no longer matters
 
 
+def _aten(names: str) -> str:
+    return " ".join(f"aten.{name}" for name in names.split())
+
+
 _T = Trait
 _ROWS: tuple[tuple[Trait, str], ...] = (
     (_T.INPUT, "Data AippData RefData Aipp Placeholder Input"),
@@ -83,6 +87,7 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
         StatelessRandomUniformInt StatelessRandomUniformIntV2 StatelessTruncatedNormal
         StatelessTruncatedNormalV2""",
     ),
+    (_T.UPDATES, "OptimizerStep"),
     (_T.MEASURES, "Shape ShapeN Size Rank"),
     # PyTorch's functions, as msprobe names them.
     (
@@ -233,6 +238,54 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
         """Add AddN Adds AddV2 ConstantOfShape Div Fill FillD Fills MaskedFill Max Maximum Mul Muls
         RealDiv Select SelectV2 Sub Trilu Triu Where""",
     ),
+    # PyTorch's own operators, as its dispatcher names them.
+    (
+        _T.MOVES,
+        _aten("""_unsafe_view cat clone constant_pad_nd embedding flip gather index index_select
+        masked_fill repeat roll select_backward slice_backward stack tril triu where"""),
+    ),
+    (_T.MOVES | _T.CONVERTS, _aten("_to_copy copy")),
+    (
+        _T.MATRIX,
+        _aten("""_convolution _grouped_mm _scaled_mm addbmm addmm addmv baddbmm bmm conv1d conv2d
+        conv3d convolution convolution_backward dot linear linear_backward matmul matmul_backward mm
+        mv"""),
+    ),
+    (
+        _T.MATRIX | _T.APPROXIMATED,
+        _aten("""_native_multi_head_attention _transformer_encoder_layer_fwd mkldnn_rnn_layer
+        mkldnn_rnn_layer_backward scaled_dot_product_attention""")
+        + " ".join(
+            f" aten._scaled_dot_product_{kind}{direction}"
+            for kind in (
+                "flash_attention",
+                "flash_attention_for_cpu",
+                "efficient_attention",
+                "cudnn_attention",
+            )
+            for direction in ("", "_backward")
+        )
+        + " npu.npu_fusion_attention",
+    ),
+    (
+        _T.APPROXIMATED,
+        _aten("""_safe_softmax _softmax div exp native_batch_norm native_group_norm
+        native_layer_norm pow reciprocal rsqrt sqrt""")
+        + " npu.npu_rms_norm",
+    ),
+    (
+        _T.APPROXIMATED | _T.NEAR_ONE,
+        _aten("""_log_softmax cos erf gelu gelu_backward log sigmoid silu silu_backward sin softplus
+        tanh""")
+        + " npu.npu_swiglu",
+    ),
+    (
+        _T.THRESHOLD,
+        _aten("""ceil eq floor floor_divide ge gt hardtanh_backward le leaky_relu_backward lt ne
+        round sign threshold_backward trunc"""),
+    ),
+    (_T.RANKS, _aten("argmax argmin argsort kthvalue sort topk")),
+    (_T.ROUTES, _aten("max max_pool2d_with_indices max_pool3d_with_indices min")),
 )
 
 

@@ -16,6 +16,7 @@ from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.replaying import is_exact_copy
 from opdiff.diagnosis.steps import Step
 from opdiff.replay.own_error import OwnError
+from opdiff.replay.protocol import Recorded
 
 CHOICES = ("tie", "random")  # after these, the reference no longer says what is right
 _DRAWS = Trait.RANDOM | Trait.DROPS
@@ -38,8 +39,11 @@ class Ruling(NamedTuple):
 
 
 class Attribution:
-    def __init__(self, flow: Flow, replayed: Mapping[Port, OwnError]) -> None:
-        self.flow, self._replayed = flow, replayed
+    def __init__(
+        self, flow: Flow, replayed: Mapping[Port, OwnError], recorded: Recorded | None = None
+    ) -> None:
+        self.flow, self._replayed, self._recorded = flow, replayed, recorded
+        self._wrong: set[str] = set()
         self.rulings: dict[Port | None, Ruling] = {}
         self.after_fault: set[str] = set()  # operators that a culprit reaches, and culprits
         self.after_choice: set[str] = set()
@@ -56,6 +60,7 @@ class Attribution:
                 step = step.with_inputs([x for x in step.inputs if x.row.port not in self._misled])
             ruling = self.rulings[step.port] = self._ruling(step)
             if ruling.check == "wrong":
+                self._wrong.add(step.op.name)
                 self.flow.spread([step.op.name], self.after_fault)
             elif ruling.excuse and ruling.excuse.cause in CHOICES:
                 self.flow.spread([step.op.name], self.after_choice)
@@ -69,6 +74,8 @@ class Attribution:
         if own and not (_is_telling(step, own) if reading else self._is_borne_out(step, own)):
             own = None
         if own and own.weight.is_wrong:
+            if self._recorded and self._wrong.intersection(self._recorded.differentiated(step.op)):
+                return Ruling(step, "unchecked")  # wrong code has another gradient too
             return Ruling(step, "wrong", own.replay.basis, own)
         if reading and (excuse := self._other_values(step, reading, own)):
             is_vouched = own or (excuse.cause == "random" and _is_random_itself(step))
@@ -124,6 +131,8 @@ class Attribution:
         if not step.inputs:
             return self._first_ruling(step, reading)
         is_after_fault, inherits = step.op.name in self.after_fault, self._inherits(step)
+        if is_after_fault and self._recorded:  # code that nobody has seen can do anything with it
+            return Ruling(step, "unchecked")
         if inherits and not is_after_fault:  # it follows a choice
             is_wrong = growth.is_unlike_choice(reading)
             return Ruling(step, "wrong", "growth") if is_wrong else Ruling(step, "unchecked")
@@ -133,7 +142,8 @@ class Attribution:
         if has_chosen and (ruling := self._choice_ruling(step, reading)):
             return ruling
         # A fault's error is not noise: it can hide within the tolerance, then show again.
-        is_new = bool(reading.divergence) and not is_after_fault
+        # And a module's code is many operators, so only a gross error there says anything.
+        is_new = bool(reading.divergence) and not is_after_fault and not self._recorded
         bound = growth.bound(step, reading, is_new and step.op.name not in self.after_choice)
         is_unlike_noise = (
             reading.divergence and not inherits and growth.is_unlike_noise(step, reading)
@@ -217,8 +227,6 @@ def _is_telling(step: Step, own: OwnError) -> bool:
         return own.is_confirmed or not step.diverges or is_explained
     # A result that is far nearer the reference than the replay is did not come from those dumps.
     stats = reading.stats
-    if step.op.type == "Gradient" and step.has_diverging_input:
-        return False  # a module that is wrong going forward has another gradient too
     if not step.diverges and any(each.stats.nonfinite_mismatches for each in step.inputs):
         return False
     is_nearer = own.weight.error > thresholds.CLEARLY**2 * stats.rms_error**2 * stats.count

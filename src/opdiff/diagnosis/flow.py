@@ -19,6 +19,8 @@ from opdiff.core.stats import Stats
 from opdiff.diagnosis.judge import judge
 from opdiff.diagnosis.levels import Levels, own_allowance
 from opdiff.diagnosis.tolerances import Settings, Tolerance
+from opdiff.diagnosis.training import step_results
+from opdiff.formats.calls import BETWEEN_MODULES, place_of
 from opdiff.metrics.jobs import Outcome
 from opdiff.metrics.measure import MASK_LEVEL
 from opdiff.pairing.plan import Plan, Row
@@ -134,7 +136,8 @@ class Flow:
 
     def computes(self, op: Op) -> bool:
         is_given = op.name in self.plan.constants or traits(op.type) & Trait.INPUT
-        return not is_given and op.type != OUTPUT_TYPE
+        is_idle = not op.outputs and place_of(op.name)  # a backward call that sent no gradient
+        return not (is_given or is_idle) and op.type != OUTPUT_TYPE
 
     def stored_precision(self, port: Port) -> str:
         """The coarsest of the dtypes that one operator reads and writes."""
@@ -168,6 +171,8 @@ class Flow:
         """Whether huge negative values here go only into the likes of Softmax, which tell."""
         if self.plan.edges_guessed or name not in self.graph.ops:
             return self.position.get(name, 0) <= self._last_softmax
+        if self.graph.ops[name].type == BETWEEN_MODULES:  # a module's Softmax cannot be seen
+            return True
         return name in self._masking
 
     @cached_property
@@ -326,6 +331,8 @@ class Flow:
     @cached_property
     def last_readings(self) -> list[Reading]:
         """The model's outputs, and wherever else the dump ends."""
+        if any(place_of(port.op) for port in self.plan.outputs):  # a recording lists its results
+            return step_results([*filter(None, map(self.reading, self.plan.outputs))], self.graph)
         measured = [p for p in self.witness if self.reading(p) and p.op not in self.plan.constants]
         ops = [self.graph.ops[port.op] for port in measured]
         if self.plan.edges_guessed:

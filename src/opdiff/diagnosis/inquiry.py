@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from opdiff.core.graph import Port
@@ -25,9 +26,12 @@ from opdiff.diagnosis.remedies import with_remedies
 from opdiff.diagnosis.replaying import Replayer
 from opdiff.diagnosis.steps import Step, walk
 from opdiff.diagnosis.tolerances import Settings
+from opdiff.diagnosis.torch_advice import advised
 from opdiff.engine.workers import Workers
+from opdiff.formats import calls
 from opdiff.metrics.jobs import Outcome
 from opdiff.pairing.plan import Plan
+from opdiff.replay.protocol import Recorded
 
 if TYPE_CHECKING:
     from opdiff.replay.model import Model
@@ -53,16 +57,20 @@ def inquire(
     model: Model | None,
     workers: Workers,
     build: Build,
+    recorded: Recorded | None,
 ) -> Inquiry:
-    flow, reference = Flow(plan, outcomes, settings), runs[1]
+    flow, (actual, reference) = Flow(plan, outcomes, settings), runs
     steps = walk(flow)
-    hidden = None if settings.precision else hidden_precision(steps, Replayer(flow, model, workers))
+    replayer = partial(Replayer, model=model, workers=workers, recorded=recorded)
+    hidden = None if settings.precision else hidden_precision(steps, replayer(flow))
     if hidden:
         flow = Flow(plan, outcomes, hidden.added_to(settings))
         steps = walk(flow)
+    if recorded:
+        steps = [x._replace(traits=x.traits | recorded.traits_of(x.op, x.port.slot)) for x in steps]
 
     culprits = [*_overwritten(flow), *_stated(flow), *(births(flow) if plan.is_alone else ())]
-    attribution = Attribution(flow, Replayer(flow, model, workers).own_errors(steps))
+    attribution = Attribution(flow, replayer(flow).own_errors(steps), recorded)
     attribution.rule_on(steps, [each.finding.op for each in culprits])
     rulings, readers = attribution.rulings, {each.finding.op for each in culprits}
     # An overwritten input explains its reader's error, unless replay shows more.
@@ -73,14 +81,16 @@ def inquire(
     mending = Mending(flow, build, [each.finding for each in culprits])
     culprits += findings.harmful(flow, outlook.harms, reference, mending, rulings.values())
     after_culprit = flow.descendants(each.finding.op for each in culprits)
+    blamed = with_remedies(ranked(culprits, flow, model), flow.graph, mending)
+    excused = with_remedies(findings.excused(flow, rulings.values(), after_culprit), flow.graph)
+    if actual.framework == calls.FRAMEWORK:
+        blamed, excused = advised(blamed, actual), advised(excused, actual)
     return Inquiry(
         flow=flow,
         hidden=hidden,
         rulings=rulings,
-        culprits=with_next_dump(
-            with_remedies(ranked(culprits, flow, model), flow.graph, mending), flow, runs
-        ),
-        excused=with_remedies(findings.excused(flow, rulings.values(), after_culprit), flow.graph),
+        culprits=with_next_dump(blamed, flow, runs),
+        excused=excused,
         accused={each.row: each.finding.evidence for each in culprits} | outlook.spoiled,
         after_culprit=after_culprit,
         after_choice=attribution.after_choice,

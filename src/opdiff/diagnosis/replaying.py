@@ -24,7 +24,7 @@ from opdiff.replay.compiled.backend import TYPES, Compiled
 from opdiff.replay.floor import Arithmetic
 from opdiff.replay.own_error import OwnError, Question, examine
 from opdiff.replay.pooling import leaning_together
-from opdiff.replay.protocol import Backend, Dumped, Site
+from opdiff.replay.protocol import Backend, Dumped, Recorded, Site
 
 if TYPE_CHECKING:
     from opdiff.replay.model import Model
@@ -37,8 +37,15 @@ _CODES = 255  # steps across an int8 tensor's range
 
 
 class Replayer:
-    def __init__(self, flow: Flow, model: Model | None, workers: Workers = Workers()) -> None:  # noqa: B008
-        self.flow, self.model, self.workers = flow, model, workers
+    def __init__(
+        self,
+        flow: Flow,
+        model: Model | None,
+        workers: Workers = Workers(),  # noqa: B008
+        recorded: Recorded | None = None,
+    ) -> None:
+        self.flow, self.model, self.recorded = flow, model, recorded
+        self.workers = Workers() if recorded else workers  # a user's step runs in the user's thread
 
     def own_errors(self, steps: Sequence[Step]) -> dict[Port, OwnError]:
         """Every operator on a sample. Then the whole, wherever that could change the answer."""
@@ -65,7 +72,7 @@ class Replayer:
         return Site(op, step.port.slot, result, inputs, sources, bool(step.span))
 
     def _can_replay(self, step: Step) -> bool:
-        if not (self.model or step.op.type in TYPES) or step.traits & Trait.INPUT:
+        if not (self.model or self.recorded or step.op.type in TYPES) or step.traits & Trait.INPUT:
             return False
         row = self.flow.rows[self.flow.witness[step.port]]
         if row.skip == "damaged" or not has_values(row):
@@ -90,7 +97,7 @@ class Replayer:
         has_grown = step.levels.error > 2 * step.inherited.error + thresholds.FLOORS * known.step
         has_grown |= step.diverges and not step.has_diverging_input
         centre = focus(site.result.actual.shape, step.reading)
-        backends: list[Backend] = [Compiled()]
+        backends: list[Backend] = [self.recorded or Compiled()]
         if self.model and step.op.name not in self.flow.plan.quantised:
             backends.insert(0, self.model)  # it would take codes for values
         return examine(Question(site, known, centre, is_whole, has_grown), backends)
@@ -110,7 +117,7 @@ class Replayer:
         after = flow.descendants([x.op for x in wrong] or flow.diverging_ops())
         blind = [x for x in sampled if x.op.name in after and x.port not in wrong]
         size = sum(math.prod(x.reading.shape) for x in blind if x.reading)
-        if self.model or size <= _AFTER_A_CULPRIT:
+        if self.model or self.recorded or size <= _AFTER_A_CULPRIT:
             needed.update(x.port for x in blind)
         return [step for step in sampled if step.port in needed]
 
@@ -119,6 +126,8 @@ class Replayer:
         view = flow.rows[flow.witness[step.port]].actual
         assert view
         tolerance, least = flow.own_tolerance(step.port), 0.0
+        if step.traits & Trait.UPDATES:  # it keeps its own dtype, whatever made the gradient
+            tolerance = flow.tolerances[flow.stored_precision(step.port)]
         kind = step.traits | (self.model.traits_of(step.op) if self.model else Trait.NONE)
         is_tf32 = bool(kind & Trait.MATRIX) and tolerance.precision == "float32"
         if reading and tolerance.precision == "int8":

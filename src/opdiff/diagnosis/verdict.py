@@ -32,6 +32,7 @@ from opdiff.engine.workers import Workers
 from opdiff.metrics.jobs import Outcome
 from opdiff.metrics.summarised import summary_of
 from opdiff.pairing.plan import Plan
+from opdiff.replay.protocol import Recorded
 
 if TYPE_CHECKING:
     from opdiff.replay.model import Model
@@ -45,10 +46,11 @@ def diagnose(
     model: Model | None = None,
     workers: Workers = Workers(),  # noqa: B008
     build: Build = Build(),  # noqa: B008
+    recorded: Recorded | None = None,
 ) -> Comparison:
     actual, reference = runs
     with np.errstate(all="ignore"):  # NaN and overflow are what we are looking into
-        inquiry = inquire(plan, outcomes, runs, settings, model, workers, build)
+        inquiry = inquire(plan, outcomes, runs, settings, model, workers, build, recorded)
     tensors = tensor_results(inquiry)
     ops, coverage = op_results(inquiry, tensors, actual), coverage_of(inquiry.flow, tensors)
     certainty = _certainty(inquiry, ops, reference)

@@ -44,6 +44,11 @@ def checked_options(
 ) -> Options:
     """A model that would silently go unused is refused."""
     options = options_of(graph, keywords)
+    is_module = hasattr(options.model, "named_modules")
+    if is_module or options.step:
+        if not (is_module and callable(options.step)):
+            raise OpdiffError(Message("recordings.model_and_step"))
+        return options
     if not (model := options.model):
         if options.weights:
             raise OpdiffError(Message("networks.weights_alone"))

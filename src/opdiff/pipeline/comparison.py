@@ -19,6 +19,7 @@ from opdiff.engine.workers import Progress, Workers
 from opdiff.pairing.planning import Planned
 from opdiff.pairing.summarised import measure_any
 from opdiff.pipeline.confirming import build_of
+from opdiff.pipeline.pytorch import replaying
 from opdiff.pipeline.sources import read_and_plan, reference_folder
 from opdiff.replay.loading import load_model
 from opdiff.report import writing
@@ -82,7 +83,8 @@ def diagnosed(
     notes = reference.notes[len(planned.reference.notes) :]  # why there is no model
     plan = replace(planned.plan, notes=(*planned.plan.notes, *notes))
     build = build_of(options.toolchain, reference.model, model if with_trials else None)
-    return diagnose(plan, outcomes, runs, _settings(options), model, local, build)
+    with replaying(planned, options) as recorded:
+        return diagnose(plan, outcomes, runs, _settings(options), model, local, build, recorded)
 
 
 def _settings(options: Options) -> Settings:

@@ -16,6 +16,8 @@ from opdiff.core.run import ModelFiles, Run
 from opdiff.formats.checksums import is_unchanged
 from opdiff.formats.runs import find_runs
 from opdiff.pairing.planning import Planned, plan_comparison
+from opdiff.pairing.recordings import made_alike
+from opdiff.pipeline.pytorch import record_reference
 
 
 def read_and_plan(
@@ -44,7 +46,7 @@ def _planned(ours: Run, theirs: Run, options: Options) -> Planned:
         raise OpdiffError(Message("calls.map_unused"))
     if os.path.isfile(ours.path) and os.path.isfile(theirs.path) and not options.graph:
         ours, theirs = _named_alike(ours, theirs)
-    theirs = _with_model(theirs, options)
+    ours, theirs = made_alike(ours, _with_model(theirs, options))
     if theirs.model and not (theirs.graph or theirs.is_device):
         from opdiff.replay.dataflow import with_model_dataflow
 
@@ -58,7 +60,7 @@ def _planned(ours: Run, theirs: Run, options: Options) -> Planned:
 
 def _with_model(reference: Run, options: Options) -> Run:
     """The reference with the model to replay: the one given, or else its own if unchanged."""
-    if not options.use_model:
+    if not options.use_model or options.step:
         return replace(reference, model=None)
     if options.model:
         weights = os.fspath(options.weights) if options.weights else None
@@ -103,9 +105,11 @@ def reference_folder(
 
     with tempfile.TemporaryDirectory(prefix="opdiff-") as scratch:
         folder = vacated(output_folder(out or scratch) / "reference_capture")
-        capture(
-            options.model, folder, inputs_from=actual, graph=options.graph, weights=options.weights
-        )
+        if options.step:
+            record_reference(actual, folder, options)
+        else:
+            model, graph, weights = options.model, options.graph, options.weights
+            capture(model, folder, inputs_from=actual, graph=graph, weights=weights)
         yield folder
 
 

@@ -83,3 +83,13 @@ class Replay(Protocol):
 class Backend(Protocol):
     def replays(self, site: Site) -> Iterator[Replay]:
         """The ways to compute this output, the likeliest first."""
+
+
+class Recorded(Backend, Protocol):
+    """The back end of a PyTorch recording, whose operators are modules of any code."""
+
+    def traits_of(self, op: Op, slot: int) -> Trait:
+        """Those of the code behind one output, which its type's name does not tell."""
+
+    def differentiated(self, op: Op) -> list[str]:
+        """The forward operators whose code a gradient comes from."""

@@ -22,6 +22,7 @@ class Rounding:
     def __init__(self, step: float = 0.0, draw: int = 0, paired: bool = False) -> None:
         self.step, self._paired = step, paired
         seed, is_opposite = divmod(draw, 2) if paired else (draw, 0)
+        self.number = 2 * seed + is_opposite  # of the same draw in a paired series
         self._size = step / 2 * MAGNIFIED * (-1 if is_opposite else 1)
         self._uses = itertools.count(seed << 16)
 
