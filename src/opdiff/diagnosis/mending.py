@@ -10,6 +10,7 @@ from opdiff.core.graph import Graph, Op
 from opdiff.core.result import Finding
 from opdiff.diagnosis.flow import Flow
 from opdiff.formats import acl_config
+from opdiff.pairing.summarised import has_values
 
 _NARROW = ("float16", "bfloat16")
 PRECISION_CAUSES = ("overflow", "hidden_overflow", "underflow", "cancellation", "constant")
@@ -81,7 +82,7 @@ class Mending:
         if not (row and row.actual and row.port and row.port.op in self.flow.plan.constants):
             return False
         dtype = row.actual.tensor.dtype
-        if dtype.name != "float16" or row.skip == "damaged":
+        if dtype.name != "float16" or row.skip == "damaged" or not has_values(row):
             return False
         return not dtype.least_normal < abs(row.actual.read()).max(initial=0) < dtype.largest
 

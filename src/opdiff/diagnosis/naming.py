@@ -16,6 +16,7 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message, sentences
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.run import Run
+from opdiff.diagnosis import summaries
 from opdiff.diagnosis.attribution import Ruling
 from opdiff.diagnosis.causes import neighbours, ranges, regions, values
 from opdiff.diagnosis.causes.probe import LARGEST_WHOLE, PROBED, Probe
@@ -36,6 +37,8 @@ _MEANINGS = ("variant", "resize_mode", "epsilon", "gelu_form", "inputs_swapped")
 def name_cause(flow: Flow, ruling: Ruling, reference: Run, search: bool) -> tuple[str, str]:
     """The cause and its evidence. Without `search`, no hypothesis is tried."""
     step, own = ruling.step, ruling.own
+    if step.reading and step.reading.stats.summarised:
+        return summaries.cause_of(flow, step)
     found, place, reading, is_input = None, "", step.reading, step.traits & Trait.INPUT
     if flow.plan.is_cut and reading and not own and not is_input:
         return "unchecked", reading.divergence or _growth(step)
@@ -104,6 +107,8 @@ def _has_weights(flow: Flow, step: Step) -> bool:
 def name_harm(flow: Flow, steepest: Ruling, reference: Run) -> tuple[str, str]:
     """Why precision spoils a result, from the operator at which its error grew the most."""
     step = steepest.step
+    if step.reading and step.reading.stats.summarised:
+        return summaries.cause_of(flow, step)
     with suppress(OpdiffError, Declined):
         probe = _probe(flow, steepest) if step.diverges else None
         found = probe and explain(probe, [values.overflow, values.underflow, values.coarse_step])

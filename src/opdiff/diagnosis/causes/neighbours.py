@@ -15,6 +15,7 @@ from opdiff.diagnosis.causes.probe import LARGEST_WHOLE
 from opdiff.diagnosis.causes.search import Explanation
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.steps import Step
+from opdiff.pairing.summarised import has_values
 from opdiff.replay.rounding import nearest
 
 
@@ -23,7 +24,13 @@ def other_input(flow: Flow, reading: Reading) -> Explanation | None:
     for other in flow.readings.values():
         op, theirs = flow.graph.ops.get(other.op), other.row.reference
         is_input = op and traits(op.type) & Trait.INPUT and other.op != reading.op
-        if is_input and other.divergence and theirs and _holds(reading, theirs):
+        if (
+            is_input
+            and other.divergence
+            and theirs
+            and has_values(other.row)
+            and _holds(reading, theirs)
+        ):
             return Explanation("inputs_swapped", Message("evidence.other_input", op=other.op), 0.0)
     return None
 
@@ -38,7 +45,7 @@ def earlier_tensor(flow: Flow, step: Step) -> Explanation | None:
         if (theirs.min, theirs.max) != (ours.min, ours.max) or other.op in read or not view:
             continue
         is_earlier = flow.position.get(other.op, math.inf) < flow.position[step.op.name]
-        if is_earlier and _holds(reading, view):
+        if is_earlier and has_values(other.row) and _holds(reading, view):
             return Explanation("not_written", Message("evidence.stale", op=other.op), 0.0)
     return None
 
