@@ -52,12 +52,14 @@ def main() -> None:
     os.dup2(2, 1)  # OpenCV logs there
     import cv2
 
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        (bottoms, tops), arrays = receive(sys.stdin.buffer)
+    while True:
         try:
+            (bottoms, tops), arrays = receive(sys.stdin.buffer)
             send(answers, None, _forward(cv2, bottoms, tops, arrays))
         except cv2.error as error:
             send(answers, str(error), [])
+        except EOFError:
+            return
 
 
 if __name__ == "__main__":
