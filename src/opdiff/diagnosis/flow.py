@@ -24,7 +24,7 @@ from opdiff.formats.calls import BETWEEN_MODULES, place_of
 from opdiff.metrics.jobs import Outcome
 from opdiff.metrics.measure import MASK_LEVEL
 from opdiff.pairing.plan import Plan, Row
-from opdiff.pairing.summarised import figures
+from opdiff.pairing.summarised import figures, has_values
 
 _SHARED_SPAN = 32  # undumped operators that are listed again, for a later reader
 _NARROW_FLOATS = ("float16", "bfloat16")
@@ -110,7 +110,7 @@ class Flow:
                 reason = Message("finding.unknown_producer")
                 return row._replace(port=None, skip="internal", reason=reason, reference=None)
             return row._replace(port=None)
-        if not (outcome.stats or row.skip):
+        if not (outcome.stats or row.skip or has_values(row)):
             return row._replace(skip="unsupported", reason=Message("summaries.nothing_shared"))
         if outcome.stats and outcome.stats.is_void:
             return row._replace(skip="unsupported", reason=Message("judge.only_nan"))
