@@ -2,11 +2,12 @@
 
 import os
 import re
-from argparse import ArgumentParser
+from argparse import ArgumentParser, _ActionsContainer
 from collections.abc import Iterable
 
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
+from opdiff.core.quality import OUTPUT_KINDS
 
 
 def add_input_flags(parser: ArgumentParser) -> None:
@@ -15,7 +16,8 @@ def add_input_flags(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=FILE",
-        help="a model input, as .npy or raw .bin; repeat it. A single input needs no NAME=",
+        help="a model input, as .npy, raw .bin or a folder of samples; repeat it. "
+        "A single input needs no NAME=",
     )
     parser.add_argument(
         "--shape",
@@ -26,11 +28,21 @@ def add_input_flags(parser: ArgumentParser) -> None:
     )
 
 
+def add_output_kinds(parser: _ActionsContainer) -> None:
+    parser.add_argument(
+        "--output-kind",
+        action="append",
+        default=[],
+        metavar="NAME=KIND",
+        help=f"how users read an output: {', '.join(OUTPUT_KINDS)}; repeat it",
+    )
+
+
 def named_values(texts: Iterable[str]) -> dict[str, str]:
     """`NAME=VALUE` flags as a table. A bare value gets the name ""."""
     table: dict[str, str] = {}
     for text in texts:
-        name, value = text.split("=", 1) if "=" in text and not os.path.isfile(text) else ("", text)
+        name, value = text.split("=", 1) if "=" in text and not os.path.exists(text) else ("", text)
         if name in table:
             raise OpdiffError(Message("cli.given_twice", name=name or Message("cli.unnamed_input")))
         table[name] = os.path.expanduser(value)  # a shell leaves ~ alone after =

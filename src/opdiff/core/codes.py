@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ class Coding:
     provenance: Provenance
     against_codes: bool  # the reference holds codes too
     find: Callable[[], Scale]
+    is_clipped: bool = True
 
     @cached_property
     def scale(self) -> Scale:
@@ -42,7 +43,11 @@ class Coding:
     def ends(self) -> tuple[float, float]:
         """The least and the greatest value that the codes can hold."""
         low, high = self.values(np.array(code_range(self.dtype))).tolist()
-        return low, high
+        return (low, high) if self.is_clipped else (-np.inf if low else 0.0, np.inf)
+
+    def unclipped(self) -> Coding:
+        """The same scale with no end to its range, but for a zero that stands for ReLU."""
+        return replace(self, is_clipped=False, find=lambda: self.scale)
 
     def values(self, codes: Array) -> Array:
         centred = np.subtract(codes, self.scale.zero, dtype=np.float32)
@@ -74,14 +79,27 @@ def decoded(tensor: Tensor, coding: Coding, is_reference: bool = False) -> Tenso
 
 
 def coding_of(view: View | None) -> Coding | None:
-    fetch = view and view.tensor.fetch
-    return fetch.coding if isinstance(fetch, Decoded) else None
+    fetch = view.tensor.fetch if view else None
+    if isinstance(fetch, Decoded):
+        return fetch.coding
+    return coding_of(source) if view and (source := _unpacked_from(view)) else None
 
 
 def as_stored(view: View) -> View:
     """The codes behind a view of values. Any other view is returned as it is."""
     fetch = view.tensor.fetch
-    return view._replace(tensor=fetch.stored) if isinstance(fetch, Decoded) else view
+    if isinstance(fetch, Decoded):
+        return view._replace(tensor=fetch.stored)
+    if (source := _unpacked_from(view)) and coding_of(source):
+        return as_stored(source).head(view.tensor.size).reshaped(view.shape)
+    return view
+
+
+def _unpacked_from(view: View) -> View | None:
+    """A tiled view that is reshaped, or cut to its start, is computed from the whole one."""
+    fetch = view.tensor.fetch
+    source = fetch.args[0] if isinstance(fetch, partial) and fetch.args else None
+    return source if isinstance(source, View) else None
 
 
 def code_range(dtype: DType) -> tuple[int, int]:
@@ -89,3 +107,11 @@ def code_range(dtype: DType) -> tuple[int, int]:
     bits = dtype.bits if dtype.kind == "int" else 8
     low = 0 if dtype.name.startswith("u") else -(1 << bits - 1)
     return low, low + (1 << bits) - 1
+
+
+def unpacked_steps(packed: Array, are_roots: bool = False) -> Array:
+    """A dequantiser's steps: floats, or the low halves of 64-bit words, read as float32."""
+    if packed.dtype.kind != "f":
+        return np.asarray(packed.ravel().astype(np.uint32).view(np.float32))
+    steps = packed.ravel().astype(np.float32)
+    return steps * steps if are_roots else steps

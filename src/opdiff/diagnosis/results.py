@@ -10,9 +10,12 @@ from opdiff.core import boxes, layouts, thresholds
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array, DType
 from opdiff.core.messages import Message
+from opdiff.core.quality import OutputQuality
 from opdiff.core.stats import Stats
 from opdiff.core.view import View
+from opdiff.diagnosis import kinds
 from opdiff.diagnosis.judge import judge
+from opdiff.diagnosis.levels import Levels
 from opdiff.diagnosis.precision import shown_precision
 from opdiff.diagnosis.tolerances import Settings, Tolerance
 from opdiff.metrics.measure import measure
@@ -34,6 +37,37 @@ def judge_result(actual: View, reference: View, stats: Stats, tolerance: Toleran
     with np.errstate(all="ignore"):
         found = (_Part(actual, reference, box, tolerance, size).spoiled() for box in parts)
         return _about_mean(stats, tolerance) or next(filter(None, found), None)
+
+
+def judge_use(
+    reference: Array,
+    stats: Stats,
+    quality: OutputQuality | None,
+    tolerance: Tolerance,
+    is_stated: bool = False,
+) -> str | None:
+    """Why a model's output is of no use, although int8's wide tolerance for any tensor passes it.
+
+    Decisions also count in another precision, if the user has stated the output's kind.
+    """
+    is_quantised = tolerance.precision == "int8"
+    if (is_quantised or is_stated) and (reason := kinds.spoiled(quality)):
+        return reason
+    if not is_quantised or tolerance.error != thresholds.INT8_TOLERANCE:  # the user set another
+        return None
+    # Softmax turns a small absolute error into a large relative one, and its decisions were judged.
+    if quality and quality.kind != "embedding" and 0 <= reference.min() <= reference.max() <= 1:
+        return None
+    error, allowed = (stats.unmasked or stats).relative_error, thresholds.INT8_RESULT_TOLERANCE
+    return Message("judge.error", error=error, allowed=allowed) if (error or 0) > allowed else None
+
+
+def relative_error(actual: Array, reference: Array) -> float:
+    """1 where no figure describes it."""
+    if np.shape(actual) != np.shape(reference):
+        return 1.0
+    stats = measure(View.of(np.asarray(actual)), View.of(np.asarray(reference)))
+    return min(Levels.of(stats).error, 1.0)
 
 
 def judge_alone(actual: View, reference: View, settings: Settings) -> tuple[Stats, str | None]:
@@ -116,7 +150,10 @@ class _Part:
 
     def _decisions(self) -> str | None:
         """The best class of each sample, where the reference's margin was clear."""
-        width = (layouts.squeezed(self.reference.shape) or (1,))[-1]
+        shape = self.reference.shape
+        if len(shape) == 4 and min(shape[1:3]) > 1 and shape[3] == 1:
+            return None  # the rows of a picture with one channel
+        width = (layouts.squeezed(shape) or (1,))[-1]
         ours, theirs = (x.reshape(-1, width) for x in (self.values + self.error, self.values))
         chosen = np.take_along_axis(theirs, ours.argmax(1)[:, None], 1)[:, 0]
         margins = theirs.max(1) - chosen
@@ -124,7 +161,7 @@ class _Part:
         # Error is about even, but a value that stands far out has more.
         height = theirs.max(1) - theirs.mean(1)
         clear = np.maximum(self.allowed * theirs.std(1), 2 * self.tolerance.error * height)
-        changed = margins > np.maximum(clear, rounding)
+        changed = margins > np.maximum(clear, np.maximum(rounding, thresholds.FLOORS * self.faint))
         if not changed.any():
             return None
         return Message("judge.top_class", wrong=changed.sum(), count=changed.size)

@@ -24,6 +24,7 @@ from opdiff.formats.loose import read_npy
 Extents = tuple[int | str, ...]  # a dynamic extent is a string
 Given = Mapping[str, PathLike | Array]  # the name "" stands for a model's only input
 
+TENSOR_SUFFIXES = (".npy", ".bin", ".raw", ".dat")
 _CARRIERS = frozenset({"Cast", "TransData", "Identity"})
 
 
@@ -103,7 +104,7 @@ def _read_file(path: Path, wanted: Input) -> Array:
             is_npy = file.read(6) == b"\x93NUMPY"
         if is_npy or path.suffix.lower() == ".npy":
             return _readable(read_npy(path.parent, path.name)).read()
-        if path.suffix.lower() not in (".bin", ".raw", ".dat", ""):
+        if path.suffix.lower() not in (*TENSOR_SUFFIXES, ""):
             raise OpdiffError(Message("frameworks.input_not_tensor", path=path))
         shape = _raw_shape(path, wanted)
         return np.fromfile(path, wanted.dtype, math.prod(shape)).reshape(shape)

@@ -25,6 +25,7 @@ from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.files import PathLike, check_size
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message, sentences
+from opdiff.frameworks import onnx_amct
 from opdiff.frameworks.onnx_weights import array_of, load_external
 
 _THREADED = frozenset({"Conv", "ConvInteger", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger"})
@@ -153,6 +154,23 @@ class OnnxModel:
         values = self._gather(nodes, feeds)
         if outputs is None:
             outputs = [value for node in nodes for value in node.output if value]
+        if not any(node.name in self._amct for node in nodes):
+            return self._run_standard(nodes, values, outputs)
+        for node in nodes:
+            if node.name in self._amct:
+                attrs = {**attributes(node), **self._amct[node.name]}
+                values[node.output[0]] = onnx_amct.run(node, attrs, values, self._run_standard)
+            else:
+                values |= self.run([node], values)
+        return {name: values[name] for name in outputs}
+
+    @cached_property
+    def _amct(self) -> Mapping[str, Mapping[str, Any]]:
+        return onnx_amct.survey(self.nodes)
+
+    def _run_standard(
+        self, nodes: Sequence[NodeProto], values: Mapping[str, Array], outputs: Sequence[str]
+    ) -> dict[str, Array]:
         graph = GraphProto(name="nodes", node=nodes)
         alias = _anonymise(graph.node, values)
         graph.input.extend(_describe(alias[name], array) for name, array in values.items())

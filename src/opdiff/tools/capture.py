@@ -19,6 +19,7 @@ from opdiff.formats.recording import Recording, recording
 from opdiff.formats.runs import read_run
 from opdiff.frameworks.inputs import Declared, Given, gather
 from opdiff.frameworks.model_files import model_files
+from opdiff.frameworks.samples import samples_of
 
 _TENSORFLOW_SUFFIXES = (".pb", ".keras", ".h5", ".hdf5")
 _CAFFE_SUFFIXES = (".prototxt", ".caffemodel")
@@ -33,6 +34,7 @@ class Capture:
     nbytes: int
     inputs_from_device: bool
     notes: tuple[str, ...]
+    samples: int = 1
 
 
 class _Model(Protocol):
@@ -57,24 +59,35 @@ def capture(
 
     `inputs` maps names to arrays, .npy files or raw files, whose open axes `shapes` settle. The
     rest come from the device's dump `inputs_from`; its compiled `graph` helps to find them.
+    A folder of such files holds samples, and sample N is saved in `out/stepN`.
     """
     run = inputs_from if isinstance(inputs_from, Run | None) else read_run(inputs_from)
     if run and Path(out).resolve() == Path(run.path).resolve():
         raise OpdiffError(Message("capture.holds_dumps", out=out))
     compiled = graph if isinstance(graph, Graph | None) else read_graph(graph, run)
     loaded = _load(Path(model), Path(weights) if weights else None)
-    feeds, from_device = gather(loaded.inputs, inputs, run, compiled, shapes)
+    samples = samples_of(inputs)
     files = model_files(loaded.framework, Path(model), Path(weights) if weights else None)
-    with recording(out, loaded.framework, Path(model).name, from_device, files) as written:
-        loaded.write(feeds, written)
+    is_series = bool(samples[0].name)
+    for sample in samples[1:]:  # a bad file is refused before any is captured
+        gather(loaded.inputs, sample.inputs, run, compiled, shapes)
+    tensors, nbytes, notes = 0, 0, dict[str, None]()
+    for number, sample in enumerate(samples):
+        feeds, from_device = gather(loaded.inputs, sample.inputs, run, compiled, shapes)
+        folder = Path(out, f"step{number}") if is_series else out
+        with recording(folder, loaded.framework, Path(model).name, from_device, files) as written:
+            loaded.write(feeds, written)
+        tensors, nbytes = tensors + len(written.files), nbytes + written.nbytes
+        notes |= dict.fromkeys(written.notes)
     return Capture(
-        written.folder,
+        written.folder.parent if is_series else written.folder,
         loaded.framework,
         {name: array.shape for name, array in feeds.items()},
-        len(written.files),
-        written.nbytes,
+        tensors,
+        nbytes,
         from_device,
-        tuple(written.notes),
+        tuple(notes),
+        len(samples),
     )
 
 

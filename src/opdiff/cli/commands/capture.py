@@ -47,6 +47,8 @@ def run(args: Namespace) -> Exit:
             "cli.captured", tensors=result.tensors, mib=result.nbytes / 2**20, folder=result.folder
         )
     )
+    if result.samples > 1:
+        say(Message("samples.captured", count=result.samples))
     if result.inputs_from_device:
         say(Message("cli.device_inputs"))
     for note in result.notes:
