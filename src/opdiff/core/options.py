@@ -14,6 +14,8 @@ TOOLCHAINS = ("atc", "tensorflow", "mindspore-lite", "hi3403")
 class Options(NamedTuple):
     graph: PathLike | Graph | None = None  # -f
     quant_rules: PathLike | None = None  # -q
+    quant_record: PathLike | None = None  # AMCT's record of scales
+    output_kinds: Mapping[str, str] | None = None  # --output-kind
     reference_graph: PathLike | None = None  # -cf
     model: Any = None  # a path or a torch.nn.Module; by default, what the reference came from
     plugins: PathLike | None = None  # -c
@@ -43,6 +45,8 @@ class Keywords(TypedDict, total=False):
     """The options as a verb takes them. `graph` is a parameter of its own."""
 
     quant_rules: PathLike | None
+    quant_record: PathLike | None
+    output_kinds: Mapping[str, str] | None
     reference_graph: PathLike | None
     model: Any
     plugins: PathLike | None

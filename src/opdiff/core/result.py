@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from opdiff.core.plots import Plots
+from opdiff.core.quality import LayerLoss, OutputQuality
 from opdiff.core.stats import Stats
 
 FORMAT_VERSION = 1
@@ -190,6 +191,8 @@ class Comparison(Viewable):
     certainty: Certainty | None = None  # None in a report of 0.1.0
     moment: Moment | None = None
     removed: tuple[str, ...] = ()  # the reference's nodes that no compiled operator stands for
+    outputs: tuple[OutputQuality, ...] = ()  # those whose kind is known
+    losses: tuple[LayerLoss, ...] = ()  # of the quantised layers, the costliest first
 
     def __repr__(self) -> str:
         return f"<Comparison {self.verdict}: {self.summary}>"

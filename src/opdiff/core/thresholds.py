@@ -30,6 +30,9 @@ FLOAT32_TOLERANCE = 2e-3
 FLOAT16_TOLERANCE = 0.03
 BFLOAT16_TOLERANCE = 0.15
 INT8_TOLERANCE = 0.4
+# That is for any tensor, as a healthy int8 ResNet-50 has inner ones that are 30% off. A model's
+# output may be as far off as in bfloat16, which also keeps 8 bits.
+INT8_RESULT_TOLERANCE = 0.15
 # In tolerances. A part of a result may be this much worse than the whole, as error is uneven. A
 # gain or an offset must be this much smaller, as rounding seldom adds up to one.
 PART = 4.0
