@@ -7,6 +7,7 @@ model's own framework still runs it, unless a pass has rewritten it.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 from onnx import NodeProto, TensorProto, helper
 
@@ -17,8 +18,9 @@ from opdiff.core.run import ModelFiles
 from opdiff.emulation import caffe_stand_ins, tensorflow_stand_ins
 from opdiff.emulation.stand_ins import Operator, StandIn
 from opdiff.frameworks.onnx_model import ModelInput, OnnxModel, outside_values
-from opdiff.replay.loading import load_foreign
-from opdiff.replay.network import Foreign, Node
+from opdiff.replay.loading import load_network
+from opdiff.replay.network import Foreign, Network, Node
+from opdiff.replay.onnx_network import OnnxNetwork
 
 _DIALECTS = {"caffe": caffe_stand_ins.stand_in, "tensorflow": tensorflow_stand_ins.stand_in}
 _OPSET = 17
@@ -26,8 +28,13 @@ _OPSET = 17
 
 def load(files: ModelFiles) -> OnnxModel:
     """A model of any framework, ready for the emulator."""
-    network = load_foreign(files)
-    return ForeignModel(network) if network else OnnxModel.load(files.path)
+    return emulated(load_network(files))
+
+
+def emulated(network: Network) -> OnnxModel:
+    if isinstance(network, OnnxNetwork):
+        return network.model
+    return ForeignModel(cast(Foreign, network))
 
 
 class ForeignModel(OnnxModel):

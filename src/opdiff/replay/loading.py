@@ -12,7 +12,7 @@ from opdiff.core.run import ModelFiles, Run
 
 if TYPE_CHECKING:
     from opdiff.replay.model import Model
-    from opdiff.replay.network import Foreign, Network
+    from opdiff.replay.network import Network
 
 
 def load_model(reference: Run) -> tuple[Model | None, Run]:
@@ -35,24 +35,20 @@ def load_model(reference: Run) -> tuple[Model | None, Run]:
 
 
 def load_network(files: ModelFiles) -> Network:
-    if foreign := load_foreign(files):
-        return foreign
-    from opdiff.frameworks.onnx_model import OnnxModel
-    from opdiff.replay.onnx_network import OnnxNetwork
-
-    return OnnxNetwork(OnnxModel.load(files.path))
-
-
-def load_foreign(files: ModelFiles) -> Foreign | None:
-    """None for an ONNX model."""
     from opdiff.frameworks.model_files import framework_of, recorded_step
-    from opdiff.replay.tensorflow_network import TensorFlowNetwork
 
     path, weights = Path(files.path), Path(files.weights) if files.weights else None
-    if step := recorded_step(path):
-        return TensorFlowNetwork.of_step(step)
-    if (framework := framework_of(path, weights)) == "caffe":
+    framework = framework_of(path, weights)
+    if framework == "caffe":
         from opdiff.replay.caffe_network import CaffeNetwork
 
         return CaffeNetwork(path, weights)
-    return TensorFlowNetwork.load(path) if framework == "tensorflow" else None
+    if framework == "tensorflow":
+        from opdiff.replay.tensorflow_network import TensorFlowNetwork
+
+        step = recorded_step(path)
+        return TensorFlowNetwork.of_step(step) if step else TensorFlowNetwork.load(path)
+    from opdiff.frameworks.onnx_model import OnnxModel
+    from opdiff.replay.onnx_network import OnnxNetwork
+
+    return OnnxNetwork(OnnxModel.load(path))
