@@ -82,7 +82,7 @@ def diagnosed(
     runs = (planned.actual, reference)
     notes = reference.notes[len(planned.reference.notes) :]  # why there is no model
     plan = replace(planned.plan, notes=(*planned.plan.notes, *notes))
-    build = build_of(options.toolchain, reference.model, model if with_trials else None)
+    build = build_of(options.toolchain, model if with_trials else None)
     with replaying(planned, options) as recorded:
         return diagnose(plan, outcomes, runs, _settings(options), model, local, build, recorded)
 
