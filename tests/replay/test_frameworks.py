@@ -113,8 +113,11 @@ def test_a_keras_model_with_a_dilated_convolution_and_a_loop(tf, faulty):
 
 def test_an_overflow_in_a_frozen_graph_is_predicted_and_mended(tf):
     model = frozen(tf, lambda x: tf.sqrt(tf.square(x * 1000, "square"), "root") / 1000)
-    done = opdiff.emulate(model, "run")
+    done = opdiff.emulate(model, "run", dump="all")
     assert (list(done.broken), done.keep) == (["truediv"], ("square", "root"))
+    culprit = opdiff.compare(*TRIAL, model=model).culprits[0]
+    assert (culprit.op, culprit.cause) == ("square", "overflow")
+    assert "Emulation confirms" in culprit.remedy.advice
     with pytest.raises(OpdiffError, match="only on an ONNX model"):
         opdiff.emulate(model, "run", int8=True)
 
