@@ -97,9 +97,7 @@ def is_float_product(op):
 
 
 def main():
-    print(
-        "| Graph | Operators | Pair | Replay | Float products | Verdict | Not paired | Not replayed |"
-    )
+    print("| Graph | Operators | Pair | Replay | Float products | Verdict | Unpaired | Others |")
     for file in (*EXECUTED, *SHAPES_ONLY):
         with tempfile.TemporaryDirectory() as folder:
             graph, result, replayed = (executed if file in EXECUTED else shapes_only)(

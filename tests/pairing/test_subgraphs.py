@@ -1,5 +1,7 @@
 """The dataflow through calls, branches, gears and loops, and nodes that ATC expanded."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -115,10 +117,7 @@ def test_a_fusion_that_ends_in_a_piece_of_a_node_holds_that_nodes_result(net):
 
 def test_a_chain_of_conversions_is_walked_once(monkeypatch):
     names = ["x", *(f"cast{k}" for k in range(300))]
-    casts = (
-        Op(b, "Cast", 0, (Port(a, 0),), originals=())
-        for a, b in zip(names, names[1:], strict=False)
-    )
+    casts = (Op(b, "Cast", 0, (Port(a, 0),), originals=()) for a, b in pairwise(names))
     graph = Graph("", {op.name: op for op in (Op("x", "Data"), *casts)})
     origins, steps = Origins(graph, number_groups(graph), {}), []
     own = origins.own

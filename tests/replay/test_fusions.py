@@ -28,6 +28,9 @@ FUSIONS = [
     ("RealDiv", "Div Mul Add Sqrt", [X.abs(), HALF, THIRD, HALF], (X.abs() * 0.6 + 0.5).sqrt()),
     ("Sigmoid", "Sigmoid Mul", [X], F.silu(X)),
     ("Cast", "Cast Mul", [X, HALF], X / 2),
+    ("Sub", "Sub Mul ReduceMean", [X, Y], ((X - Y) ** 2).mean(2)),
+    ("Square", "Square Mean Add Rsqrt", [X, HALF], ((X * X).mean(3, True) + 0.5).rsqrt()),
+    ("ReduceSumD", "ReduceSum Log", [X.abs()], X.abs().sum(1).log()),
     ("MaxPool", "MaxPool Relu", [X], F.max_pool2d(X, 2).relu()),
 ]
 
@@ -47,7 +50,7 @@ def test_the_originals_types_tell_what_a_fusion_computes(kind, types, inputs, re
     case, replay = answer(
         kind, inputs, result, originals=names, original_types=tuple(types.split())
     )
-    assert is_right(replay, case, tuple(slice(1, n) for n in result.shape))
+    assert is_right(replay, case, tuple(slice(min(1, n - 1), n) for n in result.shape))
 
 
 @pytest.mark.parametrize("fusion", [FUSIONS[k] for k in (0, 2, 4, 10)], ids=lambda x: x[1])

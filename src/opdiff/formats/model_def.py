@@ -1,7 +1,7 @@
 """GE's ModelDef, in the plain form of ATC's JSON, as a graph. Each graph file is read into it."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -134,7 +134,7 @@ def _op(message: Fields) -> Op:
     )
 
 
-def _parent_slots(descs: list[Fields | None]) -> list[Fields]:
+def _parent_slots(descs: Sequence[Fields | None]) -> list[Fields]:
     """Which of its parent's outputs each result of a subgraph is, as one attribute."""
     slots = [Attributes((desc or _EMPTY).get("attr") or []).get(PARENT_SLOT) for desc in descs]
     is_stated = slots and all(isinstance(slot, int) for slot in slots)

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from opdiff.core.dtypes import BY_DUMP_NUMBER
 from opdiff.core.errors import DamagedFile
-from opdiff.core.graph import CONSTANT_TYPES, Op, TensorInfo
+from opdiff.core.graph import Op, TensorInfo
 from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor
 from opdiff.formats import messages, model_def
@@ -75,7 +75,7 @@ def _read_op(encoded: bytes, entry: Callable[[bytes], Fields], path: str, weight
     fields = _op(encoded, entry)
     op = model_def.read_op(fields)
     held = (x["value"].get("t") for x in fields["attr"] if x["key"] == "value")
-    if op.type in CONSTANT_TYPES and op.outputs and (tensor := next(held, None)):
+    if op.type in ("Const", "Constant") and op.outputs and (tensor := next(held, None)):
         return op._replace(value=_constant(op.outputs[0], tensor, path, weights))
     return op
 

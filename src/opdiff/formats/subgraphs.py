@@ -110,7 +110,7 @@ class _Flattening:
         return [self._ops[name] for name in self._bodies.get(subgraph, ()) if name in self._ops]
 
     def _nested(self, body: list[Op]) -> Iterator[Op]:
-        pending, seen = list(body), set()
+        pending, seen = list(body), set[str]()
         while pending:
             yield (op := pending.pop())
             pending += [x for name in {*op.subgraphs} - seen for x in self._members(name)]

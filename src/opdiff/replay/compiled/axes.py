@@ -1,35 +1,39 @@
 """Replay of the operators that reduce, normalise or scale along axes."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 
 import numpy as np
 
 from opdiff.core import boxes
 from opdiff.core.boxes import Box, extents
 from opdiff.core.dtypes import Array
-from opdiff.core.layouts import squeezed
+from opdiff.core.layouts import Shape, squeezed
 from opdiff.replay.compiled.call import Call, Function, broadcast_box
 from opdiff.replay.narrow import narrowed
 from opdiff.replay.protocol import Declined
 
+REDUCTIONS = {f"Reduce{x}": getattr(np, x.lower()) for x in ("Mean", "Sum", "Max", "Min")}
 
-def _reduction(function: Callable[..., Array]) -> Function:
-    def replay(call: Call, box: Box) -> Array:
-        rank = len(call.inputs[0].shape)
-        # No axes mean none or all, by an attribute that graphs leave out. The shape tells.
-        if call.inputs[0].shape == call.shape:
-            return call.read(0, box)
-        axes = sorted({axis % rank for axis in np.ravel(call.parameter("axes", 1))}) or range(rank)
-        kept = iter(box)
-        full = (
-            box
-            if len(box) == rank
-            else [slice(0) if i in axes else next(kept) for i in range(rank)]
-        )
-        x = call.read(0, call.spanning(tuple(full), axes)[0])
-        return function(x.astype(np.float64), tuple(axes)).reshape(extents(box))
 
-    return replay
+def unreduced(shape: Shape, axes: Collection[int], box: Box) -> Box:
+    """The part of a tensor of `shape` that reduces to `box`, whether or not axes are kept."""
+    kept = (x for i, x in enumerate(box) if len(box) < len(shape) or i not in axes)
+    return tuple(slice(0, n) if i in axes else next(kept) for i, n in enumerate(shape))
+
+
+def reduced(name: str, x: Array, axes: Collection[int], box: Box) -> Array:
+    return np.reshape(REDUCTIONS[name](x.astype(np.float64), tuple(axes)), extents(box))
+
+
+def _reduction(call: Call, box: Box) -> Array:
+    shape = call.inputs[0].shape
+    # No axes mean none or all, by an attribute that graphs leave out. The shape tells.
+    if shape == call.shape:
+        return call.read(0, box)
+    axes = {x % len(shape) for x in np.ravel(call.parameter("axes", 1))} or range(len(shape))
+    return reduced(
+        call.op.type.removesuffix("D"), call.read(0, unreduced(shape, axes, box)), axes, box
+    )
 
 
 def _bias_gradient(call: Call, box: Box) -> Array:
@@ -124,11 +128,7 @@ REPLAYS: dict[str, Function] = {
     **dict.fromkeys(("BiasAddGrad", "Gradient"), _bias_gradient),
     **dict.fromkeys((*LAYER_NORMS, "LayerNormV4"), _layer_norm),
     **dict.fromkeys(("BatchNorm", "BNInfer"), _batch_norm),
-    **{
-        f"Reduce{name}{form}": _reduction(getattr(np, name.lower()))
-        for name in ("Mean", "Sum", "Max", "Min")
-        for form in ("", "D")
-    },
+    **{name + form: _reduction for name in REDUCTIONS for form in ("", "D")},
     "Bias": lambda call, box: call.read(0, box) + _from_axis(call, 1, box),
     "BiasAdd": _bias_add,
     "BNInferenceD": _folded_batch_norm,

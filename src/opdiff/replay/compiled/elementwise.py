@@ -12,7 +12,7 @@ from opdiff.replay.compiled.call import Call, Function
 from opdiff.replay.protocol import Declined
 
 
-def _erf(x: Array) -> Array:
+def erf(x: Array) -> Array:
     """Abramowitz and Stegun 7.1.26, good to 1.5e-7."""
     t = 1 / (1 + 0.3275911 * np.abs(x))
     series = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
@@ -26,7 +26,7 @@ def _sigmoid(x: Array) -> Array:
 def _gelu(call: Call, x: Array) -> Array:
     if call.attr("approximate") == "tanh":
         return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return x / 2 * (1 + _erf(x * math.sqrt(0.5)))
+    return x / 2 * (1 + erf(x * math.sqrt(0.5)))
 
 
 def _affine(call: Call, x: Array) -> Array:
@@ -60,7 +60,7 @@ _PLAIN: dict[str, Callable[..., Array]] = {
     "ClipByValue": lambda x, low, high: np.clip(x, low, high),
     "Cos": np.cos,
     "Equal": np.equal,
-    "Erf": _erf,
+    "Erf": erf,
     "Floor": np.floor,
     "Greater": np.greater,
     "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),

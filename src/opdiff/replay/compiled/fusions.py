@@ -6,18 +6,21 @@ The graph says only which nodes went in. So these are readings, for the referenc
 from __future__ import annotations
 
 import itertools
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from opdiff.core.boxes import Box, extents
 from opdiff.core.dtypes import Array
+from opdiff.core.layouts import Shape
 from opdiff.core.optypes import Trait, traits
 from opdiff.replay.compiled import elementwise, products
+from opdiff.replay.compiled.axes import REDUCTIONS, reduced, unreduced
 from opdiff.replay.compiled.call import Call, Function, Guess
-from opdiff.replay.compiled.guesses import LIKELY
+from opdiff.replay.compiled.guesses import LIKELY, reducing_axes
 
 _LONGEST = 8  # steps
 _MOST_WIRINGS = 32
@@ -27,17 +30,20 @@ _COMMUTING = ("Add", "Mul", "Maximum", "Minimum", "SquaredDifference")
 _OPERANDS = (
     dict.fromkeys(_UNARY.split(), 1)
     | dict.fromkeys((*_COMMUTING, "Sub", "RealDiv", "Pow", "PRelu"), 2)
+    | dict.fromkeys(REDUCTIONS, 1)
     | {"ClipByValue": 3}
 )
 # What a framework's type, in lower case, can be as a step.
 _STEPS = {name.lower(): (name,) for name in _OPERANDS} | {
-    **dict.fromkeys(("addv2", "biasadd", "sum"), ("Add",)),
+    **dict.fromkeys(("addv2", "biasadd"), ("Add",)),
     **dict.fromkeys(("div", "truediv"), ("RealDiv",)),
     "clip": ("Relu6", "ClipByValue"),
     "eltwise": ("Add", "Mul", "Maximum"),
     "geluv2": ("Gelu",),
-    "max": ("Maximum",),
-    "min": ("Minimum",),
+    "max": ("Maximum", "ReduceMax"),  # ONNX's, or TensorFlow's
+    "mean": ("ReduceMean",),
+    "min": ("Minimum", "ReduceMin"),
+    "sum": ("Add", "ReduceSum"),
     "relu": ("Relu", "LeakyRelu"),  # Caffe's has a slope
 }
 # Straight after a product or a normalisation, these may have gone into its constants.
@@ -59,28 +65,43 @@ class Step(NamedTuple):
 class Fusion(NamedTuple):
     own_inputs: int  # how many the operator's own function takes; 0 if it is the first step
     steps: tuple[Step, ...]
+    axes: tuple[int, ...] = ()  # of the step that reduces, if one does
 
     def run(self, own: Function, call: Call, box: Box) -> Array:
         head = call._replace(inputs=call.inputs.first(self.own_inputs))
         results = [own(head, box)] if self.own_inputs else []
         # Attributes that remain are the first node's, and `scale` means another thing to each.
         bare = call._replace(op=call.op._replace(attrs={}))
+        part = unreduced(_widest(call), self.axes, box) if self.axes else box
         for name, operands in self.steps:
             values = [
                 call.rounding(results[~x], traits(name))
                 if x < 0
-                else elementwise.operand(call, name, x, box)
+                else elementwise.operand(call, name, x, part)
                 for x in operands
             ]
-            results.append(elementwise.apply(bare, name, values))
+            if name in REDUCTIONS:
+                results.append(reduced(name, values[0], self.axes, box))
+                part = box
+            else:
+                results.append(elementwise.apply(bare, name, values))
         return np.broadcast_to(results[-1], extents(box))
+
+
+def _widest(call: Call) -> Shape:
+    return max((view.shape for view in call.inputs), key=math.prod)
 
 
 def readings(call: Call) -> Iterator[Guess]:
     """The likeliest first. One without a `fusion` is the operator's own function alone."""
     seen: set[Fusion] = set()
     for types in _chains(call):
-        wirings = (x for own in _own_inputs(call) for x in _wirings(call, types, own))
+        wirings = (
+            fusion._replace(axes=axes)
+            for own in _own_inputs(call)
+            for fusion in _wirings(call, types, own)
+            for axes in _axes(call, types)
+        )
         for fusion in itertools.islice(wirings, _MOST_WIRINGS):
             if fusion not in seen:
                 seen.add(fusion)
@@ -90,9 +111,19 @@ def readings(call: Call) -> Iterator[Guess]:
                     yield {**steps, **dict(zip(unknown, values, strict=True))}
 
 
+def _axes(call: Call, types: Sequence[str]) -> Iterable[tuple[int, ...]]:
+    if not (count := sum(name in REDUCTIONS for name in types)):
+        return [()]
+    return reducing_axes(_widest(call), call.shape) if count == 1 and _is_step(call) else []
+
+
+def _is_step(call: Call) -> bool:
+    return call.op.type in elementwise.TYPES and call.op.type.lower() in _STEPS
+
+
 def _own_inputs(call: Call) -> Sequence[int]:
     count = len(call.inputs)
-    if call.op.type.lower() in _STEPS:
+    if _is_step(call):
         return [0]
     if call.op.type in products.REPLAYS:
         bias = products.slots(call).bias
@@ -102,7 +133,7 @@ def _own_inputs(call: Call) -> Sequence[int]:
 
 def _chains(call: Call) -> Iterator[tuple[str, ...]]:
     """The types of the steps: by the originals' types, by their names, or as is usual."""
-    op, is_step = call.op, call.op.type.lower() in _STEPS
+    op, is_step = call.op, _is_step(call)
     is_product = op.type in products.REPLAYS
     if op.original_types:
         members = [x for x in op.original_types if x and not traits(x) & Trait.MOVES]

@@ -67,14 +67,14 @@ def _convolution(call: Call) -> Iterable[Guess]:
 
 
 def _pool(call: Call) -> Iterator[Guess]:
-    if call.get("ksize") or call.get("window") or call.get("global_pooling"):
-        yield {}
-        return
     ways: list[Guess] = [{}]
     if call.op.type == "Pooling":
         ways = [{"mode": 0}, {"mode": 1}]
     elif call.op.type.startswith("Avg"):
         ways = [{"exclusive": True}, {"exclusive": False}]
+    if call.get("ksize") or call.get("window") or call.get("global_pooling"):
+        yield from ways if call.op.type == "Pooling" and "mode" not in call.op.attrs else [{}]
+        return
     if spatial(call, call.shape) == [1, 1]:
         yield from ({"global_pooling": True, **way} for way in ways)
     for size in _POOL_SIZES:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from opdiff.core.layouts import TILED, squeezed
+from opdiff.core.layouts import TILED, Shape, squeezed
 from opdiff.replay.compiled import geometry
 from opdiff.replay.compiled.call import Call, Guess
 from opdiff.replay.compiled.products import MATMULS
 
 _MOST = 24
+_HIGHEST_RANK = 6  # at which every order, or set, of axes can be tried
 # For elementwise types, alone or fused: an attribute, and its usual values.
 LIKELY: dict[str, tuple[str, tuple[Any, ...]]] = {
     **dict.fromkeys(("Gelu", "GeluV2"), ("approximate", ("none", "tanh"))),
@@ -59,18 +60,21 @@ def _changed_axis(name: str) -> Callable[[Call], Iterable[Guess]]:
     )
 
 
-def _reduced(call: Call) -> Iterator[Guess]:
-    shape = call.inputs[0].shape
-    for count in range(1, len(shape) + 1):
-        for axes in itertools.combinations(_axes(call), count):
+def reducing_axes(shape: Shape, result: Shape) -> Iterator[tuple[int, ...]]:
+    for count in range(1, len(shape) + 1) if len(shape) <= _HIGHEST_RANK else ():
+        for axes in itertools.combinations(reversed(range(len(shape))), count):
             kept = tuple(n for axis, n in enumerate(shape) if axis not in axes)
-            if squeezed(kept) == squeezed(call.shape):
-                yield {"axes": axes}
+            if squeezed(kept) == squeezed(result):
+                yield axes
+
+
+def _reduced(call: Call) -> Iterator[Guess]:
+    return ({"axes": axes} for axes in reducing_axes(call.inputs[0].shape, call.shape))
 
 
 def _permuted(call: Call) -> Iterator[Guess]:
     shape = call.inputs[0].shape
-    for order in itertools.permutations(range(len(shape))) if len(shape) < 7 else ():
+    for order in itertools.permutations(range(len(shape))) if len(shape) <= _HIGHEST_RANK else ():
         if tuple(shape[axis] for axis in order) == call.shape:
             yield {"perm": order}
 

@@ -94,7 +94,8 @@ def _strided_slice(call: Call, box: Box) -> Array:
 def _slice_along_axes(call: Call, box: Box) -> Array:
     """ONNX's Slice, whose axes and steps may be left out."""
     begins, ends, *more = (call.read(slot).tolist() for slot in range(1, len(call.inputs)))
-    axes, steps = *more, *[range(len(begins)), [1] * len(begins)][len(more) :]
+    axes = more[0] if more else range(len(begins))
+    steps = more[1] if more[1:] else [1] * len(begins)
     cuts = [slice(None)] * len(box)
     for axis, *cut in zip(axes, begins, ends, steps, strict=True):
         cuts[axis] = slice(*cut)

@@ -142,7 +142,7 @@ def _transposed(call: Call, box: Box) -> Array:
             inside = np.flatnonzero((places >= box[axis].start) & (places < box[axis].stop))
             sources.append(inside)
             targets.append(places[inside].astype(int) - box[axis].start)
-        result[(..., *np.ix_(*targets))] += shares[(..., *np.ix_(*sources))]
+        result[..., targets[0][:, None], targets[1]] += shares[..., sources[0][:, None], sources[1]]
     start = groups.start * depth
     result = result[:, outputs.start - start : outputs.stop - start]
     return _biased(call, box, result.transpose(np.argsort(order)))

@@ -13,7 +13,7 @@ import numpy as np
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Shape
 from opdiff.core.optypes import Trait, traits
-from opdiff.replay.compiled.elementwise import _erf as erf
+from opdiff.replay.compiled.elementwise import erf
 
 Weights = Mapping[str, Array]  # by role: "weight", "bias", "running_mean", "running_var"
 INPUT = "input"
