@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import parser
 
-from opdiff.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32
+from opdiff.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
 from opdiff.core.errors import OpdiffError
 from opdiff.emulation.emulator import Emulator
 from opdiff.formats.graphs import read_graph
@@ -160,13 +160,13 @@ def test_a_second_run_keeps_the_first(tmp_path):
 
 
 def test_int8_layers_sum_whole_numbers_exactly(tmp_path):
-    emulator = n.demo(int8=True)
+    emulator = n.demo(int8=True, fusion="off")
     outcome = emulator.write_run(tmp_path)
     layer = n.dumped(tmp_path / "npu")["fc"]
-    assert [tensor.dtype for tensor in layer.inputs.values()] == [INT8, INT8, INT32]
-    x, weights, bias = (tensor.read().astype(int) for tensor in layer.inputs.values())
-    centred = x - emulator.graph.ops["fc"].attrs["offset_x"]
-    assert np.array_equal(layer.outputs[0].read(), centred @ weights + bias)
+    assert [tensor.dtype for tensor in layer.inputs.values()] == [INT8, INT8]
+    x, weights = (tensor.read().astype(int) for tensor in layer.inputs.values())
+    centred = x - emulator.graph.ops["fc.quant"].attrs["offset"]
+    assert np.array_equal(layer.outputs[0].read(), centred @ weights)
     assert 1e-3 < n.error(n.only(outcome.outputs), n.only(emulator.expected)) < 0.05
     assert read_graph(tmp_path / "quant.json").ops["conv1.dequant"].outputs[0].origin == ("bn1", 0)
 
@@ -196,7 +196,7 @@ def test_the_vendor_tool_reads_an_int8_run(tmp_path, reference):
     n.demo(int8=True).write_run(tmp_path)
     rules = ["-q", tmp_path / "quant.json"] if reference == "reference" else []
     cosines = vendor_cosines(tmp_path, tmp_path / reference, *rules)
-    for op in ("conv1.dequantrelu1", "conv3.dequant", "fc.dequant", "scores"):
+    for op in ("conv1conv1.dequantrelu1", "conv4conv4.dequantrelu4", "scores"):
         assert cosines[f"{op}:output:0"] > 0.999
 
 

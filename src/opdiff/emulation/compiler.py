@@ -95,8 +95,6 @@ class _Program:
     def add_kernel(self, kernel: Kernel, precision: DType) -> None:
         forms, result = self._forms(kernel)
         dtypes = [self._dtype(name, precision) for name in kernel.inputs]
-        if kernel.type == "AscendDequant":
-            dtypes[1] = FLOAT32  # the scales are far too small for float16
         groups = kernel.attrs.get("groups", 1)
         inputs = [
             self._fetch(name, dtype, form, groups if form in (_FILTER, _FILTER_3D) else 1)
@@ -129,7 +127,7 @@ class _Program:
             return [*stated, *forms[len(stated) :]], result
         if kernel.layouts == "convolution":
             image, weights = (_VOLUME, _FILTER_3D) if len(shape) == 5 else (_IMAGE, _FILTER)
-            return [image, weights, _PLAIN, image][: len(forms)], image
+            return [image, weights, *(image if x == shape else _PLAIN for x in shapes[2:])], image
         if kernel.layouts == "matrix":
             return [_MATRIX, _MATRIX, *forms[2:]], _MATRIX
         if kernel.layouts == "image":

@@ -27,7 +27,7 @@ from opdiff.emulation.gears import Gears, geared
 from opdiff.emulation.listing import listed_ops
 from opdiff.emulation.operators import Kernel
 from opdiff.emulation.planting import Fault, Planted, Planter
-from opdiff.emulation.quantisation import quantise
+from opdiff.emulation.quantisation import Calibration, quantise
 from opdiff.emulation.recording import DumpMode
 from opdiff.emulation.redrawing import Replanter, effective
 from opdiff.emulation.storage import Overflow
@@ -54,7 +54,7 @@ class Emulator:
         *,
         overflow: Overflow = "saturate",
         fusion: Fusion = "all",
-        int8: bool = False,
+        int8: Calibration | bool = False,
         keep: Collection[str] = (),
         subgraphs: int = 0,
         gears: Collection[int] = (),
@@ -68,7 +68,7 @@ class Emulator:
         self.fusion, self.keep = fusion, keep
         trace = Trace(model, inputs)
         self.expected = trace.outputs  # the float32 model's
-        self.quantised = quantise(trace) if int8 else None
+        self.quantised = quantise(trace, int8) if int8 else None
         if self.quantised:
             trace = Trace(self.quantised.model, inputs)
         self.kernels = fuse(trace, fusion)

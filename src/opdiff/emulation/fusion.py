@@ -8,6 +8,7 @@ import numpy as np
 from onnx import NodeProto
 
 from opdiff.core.dtypes import Array
+from opdiff.emulation import requantisation
 from opdiff.emulation.operators import Kernel, Node, gelu, kernel_of, layer_norm, lower
 from opdiff.emulation.patterns import Match, Pattern, matches, scalar
 from opdiff.emulation.trace import Trace
@@ -121,12 +122,6 @@ def _with_epilogue(match: Match, trace: Trace) -> Kernel | None:
     )
 
 
-def _dequant_relu(match: Match, trace: Trace) -> Kernel:
-    dequant, relu = nodes = tuple(match.nodes.values())
-    name, attrs = dequant.name + relu.name, {"relu_flag": True}
-    return lower(dequant, trace)._replace(name=name, originals=nodes, body=nodes, attrs=attrs)
-
-
 def _layer_norm(match: Match, trace: Trace) -> Kernel | None:
     nodes = list(match.nodes.values())
     x, gamma, beta = inputs = [match.values[name] for name in ("x", "gamma", "beta")]
@@ -159,7 +154,7 @@ _SUMS: list[Pattern] = [("Add", core, "residual") for core in (_CONV_BN_SCALE, _
 _RECTIFIED: list[Pattern] = [("Relu", x) for x in (*_SUMS, *_HEADS, _CONV, ("Gemm",))]
 _BASIC: list[Rule] = [
     *((pattern, _with_epilogue) for pattern in (*_RECTIFIED, *_SUMS, *_HEADS)),
-    (("Relu", ("AscendDequant",)), _dequant_relu),
+    *requantisation.RULES,
 ]
 
 _CENTRED: Pattern = ("Sub", "x", ("ReduceMean", "x"))
