@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from benchmarks import reports
 from opdiff.emulation.builder import Builder
 from opdiff.emulation.planting import Fault
 from tests.diagnosis.runs import (
@@ -208,3 +209,11 @@ def test_faults_that_the_demo_cannot_take_are_planted_and_named(tmp_path, kind, 
     result = compared(tmp_path, model)
     assert blamed(result) == [(planted.op, kind)]
     assert kind != "leak" or "log made such values" in result.culprits[0].evidence
+
+
+@pytest.mark.parametrize("name", reports.CASES)
+def test_no_rebuilt_report_misleads(tmp_path, name):
+    case, unnamed = reports.CASES[name], ("strides_ignored", "first_sample_only")
+    op = reports.write(case, tmp_path)
+    ((blamed_op, cause),) = blamed(compared(tmp_path / "faulty", model=True))
+    assert blamed_op == op and cause in (("unknown",) if name in unnamed else case.right)

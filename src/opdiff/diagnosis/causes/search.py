@@ -9,7 +9,7 @@ import numpy as np
 
 from opdiff.core import thresholds
 from opdiff.core.messages import Message
-from opdiff.diagnosis.causes import nonfinite, rearranged, regions, semantics, values
+from opdiff.diagnosis.causes import formulas, nonfinite, rearranged, regions, semantics, values
 from opdiff.diagnosis.causes.probe import Guess, Hypothesis, Probe
 from opdiff.diagnosis.levels import Levels
 from opdiff.metrics.measure import measure_arrays
@@ -28,7 +28,9 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
     values.one_sided,
     values.affine,
     semantics.other_meaning,
-    semantics.larger_epsilon,
+    formulas.larger_epsilon,
+    formulas.overflowing_exp,
+    formulas.one_pass_variance,
     semantics.other_sampling,
     nonfinite.first_nan,
     regions.region,

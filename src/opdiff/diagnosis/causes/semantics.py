@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from opdiff.core import boxes, thresholds
+from opdiff.core import boxes
 from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message, sentences
 from opdiff.diagnosis.causes.probe import LARGEST_WHOLE, Guess, Probe
-from opdiff.diagnosis.causes.values import fit_line
 from opdiff.replay.own_error import OwnError
 
 # Where each place of a resized axis lies in the input, and how that is rounded.
@@ -68,31 +67,3 @@ def other_sampling(probe: Probe) -> Iterator[Guess]:
             undoing = Message("evidence.sampled", mode=mode, nearest=nearest)
             yield Guess("resize_mode", undoing, predicted)
             return
-
-
-def larger_epsilon(probe: Probe) -> Iterator[Guess]:
-    """A LayerNorm's weights may not be dumped, but its input and the reference imply them."""
-    from opdiff.replay.variants.search import best_fit
-
-    shape = probe.view.shape
-    if probe.own or not probe.normalises or not probe.sources or len(shape) < 2:
-        return
-    source, width = probe.sources[0], shape[-1]
-    if source.shape != shape or probe.actual.shape[-1] != width:
-        return
-    x, actual, expected = (
-        each.reshape(-1, width)
-        for each in (boxes.read(source, probe.box), probe.actual, probe.expected)
-    )
-    if 2 * len(x) < thresholds.TELLING:  # too few to fit a weight and a bias for each channel
-        return
-    variance = x.var(1, keepdims=True) + np.finfo(np.float32).tiny
-    _, bias = fit_line(expected.T, ((x - x.mean(1, keepdims=True)) / np.sqrt(variance)).T)
-
-    def with_epsilon(epsilon: float, rows: slice) -> Array:
-        return (expected[rows] - bias) * np.sqrt(variance[rows] / (variance[rows] + epsilon)) + bias
-
-    some = slice(None, None, len(x) // thresholds.TELLING or 1)
-    epsilon = best_fit(lambda value: with_epsilon(value, some) - actual[some], 1e-12)
-    predicted = with_epsilon(epsilon, slice(None)).reshape(probe.actual.shape)
-    yield Guess("epsilon", Message("evidence.larger_epsilon", epsilon=epsilon), predicted)

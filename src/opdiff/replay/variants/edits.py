@@ -55,6 +55,18 @@ def reordered(order: Array, names: Collection[str], result: str) -> Edit:
     return edit
 
 
+def padded(mode: Any) -> Edit:
+    """A window's input is padded first, so that the padding counts as values."""
+
+    def edit(node: Node, feeds: Values, run: Run) -> Values:
+        name, pads = node.inputs[0], np.reshape(node.attrs["pads"], (2, -1)).T
+        wider = np.pad(feeds[name], [(0, 0), (0, 0), *pads], mode)
+        bare = node._replace(attrs={**node.attrs, "pads": [0] * pads.size})
+        return run(bare, {**feeds, name: wider})
+
+    return edit
+
+
 def overflowing_mean(chip: str) -> Edit:
     def edit(node: Node, feeds: Values, run: Run) -> Values:
         ((name, mean),) = run(node, feeds).items()

@@ -133,7 +133,9 @@ class CompiledVariants:
             name = Message("variant.operand", shape=part.shape) if whole else ""
             name = name or Message("variant.some_operand")
             shape = part.shape if whole else ()
-            for said, misreading in operands.misreadings(name, shape, part.dtype.kind):
+            for said, misreading in operands.misreadings(
+                name, shape, part.dtype.kind, self.call.shape
+            ):
                 misreads = partial(self._misreading, number, misreading)
                 yield Variant("variant", said, self._rerun(misreads))
         for pair in itertools.combinations(slots[:4], 2):

@@ -23,6 +23,7 @@ from opdiff.replay.variants.variant import BLOCKS, Dial, Variant
 
 Change = tuple[str, str, Edit]  # the cause, the words, and the edit
 _PRODUCTS = ("MatMul", "Gemm", "BatchMatMulV2")
+_WINDOWS = ("AveragePool", "Conv", "MaxPool")
 _SUMS = ("ReduceSum", "Sum")
 _MEANS = ("ReduceMean", "Mean", "GlobalAveragePool")
 _MOST_ROUNDINGS = 1 << 23  # of one narrow sum; it bounds the cost
@@ -53,7 +54,7 @@ class NodeVariants:
 
     def of_meaning(self) -> Iterator[Variant | Dial]:
         """The likelier and the cheaper come first."""
-        for changes in (self._attributes, self._functions, self._inputs):
+        for changes in (self._attributes, self._functions, self._inputs, self._borders):
             yield from (self._at(x, change) for x in self._nodes() for change in changes(x))
         yield from self._exchanged()
         yield from self._other_pairing()
@@ -120,11 +121,19 @@ class NodeVariants:
 
     def _inputs(self, node: Node) -> Iterator[Change]:
         for name in node.reads:
-            given = self.seen[name]
-            for said, misreading in operands.misreadings(name, given.shape, given.dtype.kind):
+            given, result = self.seen[name], self.seen[node.outputs[0]].shape
+            for said, misreading in operands.misreadings(
+                name, given.shape, given.dtype.kind, result
+            ):
                 if given.size:
                     wrongly = partial(operands.misread, misreading=misreading)
                     yield "variant", said, edits.on_inputs(wrongly, [name])
+
+    def _borders(self, node: Node) -> Iterator[Change]:
+        if node.type in _WINDOWS and any(node.attrs.get("pads", ())):
+            yield "variant", Message("variant.padded"), edits.padded("constant")
+            for mode in ("edge", "reflect"):
+                yield "variant", Message("variant.padded_as", mode=mode), edits.padded(mode)
 
     def _exchanged(self) -> Iterator[Variant]:
         """Two inputs of the whole operator, then two of one node."""

@@ -14,7 +14,9 @@ from opdiff.core.messages import Message
 Misreading = Callable[[Array], Array]
 
 
-def misreadings(name: str, shape: Shape, kind: str) -> Iterator[tuple[str, Misreading]]:
+def misreadings(
+    name: str, shape: Shape, kind: str, result: Shape
+) -> Iterator[tuple[str, Misreading]]:
     """The words and the function of each. `kind` is that of the input's NumPy dtype."""
     yield Message("variant.ignored", name=name, value=0), np.zeros_like
     yield Message("variant.ignored", name=name, value=1), np.ones_like
@@ -35,6 +37,16 @@ def misreadings(name: str, shape: Shape, kind: str) -> Iterator[tuple[str, Misre
             Message("variant.first_only", name=name, axis=axis),
             lambda x, axis=axis: np.broadcast_to(x.take([0], axis), x.shape),  # type: ignore[misc]
         )
+    for axis in range(1, len(shape)) if len(shape) == len(result) else ():
+        if shape[axis] == 1 < min(shape[axis - 1], result[axis]):
+            said = Message("variant.tiled", name=name, axis=axis - 1)
+            yield said, partial(_tiled, axis, result[axis])
+
+
+def _tiled(axis: int, count: int, values: Array) -> Array:
+    """Groups that share a value, as attention's heads share keys, get them in turn instead."""
+    shape = (*values.shape[:axis], count, *values.shape[axis + 1 :])
+    return np.concatenate([values] * count, axis - 1).reshape(shape)
 
 
 def misread(values: Array, misreading: Misreading) -> Array:
