@@ -32,7 +32,8 @@ LISTING = b"""3 dumped tensor(s):\n\nt (ms) Size (B) Op type Tensor name
 [0.1] 190 _Arg _arg_x_0_0:0\n[0.2] 1.2k Relu a/b:0\n[0.3] 180 _FusedBatchNormEx a_b:1\n"""
 # A float16 [2,3] with strides (1,2), after the storage's identity.
 PICKLE = (
-    b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\n((K\x06tQK\x00K\x02K\x03\x86K\x01K\x02\x86\x89tR."
+    b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\n((X\x07\0\0\0storagectorch\nHalfStorage\nq\x01"
+    b"X\x01\0\0\x000X\x03\0\0\0cpuK\x06tQK\x00K\x02K\x03\x86K\x01K\x02\x86\x89tR."
 )
 
 

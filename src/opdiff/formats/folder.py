@@ -10,7 +10,7 @@ from opdiff.core.files import PathLike
 from opdiff.core.messages import Message
 from opdiff.core.run import OpRecord, Run, mangle
 from opdiff.core.tensor import Tensor, Unreadable
-from opdiff.formats import device_ops, names, tree
+from opdiff.formats import device_ops, loose, names, statistics_csv, tree, unused
 from opdiff.formats.containers import read_dump
 from opdiff.formats.names import FileName, Kind, Listed
 
@@ -22,6 +22,8 @@ _BY_TIME = attrgetter("timestamp")
 def holds_run(folder: str, files: Sequence[str]) -> bool:
     parsed = map(names.parse, files)
     if any(name and name.kind in _KINDS for name in parsed):
+        return True
+    if any(statistics_csv.list_files(folder, files)):
         return True
     if names.MAPPING not in files:
         return False
@@ -63,6 +65,8 @@ def list_files(folder: str, files: Iterable[str]) -> tuple[list[Listed], list[Op
 def read_folder(folder: str, files: Sequence[str], merge_slices: bool) -> Run:
     listed, lost = list_files(folder, files)
     counts = Counter(file.name.kind for file in listed)
+    if not counts["device"] and (tables := list(statistics_csv.list_files(folder, files))):
+        return statistics_csv.read_run(folder, tables)
     kinds = [kind for kind in _KINDS if counts[kind]] or ["device"]
     kind = kinds[0]
     if len(kinds) > 1:
@@ -80,13 +84,26 @@ def read_folder(folder: str, files: Sequence[str], merge_slices: bool) -> Run:
     if counts["overflow"]:
         notes.append(Message("formats.overflow_records", folder=folder))
     chosen = [file for file in listed if file.name.kind == kind]
-    return run_of(folder, kind, [*lost, *read_ops(kind, chosen, merge_slices)], tuple(notes))
+    ops = read_ops(kind, chosen, merge_slices)
+    notes += unused.notes(files, listed, chosen, ops)
+    return run_of(folder, kind, [*lost, *ops], tuple(notes))
 
 
-def read_loose(folder: str, files: Sequence[str]) -> Run:
-    """.npy files of any names, each the output of an operator of that name."""
-    listed = [Listed(0, os.path.join(folder, f), FileName("reference", f[:-4], 0)) for f in files]
-    return run_of(folder, "reference", read_ops("reference", listed, False))
+def read_loose(folder: str, files: Sequence[str]) -> Run | None:
+    """Files of any names. Each tensor is the output of an operator of that name."""
+    ops: dict[str, OpRecord] = {}
+    for file in sorted((name for name in files if name[0] != "."), key=tree.numeric_order):
+        path, found = os.path.join(folder, file), list[OpRecord]()
+        if file.lower().endswith(".npy"):
+            found += _array_ops([Listed(0, path, FileName("reference", file[:-4], 0))])
+        elif loose.is_bundle(path):
+            found += loose.read_bundle(path, is_alone=False)
+        for op in found:
+            if (known := ops.setdefault(op.name, op)) is not op:
+                raise OpdiffError(
+                    Message("loose.twice", first=known.path, second=path, name=op.name)
+                )
+    return run_of(folder, "reference", list(_told_apart(ops))) if ops else None
 
 
 def read_ops(kind: Kind, files: list[Listed], merge_slices: bool) -> list[OpRecord]:
@@ -118,7 +135,11 @@ def _array_ops(files: list[Listed]) -> Iterable[OpRecord]:
             inputs, outputs = slots[op] = {}, {}
             ops[op] = OpRecord(op, name.type, path, name.timestamp, inputs, outputs)
         slots[op][not is_input][slot] = tensor
-    # Beside "a_b", the name "a.b" cannot be a spelling of the same operator.
+    return _told_apart(ops)
+
+
+def _told_apart(ops: dict[str, OpRecord]) -> Iterable[OpRecord]:
+    """Beside "a_b", the name "a.b" cannot be a spelling of the same operator."""
     dotted = [name for name in ops if "." in name or " " in name]
     spellings = Counter(map(mangle, dotted))
     for dotted_name in dotted:

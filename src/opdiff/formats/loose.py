@@ -1,11 +1,39 @@
-"""Single .npy files that an index of some kind points to."""
+"""Single files of tensors: those that an index points to, and those of any name in a folder."""
 
+import os
+from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
 
 from opdiff.core.errors import DamagedFile
 from opdiff.core.messages import Message
+from opdiff.core.run import OpRecord
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats.containers import read_dump
+from opdiff.formats.dump import damaged
+
+# Files that can hold several tensors. Each module has `read_tensors(path)`.
+_BUNDLES = {".pt": "torch_file", ".pth": "torch_file", ".safetensors": "safetensors_file"}
+
+
+def is_bundle(path: str) -> bool:
+    return os.path.splitext(path)[1].lower() in _BUNDLES and os.path.isfile(path)
+
+
+def read_bundle(path: str, is_alone: bool) -> Iterator[OpRecord]:
+    """An only tensor is named after its file. Others get their keys, behind it in a folder."""
+    stem, suffix = os.path.splitext(file := os.path.basename(path))
+    try:
+        tensors = import_module(f"opdiff.formats.{_BUNDLES[suffix.lower()]}").read_tensors(path)
+        if not tensors:
+            raise DamagedFile(Message("loose.no_tensor"))
+    except OSError as error:
+        tensors = {"": Unreadable(Message("core.unreadable", path=path, cause=error.strerror))}
+    except DamagedFile as error:
+        tensors = {"": Unreadable(damaged(file, error.message))}
+    for key, tensor in tensors.items():
+        name = stem if len(tensors) == 1 else key if is_alone else f"{stem}.{key}"
+        yield OpRecord(name, "", path, 0, {}, {0: tensor})
 
 
 def stray(folder: Path, file: str) -> Unreadable | None:

@@ -1,6 +1,7 @@
 """Finding runs on disk and reading them. Only headers are read; tensors stay in their files."""
 
 import os
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -9,7 +10,7 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike
 from opdiff.core.messages import Message
 from opdiff.core.run import OpRecord, Run
-from opdiff.formats import containers, device_ops, names, tree
+from opdiff.formats import containers, device_ops, loose, names, statistics_csv, tree
 from opdiff.formats import folder as plain
 
 # Folders that describe themselves. Each module has `holds_run(folder, names)` and
@@ -25,6 +26,14 @@ def read_run(path: PathLike, merge_slices: bool = True) -> Run:
     """The run in a file, in a folder, or in the only run folder below it."""
     path = os.fspath(path)
     if os.path.isfile(path):
+        folder, file = os.path.split(path)
+        if file.lower().endswith(".json"):
+            from opdiff.formats import msprobe
+
+            if msprobe.is_index(Path(path)):
+                return replace(msprobe.read_run(Path(folder), file), path=path)
+        if tables := list(statistics_csv.list_files(folder, [file])):
+            return statistics_csv.read_run(path, tables)
         if advice := containers.other_file(path):
             raise OpdiffError(advice)
         return _read_single(path)
@@ -36,7 +45,7 @@ def read_run(path: PathLike, merge_slices: bool = True) -> Run:
     return _read_below(path, files, merge_slices)
 
 
-def find_runs(root: PathLike) -> list[Path]:
+def find_runs(root: PathLike, most: int | None = None) -> list[Path]:
     """Every run folder at or below `root`, with numbers in numeric order."""
     runs = []
     for path, files, folders in tree.walk(root):
@@ -45,6 +54,8 @@ def find_runs(root: PathLike) -> list[Path]:
         elif not plain.holds_run(path, files):
             continue
         runs.append(Path(path))
+        if len(runs) == most:
+            break
     return runs
 
 
@@ -66,6 +77,8 @@ def read_file(path: PathLike) -> OpRecord:
 
 
 def _read_single(path: str) -> Run:
+    if loose.is_bundle(path):
+        return Run(path, list(loose.read_bundle(path, is_alone=True)), is_device=False)
     file_name = names.real_name(path)
     name = names.parse(file_name)
     if name and name.kind not in ("device", "overflow"):
@@ -90,6 +103,6 @@ def _read_below(root: str, files: list[str], merge_slices: bool) -> Run:
         )
     if runs:
         return read_run(runs[0], merge_slices)
-    if arrays := [name for name in files if name.lower().endswith(".npy") and name[0] != "."]:
-        return plain.read_loose(root, sorted(arrays, key=tree.numeric_order))
+    if run := plain.read_loose(root, files):
+        return run
     raise OpdiffError(Message("formats.no_dumps", folder=root))

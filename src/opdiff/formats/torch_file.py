@@ -1,50 +1,76 @@
-"""One tensor as torch.save writes it, read without PyTorch. Its pickle is scanned, never run."""
+"""Tensors as torch.save writes them, read without PyTorch. The pickle is scanned, never run."""
 
 import math
 import os
-import pickletools
 import zipfile
 from functools import partial
 from typing import BinaryIO
 
 import numpy as np
 
-from opdiff.core.dtypes import DType
+from opdiff.core import limits
+from opdiff.core.dtypes import BY_NAME, DType
 from opdiff.core.errors import DamagedFile
 from opdiff.core.layouts import Shape, show
 from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor, Unreadable
-from opdiff.formats.dump import damaged
+from opdiff.formats.dump import damaged, shape_fault
+from opdiff.formats.torch_pickle import Strided, tensors_in
 
-_PICKLE_BYTES = 1 << 16
-_INTEGERS = frozenset({"BININT", "BININT1", "BININT2", "LONG1"})
+_PICKLE_BYTES = 16 * limits.MIB
 _LOCAL_HEADER_BYTES = 30
+_STORAGES = {
+    "Half": "float16", "Float": "float32", "Double": "float64", "Byte": "uint8", "Char": "int8",
+    "Short": "int16", "Int": "int32", "Long": "int64", "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+}  # fmt: skip
 
 
 def read_tensor(path: str, dtype: DType, shape: Shape) -> Tensor | Unreadable:
-    """The tensor in `path`, whose dtype and shape are known from elsewhere."""
+    """The one tensor in `path`, whose dtype and shape an index states."""
     try:
         if not os.path.isfile(path):
             raise DamagedFile(Message("msprobe.no_file"))
-        with open(path, "rb") as file:
-            return _read(file, path, dtype, shape)
+        tensors = list(read_tensors(path).values())
+        if len(tensors) != 1:
+            raise DamagedFile(Message("msprobe.not_one_tensor"))
+        if isinstance(found := tensors[0], Tensor) and (found.dtype, found.shape) != (dtype, shape):
+            raise DamagedFile(Message("msprobe.other_shape", dtype=dtype, shape=show(shape)))
+        return found
     except OSError as error:
         cause: str = Message("msprobe.unreadable", cause=error.strerror)
     except DamagedFile as error:
         cause = error.message
-    except (zipfile.BadZipFile, ValueError, NotImplementedError):
-        cause = Message("msprobe.not_saved_by_torch")
     return Unreadable(damaged(os.path.basename(path), cause))
 
 
-def _read(file: BinaryIO, path: str, dtype: DType, shape: Shape) -> Tensor:
-    with zipfile.ZipFile(file) as archive:
-        members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-    if "data.pkl" not in members or "data/0" not in members or "data/1" in members:
-        raise DamagedFile(Message("msprobe.not_one_tensor"))
-    file.seek(_start(file, members["data.pkl"]))
-    first, strides = _view(file.read(min(members["data.pkl"].file_size, _PICKLE_BYTES)), shape)
-    start, size = _start(file, members["data/0"]), members["data/0"].file_size
+def read_tensors(path: str) -> dict[str, Tensor | Unreadable]:
+    """By their keys, if the file holds a dict or a list."""
+    try:
+        with open(path, "rb") as file:
+            with zipfile.ZipFile(file) as archive:
+                members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+            file.seek(_start(file, members["data.pkl"]))
+            views = tensors_in(file.read(min(members["data.pkl"].file_size, _PICKLE_BYTES)))
+            return {
+                name: _tensor(file, path, view, members[f"data/{view.storage}"])
+                for name, view in views.items()
+            }
+    except (zipfile.BadZipFile, KeyError, ValueError, NotImplementedError) as error:
+        raise DamagedFile(Message("msprobe.not_saved_by_torch")) from error
+
+
+def _tensor(
+    file: BinaryIO, path: str, view: Strided, member: zipfile.ZipInfo
+) -> Tensor | Unreadable:
+    kind, _, first, shape, strides = view
+    kind = kind.removesuffix("Storage")
+    dtype = BY_NAME.get(_STORAGES.get(kind, kind.lower()))
+    if dtype is None or dtype.bits < 8 or dtype.kind == "opaque":
+        return Unreadable(Message("msprobe.unknown_dtype", dtype=kind), damaged=False)
+    if shape_fault(shape):
+        raise ValueError
+    start, size = _start(file, member), member.file_size
     reach = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
     if not math.prod(shape):
         return Tensor(path, 0, dtype, shape)
@@ -67,20 +93,6 @@ def _start(file: BinaryIO, member: zipfile.ZipInfo) -> int:
         raise DamagedFile(Message("msprobe.repacked"))
     name, extra = (int.from_bytes(header[at : at + 2], "little") for at in (26, 28))
     return member.header_offset + _LOCAL_HEADER_BYTES + name + extra
-
-
-def _view(pickle: bytes, shape: Shape) -> tuple[int, Shape]:
-    """The numbers that follow the storage are the first element, the shape and the strides."""
-    numbers: list[int] = []
-    for opcode, argument, _ in pickletools.genops(pickle):
-        if opcode.name == "BINPERSID":
-            numbers.clear()
-        elif opcode.name in _INTEGERS and isinstance(argument, int):
-            numbers.append(argument)
-    rank = len(shape)
-    if len(numbers) != 2 * rank + 1 or tuple(numbers[1 : rank + 1]) != shape or min(numbers) < 0:
-        raise DamagedFile(Message("msprobe.other_shape", shape=show(shape)))
-    return numbers[0], tuple(numbers[rank + 1 :])
 
 
 def _gathered(stored: Tensor, shape: Shape, strides: Shape) -> bytes:

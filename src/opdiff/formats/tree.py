@@ -30,10 +30,12 @@ def walk(root: PathLike) -> Iterator[tuple[str, list[str], list[str]]]:
     pending, seen = [os.fspath(root)], set()
     while pending:
         path = pending.pop()
-        if (real := os.path.realpath(path)) in seen:
-            continue
-        seen.add(real)
         files, folders = list_folder(path)
+        status = os.stat(path)
+        identity = (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
+        if identity in seen:
+            continue
+        seen.add(identity)
         yield path, files, folders
         visible = sorted((name for name in folders if name[0] != "."), key=numeric_order)
         pending += [os.path.join(path, name) for name in reversed(visible)]
