@@ -18,11 +18,8 @@ from opdiff.formats.graphs import read_graph
 from opdiff.formats.recording import Recording, recording
 from opdiff.formats.runs import read_run
 from opdiff.frameworks.inputs import Declared, Given, gather
-from opdiff.frameworks.model_files import model_files
+from opdiff.frameworks.model_files import framework_of, model_files, recorded_step
 from opdiff.frameworks.samples import samples_of
-
-_TENSORFLOW_SUFFIXES = (".pb", ".keras", ".h5", ".hdf5")
-_CAFFE_SUFFIXES = (".prototxt", ".caffemodel")
 
 
 @dataclass(frozen=True)
@@ -92,19 +89,17 @@ def capture(
 
 
 def _load(path: Path, weights: Path | None) -> _Model:
-    suffix = path.suffix.lower()
-    if not path.exists():
-        raise OpdiffError(Message("capture.no_model", path=path))
-    if suffix in _CAFFE_SUFFIXES or weights:
+    framework = framework_of(path, weights)
+    if recorded_step(path):  # it holds tensors already
+        raise OpdiffError(Message("capture.unknown_model", path=path))
+    if framework == "caffe":
         from opdiff.frameworks.caffe_capture import CaffeCapture
 
         return CaffeCapture(path, weights)
-    if suffix in _TENSORFLOW_SUFFIXES or (path / "saved_model.pb").is_file():
+    if framework == "tensorflow":
         from opdiff.frameworks.tensorflow_capture import TensorFlowCapture
 
         return TensorFlowCapture(path)
-    if suffix == ".onnx":
-        from opdiff.frameworks.onnx_capture import OnnxCapture
+    from opdiff.frameworks.onnx_capture import OnnxCapture
 
-        return OnnxCapture(path)
-    raise OpdiffError(Message("capture.unknown_model", path=path))
+    return OnnxCapture(path)
