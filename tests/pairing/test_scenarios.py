@@ -13,7 +13,7 @@ from tests.pairing.networks import paired, tensor, values
 from tests.support import DATA, needs_shared
 
 X, Y, Z = values(0), values(1), values(2)
-CODES = (X * 20).astype(np.int8)
+CODES = np.rint(X * 20).astype(np.int8)
 
 
 def test_two_device_runs_pair_by_slot_and_list_what_only_one_has(net, other):
@@ -114,15 +114,15 @@ def test_rules_lead_to_the_original_model_and_a_float32_dequantiser_ends_the_reg
 ):
     result = quantised.compare(quant_rules=other.graph)
     assert result.verdict == "agree"
-    assert outputs(result) == ["x:0", "quantised", "quantised", "c:0", "relu:0"]
+    assert outputs(result) == ["x:0", "x:0", "quantised", "c:0", "relu:0"]
     assert [op.group for op in result.ops] == [0, 1, 1, 1, 2]
     assert [result.tensor(f"{x}:output:0").precision for x in ("x", "relu")] == ["float32", "int8"]
 
 
 @pytest.mark.parametrize("graph", [True, False])
-def test_without_rules_codes_are_left_out_and_the_rules_are_asked_for(quantised, graph):
-    result = quantised.compare(graph=graph)
-    assert outputs(result) == ["x:0", "quantised", "quantised", "no_reference", "relu:0"]
+def test_without_rules_a_folded_layer_is_left_out_and_the_rules_are_asked_for(quantised, graph):
+    result = quantised.golden("batch_norm", Y).compare(graph=graph)
+    assert outputs(result)[2:] == ["quantised", "no_reference", "relu:0"]
     assert "-q" in result.tensor("c_dequant_layer:output:0").reason
 
 
@@ -139,11 +139,11 @@ def test_a_quantised_reference_needs_no_rules_and_is_not_harmed_by_them(
 def test_a_quantised_models_arrays_are_compared_through_rules_without_dtypes(
     quantised, other, codes
 ):
-    other.golden("x", X).golden("c_quant_layer", codes).golden("c", codes)
+    other.golden("x", X).golden("c_quant_layer", codes).golden("c", codes * np.ones(1, np.int32))
     other.golden("c_dequant_layer", Y).golden("relu", Z)
     result = compare(other.reference, quantised.reference, quant_rules=other.graph)
     assert result.verdict == "agree"
-    assert outputs(result) == ["x:0", "quantised", "quantised", "c:0", "relu:0"]
+    assert outputs(result) == ["x:0", "x:0", "quantised", "c:0", "relu:0"]
 
 
 def test_a_quantised_device_run_and_a_plain_one_never_hold_codes_against_values(quantised, other):
@@ -158,7 +158,7 @@ def test_a_quantised_device_run_and_a_plain_one_never_hold_codes_against_values(
 def test_the_float_output_of_a_fusion_that_also_quantises_is_compared(quantised):
     fused = {"originals": ("add", "d_quant_layer"), "origins": ["add", "d_quant_layer"]}
     result = quantised.op("f", "Add", ["relu"], [-X, CODES], **fused).golden("add", X).compare()
-    assert (result.verdict, outputs(result)[-2:]) == ("diverge", ["add:0", "quantised"])
+    assert (result.verdict, outputs(result)[-2:]) == ("diverge", ["add:0", "add:0"])
 
 
 @pytest.mark.parametrize("name", ["my_quantile", "vae.quant_conv", "vq.quant", "vq_quant_layer"])
@@ -176,7 +176,7 @@ def test_an_emulated_int8_run_agrees_with_both_its_references(tmp_path, referenc
     sides = (tmp_path / name for name in ("npu", reference, "graph.json"))
     result = compare(*sides, quant_rules=rules and tmp_path / rules)
     assert (result.verdict, result.coverage.share) == ("agree", 1)
-    assert result.coverage.skipped["quantised"]
+    assert "quantised" not in result.coverage.skipped
 
 
 def hi3403(folder, kind, second):

@@ -46,8 +46,6 @@ class Matcher:
     def reference(self, tensor: Tensor, port: Port, traced: Traced) -> Tensor:
         """What `tensor`, which is `port` or a copy of it, should equal. Raises Unpaired."""
         producer = self._graph.ops.get(traced.source.op)
-        if port in self._coded:
-            raise Unpaired("quantised", _CODES)
         if producer is None:
             if traced.origin is None:
                 raise Unpaired("internal", Message("pairing.unknown_producer"))

@@ -47,6 +47,10 @@ def pair(
         graph = quantisation.through_rules(graph, rules, origins.own)
         operators, groups = operators._replace(graph=graph), number_groups(graph)
         origins = Origins(graph, groups, {})
+    elif coded and not quantisation.holds_codes(reference, graph):
+        graph = quantisation.before_quantising(graph, reference)
+        operators = operators._replace(graph=graph)
+        origins = Origins(graph, groups, records if actual.is_device else {})
 
     twins = {} if reference_graph else Twins(actual, reference, guessed).among(records)
     constants = upstream.constants(graph)

@@ -57,3 +57,4 @@ class Plan:
     is_cut: bool = False  # only the start of some tensors is compared
     differences: tuple[Difference, ...] = ()  # that the records state, whatever the values are
     is_alone: bool = False  # one run, set beside itself
+    against_codes: bool = False  # the reference is quantised too, so it has the same losses

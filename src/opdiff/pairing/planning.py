@@ -18,7 +18,7 @@ from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor
 from opdiff.formats.folder import find_dumps
 from opdiff.formats.graphs import read_graph
-from opdiff.pairing import groups
+from opdiff.pairing import groups, scales
 from opdiff.pairing.operators import compiled_away, is_compiled
 from opdiff.pairing.pair import pair
 from opdiff.pairing.plan import Plan, Row
@@ -64,6 +64,7 @@ def plan_comparison(
         graph(options.reference_graph, theirs),
         convert,
     )
+    plan = scales.with_values(plan, theirs, options.quant_record)
     return Planned(ours, theirs, narrowed(plan, options))
 
 

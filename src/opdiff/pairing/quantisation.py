@@ -3,24 +3,49 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import chain
 
+from opdiff.core.codes import Scale
 from opdiff.core.dtypes import DType
 from opdiff.core.graph import Graph, Op, Port, TensorInfo
-from opdiff.core.run import OpRecord, Run
+from opdiff.core.run import OpRecord, Run, mangle
 from opdiff.core.tensor import Tensor
 from opdiff.pairing.groups import number_groups
 from opdiff.pairing.origins import Origins, output_info
 
-# The names that AMCT gives its nodes. A model's own `vae.quant_conv` is none of them.
-_QUANTISES = re.compile(r"(?<!anti)_quant_layer|(^|/)Ascend(Weight)?Quant|\.(weight_)?quant[_\d]*$")
+# The names that quantisers give their nodes. A model's own `vae.quant_conv` is none of them.
+_QUANTISES = re.compile(
+    r"(?<!anti)_quant_layer|(^|/)Ascend(Weight)?Quant|\.(weight_)?quant[_\d]*$|(^|_)QuantizeLinear"
+)
 _DEQUANTISES = re.compile(
     r"_(de|anti_)quant_layer|(^|/)(AscendDequant|(Ascend)?AntiQuant)|\.(de|anti_)quant[_\d]*$"
+    r"|(^|_)DequantizeLinear"
 )
 
 
 def is_added(name: str) -> bool:
     """Whether the quantiser added the node of this name."""
     return bool(_QUANTISES.search(name) or _DEQUANTISES.search(name))
+
+
+def quantises(op: Op) -> bool:
+    return any(map(_QUANTISES.search, _names(op)))
+
+
+def holds_codes(run: Run, graph: Graph) -> bool:
+    """Whether it is a run of the quantised model."""
+    names = (name for op in run.ops for name in (op.name, op.type) if "uant" in name)
+    listed = (x for op in graph.ops.values() for x in op.original_names if "uant" in x)
+    return run.is_quantised or any(map(is_added, chain(names, filter(run.find, listed))))
+
+
+def stated_scale(op: Op) -> Scale | None:
+    """Of the codes that `op` makes. AscendQuant's `scale` is the inverse of the step."""
+    prefix = "" if op.type == "AscendQuant" else "quant_"
+    scale, offset = (op.attrs.get(prefix + name) for name in ("scale", "offset"))
+    if not (isinstance(scale, float) and scale > 0 and isinstance(offset, int | float)):
+        return None
+    return Scale(scale ** (-2 if op.attrs.get(prefix + "sqrt_mode") else -1), float(offset))
 
 
 def is_quantised(reference: Run, rules: Graph) -> bool:
@@ -50,12 +75,18 @@ def through_rules(graph: Graph, rules: Graph, origin_of: Callable[[Op, int], Por
     def rename(op: Op) -> Op:
         if not any(name in rules.ops for name in op.original_names) and op.originals != ():
             return op
-        names = (x for name in op.original_names for x in _originals(rules, name))
+        # A quantiser belongs to the next layer, but ATC fuses it into the one before.
+        *own, last = op.original_names or ("",)
+        own += [last] * bool(last and not (own and _QUANTISES.search(last)))
+        names = (x for name in own for x in _originals(rules, name))
         outputs = [
             _rename_output(x, origin_of(op, i), rules, stated) for i, x in enumerate(op.outputs)
         ]
         originals = tuple(dict.fromkeys(names))
-        return op._replace(originals=originals, outputs=tuple(outputs), l1_group=None)
+        attrs = op.attrs
+        if last in rules.ops and (scale := stated_scale(rules.ops[last])):
+            attrs = {"quant_scale": 1 / scale.step, "quant_offset": scale.zero, **attrs}
+        return op._replace(originals=originals, outputs=tuple(outputs), l1_group=None, attrs=attrs)
 
     return replace(graph, ops={name: rename(op) for name, op in graph.ops.items()})
 
@@ -70,6 +101,9 @@ def _rename_output(
     if quantised is None or quantised.op not in rules.ops:
         return info._replace(origin=quantised)
     rule = rules.ops[quantised.op]
+    if quantises(rule._replace(originals=())) and rule.inputs and rule.inputs[0].op in rules.ops:
+        quantised = rule.inputs[0]  # its codes stand for the values that it read
+        rule = rules.ops[quantised.op]
     if not info.origin_layout:
         stated = output_info(rule, quantised.slot)
         info = info._replace(origin_layout=stated.origin_layout, origin_shape=stated.origin_shape)
@@ -79,12 +113,44 @@ def _rename_output(
     return info._replace(origin=origin or quantised)
 
 
+def before_quantising(graph: Graph, reference: Run) -> Graph:
+    """The graph for a float reference: the quantiser's outputs name the values that they hold."""
+    ops = dict(graph.ops)
+    named = {mangle(name) for op in ops.values() for name in (op.name, *op.original_names)}
+    # The quantiser may have folded such nodes, as BatchNorm, into a product. Only its rules tell.
+    has_folded = any(x.outputs and mangle(x.name) not in named for x in reference.ops)
+
+    def origin(op: Op, slot: int) -> Port | None:
+        stated = output_info(op, slot).origin
+        names = [stated.op] if stated else op.original_names[-1:]
+        if not any(map(is_added, names)):
+            return stated or (Port(names[0], slot) if len(op.original_names) == 1 else None)
+        if own := [name for name in op.original_names if not is_added(name)]:
+            is_product = any(
+                map(_DEQUANTISES.search, op.original_names[op.original_names.index(own[-1]) :])
+            )
+            return None if is_product and has_folded else Port(own[-1], 0)
+        source = op.inputs[0] if op.inputs and op.inputs[0].op in ops else None
+        return None if has_folded and op.type == "AscendDequant" else source and held.get(source)
+
+    held: dict[Port, Port | None] = {}
+    for op in graph.order:
+        outputs = list(op.outputs)
+        for slot, info in enumerate(outputs):
+            port, is_inserted = Port(op.name, slot), op.originals == () and op.inputs
+            held[port] = held.get(op.inputs[0]) if is_inserted else origin(op, slot)
+            if held[port] and is_added(info.origin.op if info.origin else op.type):
+                outputs[slot] = info._replace(origin=held[port])
+        ops[op.name] = op._replace(outputs=tuple(outputs))
+    return replace(graph, ops=ops)
+
+
 def regions(
     graph: Graph, records: Mapping[str, OpRecord], rules: Graph | None = None
 ) -> tuple[set[Port], set[str]]:
     """The tensors that hold codes, not values; and the operators that compute with codes."""
     marked = [op for op in graph.ops.values() if "uant" in "".join(_names(op))]
-    opening = {op.name for op in marked if any(map(_QUANTISES.search, _names(op)))}
+    opening = {op.name for op in marked if quantises(op)}
     closing = {op.name for op in marked if any(map(_DEQUANTISES.search, _names(op)))}
     coded: set[Port] = set()
     touched = set(closing)

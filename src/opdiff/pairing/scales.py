@@ -1,0 +1,174 @@
+"""The scale of each quantised tensor, and its rows as values.
+
+A scale comes from the graph, the quantiser's rules or its record. Failing those it is fitted to a
+float reference. Codes against codes need only their zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from opdiff.core import boxes, thresholds
+from opdiff.core.codes import Coding, Scale, code_range, decoded
+from opdiff.core.dtypes import Array
+from opdiff.core.files import PathLike
+from opdiff.core.graph import Graph, Op, Port
+from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait, traits
+from opdiff.core.run import Run
+from opdiff.core.view import View
+from opdiff.formats.amct import read_record
+from opdiff.pairing import quantisation
+from opdiff.pairing.plan import Plan, Row
+
+_FITTED = 1 << 16  # elements
+_ROUNDS = 3  # each leaves out what a fault has moved far from the last line
+_CODES = Message("pairing.codes")
+
+
+def with_values(plan: Plan, reference: Run, record_file: PathLike | None) -> Plan:
+    """Rows that hold codes now show values."""
+    record = read_record(record_file) if record_file else {}
+    if not (plan := _with_bare_codes(plan)).quantised:
+        return plan
+    against_codes = quantisation.holds_codes(reference, plan.graph)
+    sources = {port: _source(plan.graph, port) for port in plan.coded}
+    stated = _stated(plan.graph, sources, record)
+    codings: dict[Port, Coding | None] = {}
+    for row in sorted(plan.rows, key=lambda row: (bool(row.skip), row.direction != "output")):
+        if row.port in sources and row.actual and (source := sources[row.port]) not in codings:
+            op = plan.graph.ops[source.op]
+            codings[source] = _coding(row, op, stated.get(source), against_codes)
+    rows = [
+        _as_values(row, codings[sources[row.port]]) if row.port in sources and row.actual else row
+        for row in plan.rows
+    ]
+    against_codes |= any(each and each.against_codes for each in codings.values())
+    return replace(plan, rows=rows, against_codes=against_codes)
+
+
+def _with_bare_codes(plan: Plan) -> Plan:
+    """With no graph to say so, a run is quantised if most of it answers floats with int8."""
+    if plan.quantised or not plan.edges_guessed:
+        return plan
+    paired = [x for x in plan.rows if x.direction == "output" and not x.skip]
+    coded = frozenset(
+        x.port
+        for x in paired
+        if x.port and x.actual and x.actual.tensor.dtype.name in ("int8", "int16")
+        if x.reference and x.reference.tensor.dtype.kind == "float"
+    )
+    if len(coded) < 2 or 2 * len(coded) <= len(paired):
+        return plan
+    after = next(place for place, row in enumerate(plan.rows) if row.port in coded)
+    rows = [*plan.rows[:after], *(row._replace(precision="int8") for row in plan.rows[after:])]
+    return replace(plan, rows=rows, coded=coded, quantised=frozenset(x.op for x in coded))
+
+
+def _source(graph: Graph, port: Port) -> Port:
+    """A change of layout keeps its input's scale."""
+    for _ in graph.ops:
+        op = graph.ops[port.op]
+        is_relaid = traits(op.type) & Trait.RESHAPES and not quantisation.quantises(op)
+        if not (is_relaid and op.inputs and op.inputs[0].op in graph.ops):
+            break
+        port = op.inputs[0]
+    return port
+
+
+def _stated(
+    graph: Graph, sources: Mapping[Port, Port], record: Mapping[str, Scale]
+) -> dict[Port, Scale]:
+    found = {}
+    for op in graph.order if record else ():
+        layer = next(filter(record.__contains__, op.original_names), None)
+        if layer and op.inputs and op.inputs[0] in sources:
+            found[sources[op.inputs[0]]] = record[layer]
+    return found | {
+        port: scale
+        for port in sources.values()
+        if (scale := quantisation.stated_scale(graph.ops[port.op]))
+    }
+
+
+def _coding(row: Row, op: Op, stated: Scale | None, against_codes: bool) -> Coding | None:
+    assert row.actual
+    dtype, reference = row.actual.tensor.dtype, None if row.skip else row.reference
+    against_codes = bool(reference and (against_codes or reference.tensor.dtype.kind == "int"))
+    # A product's sums have a scale for each channel, which only the dequantiser knows.
+    are_sums = dtype.bits > 16 if dtype.kind == "int" else not quantisation.quantises(op)
+    if are_sums:
+        return Coding(dtype, "none", True, partial(Scale, 1.0, 0.0)) if against_codes else None
+    if reference and against_codes:
+        find = partial(_shared_scale, row.actual, reference, stated)
+        return Coding(dtype, "stated" if stated else "none", True, find)
+    if stated:
+        return Coding(dtype, "stated", False, partial(Scale, *stated))
+    return reference and Coding(dtype, "fitted", False, partial(_fitted, row.actual, reference))
+
+
+def _as_values(row: Row, coding: Coding | None) -> Row:
+    assert row.actual
+    if coding is None:
+        is_plain = row.skip in (None, "no_reference", "internal")
+        return row._replace(skip="quantised", reason=_CODES, reference=None) if is_plain else row
+    actual = row.actual._replace(tensor=decoded(row.actual.tensor, coding))
+    if row.skip or not row.reference:
+        return row._replace(actual=actual)
+    reference = row.reference._replace(tensor=decoded(row.reference.tensor, coding, True))
+    return row._replace(actual=actual, reference=reference, precision="int8")
+
+
+def _samples(*views: View) -> Sequence[Array]:
+    """Finite values from all over the tensor, so that no fault can fill the sample."""
+    parts: list[list[Array]] = [[] for _ in views]
+    stride = int(np.prod(views[0].shape)) // _FITTED | 1
+    for box in boxes.slabs(views[0].shape, boxes.BOX_ELEMENTS):
+        for found, view in zip(parts, views, strict=True):
+            found.append(boxes.read(view, box).ravel()[::stride].astype(np.float64))
+    sides = [np.concatenate(found or [np.empty(0)]) for found in parts]
+    is_finite = np.isfinite(sides).all(0)
+    return [side[is_finite] for side in sides]
+
+
+def _shared_scale(actual: View, reference: View, stated: Scale | None) -> Scale:
+    """Zero is the commonest code: after ReLU, and at the top of a bell."""
+    ours, theirs = _samples(actual, reference)
+    if not ours.size:
+        return stated or Scale(1.0, 0.0)
+    low, high = code_range(actual.tensor.dtype)
+    # Codes that do not fit the device's dtype are unsigned, or have had their offset taken off.
+    is_shifted = theirs.min() < low or theirs.max() > high
+    shift = float(np.rint(np.median(theirs - ours))) if is_shifted else 0.0
+    levels, counts = np.unique(np.rint(theirs), return_counts=True)
+    scale = stated or Scale(1.0, float(levels[counts.argmax()]) - shift)
+    return scale._replace(shift=shift)
+
+
+def _fitted(actual: View, reference: View) -> Scale:
+    """The line through most of the codes. Those at either end may have been clipped."""
+    codes, values = _samples(actual, reference)
+    low, high = code_range(actual.tensor.dtype)
+    # If the codes do not follow the reference at all: what a calibrator would have chosen.
+    least, most = values.min(initial=0), values.max(initial=0)
+    step = float(most - least) / (high - low) or 1.0
+    found = Scale(step, float(low - np.rint(least / step)))
+    inside = (codes > low) & (codes < high)
+    for _ in range(_ROUNDS):
+        ours, theirs = codes[inside], values[inside]
+        if ours.size < 2 or not theirs.std() or (line := np.polyfit(theirs, ours, 1))[0] <= 0:
+            break
+        off = np.abs(codes - np.polyval(line, values))
+        noise, zero = max(float(np.median(off[inside])), 1), np.rint(line[1])
+        if np.count_nonzero(values == 0) >= thresholds.TELLING:
+            zero = np.rint(np.median(codes[values == 0]))
+        elif zero <= low + noise:  # only positive values have a code, which bends the line
+            zero = low
+        if (moment := (ours - zero) @ theirs) > 0:
+            found = Scale(float(theirs @ theirs / moment), float(zero))
+        inside &= off <= thresholds.CLEARLY * noise
+    return found
