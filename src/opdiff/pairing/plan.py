@@ -58,3 +58,4 @@ class Plan:
     differences: tuple[Difference, ...] = ()  # that the records state, whatever the values are
     is_alone: bool = False  # one run, set beside itself
     against_codes: bool = False  # the reference is quantised too, so it has the same losses
+    unlisted: int = 0  # tensors that were compared, cannot matter, and have no row

@@ -23,6 +23,7 @@ from opdiff.pairing.operators import compiled_away, is_compiled
 from opdiff.pairing.pair import pair
 from opdiff.pairing.plan import Plan, Row
 from opdiff.pairing.renaming import renamed
+from opdiff.pairing.summarised import has_values
 
 
 class Planned(NamedTuple):
@@ -88,6 +89,8 @@ def _selected(plan: Plan, options: Options) -> Plan:
 def _cut(plan: Plan, limit: int) -> Plan:
     def head(row: Row) -> Row:
         if row.skip or not row.actual or not row.reference or math.prod(row.actual.shape) <= limit:
+            return row
+        if not has_values(row):  # a summary is of the whole tensor
             return row
         return row._replace(actual=row.actual.head(limit), reference=row.reference.head(limit))
 
