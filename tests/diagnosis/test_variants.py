@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import opdiff
 from benchmarks import reports
 from opdiff.emulation.builder import Builder
 from opdiff.emulation.planting import Fault
@@ -15,6 +16,7 @@ from tests.diagnosis.runs import (
     half,
     normal,
 )
+from tests.support import extra
 
 X, W = normal(4, 8, 8), normal(8, 8, seed=1)
 IDS = np.int64([1, -2, 3, -1])
@@ -217,3 +219,16 @@ def test_no_rebuilt_report_misleads(tmp_path, name):
     op = reports.write(case, tmp_path)
     ((blamed_op, cause),) = blamed(compared(tmp_path / "faulty", model=True))
     assert blamed_op == op and cause in (("unknown",) if name in unnamed else case.right)
+
+
+def test_a_tensorflow_node_is_varied_too(tmp_path):
+    tf, x = extra("tensorflow").compat.v1, normal(1, 6, 6, 4)
+    for name, flags in (("cpu", {"align_corners": True}), ("npu", {"half_pixel_centers": True})):
+        with tf.Graph().as_default() as graph:
+            image = tf.placeholder(tf.float32, x.shape, "x")
+            tf.raw_ops.ResizeBilinear(images=image, size=[11, 13], name="op", **flags)
+        (model := tmp_path / f"{name}.pb").write_bytes(graph.as_graph_def().SerializeToString())
+        opdiff.capture(model, tmp_path / name, inputs={"x": x})
+    result = opdiff.compare(tmp_path / "npu", tmp_path / "cpu")
+    assert blamed(result) == [("op", "resize_mode")]
+    assert "half_pixel_centers True, not False" in result.culprits[0].evidence

@@ -12,7 +12,7 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Finding, Remedy
 from opdiff.diagnosis import toolchains
 from opdiff.diagnosis.mending import PRECISION_CAUSES, Mending, nodes_of
-from opdiff.formats import acl_config, keep_dtype
+from opdiff.formats import acl_config, amct, keep_dtype
 
 Fix = Literal["precision", "arithmetic", "kernel", "fusion", "dump", "memory", "advice"]
 _ROWS: dict[Fix, str] = {
@@ -36,6 +36,7 @@ FILES = (
     toolchains.FUSION,
     toolchains.OP_PRECISION,
     _DUMP,
+    amct.CONFIG,
     "msprobe_config.json",
 )
 _WITH_CONTENT = 20  # of the findings that share a file; more would make a report quadratic

@@ -19,6 +19,8 @@ def region(probe: Probe) -> Iterator[Guess]:
 
     A strict test also catches stray noise, which makes a run look like spikes or many slices.
     """
+    if probe.actual.size < thresholds.TELLING:
+        return
     masks = []
     for share in np.geomspace(1 / thresholds.PART, 1, 3):
         wrong = ~(probe.local_error <= share * probe.noise.peak)

@@ -149,7 +149,8 @@ def affine_per_channel(probe: Probe) -> Iterator[Guess]:
         predicted = probe.expected * np.float32(gains).reshape(along) + np.float32(offsets).reshape(
             along
         )
-        yield Guess("normalisation" if probe.is_model_input else "scale", undoing, predicted)
+        cause = "offset" if np.abs(gains - 1).max() <= probe.noise.bias else "scale"
+        yield Guess("normalisation" if probe.is_model_input else cause, undoing, predicted)
 
 
 def _some(values: Array) -> str:

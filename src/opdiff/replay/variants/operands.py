@@ -20,6 +20,8 @@ def misreadings(
     """The words and the function of each. `kind` is that of the input's NumPy dtype."""
     yield Message("variant.ignored", name=name, value=0), np.zeros_like
     yield Message("variant.ignored", name=name, value=1), np.ones_like
+    if kind == "f":
+        yield Message("variant.negated", name=name), np.negative
     if kind == "b":
         yield Message("variant.inverted", name=name), np.logical_not
     if kind == "i":

@@ -16,7 +16,7 @@ _AXES = frozenset(
     "axes axis begin_norm_axis concat_dim dim dimension split_dim".split()  # noqa: SIM905
 )
 _WORDS = (
-    "half_pixel asymmetric align_corners pytorch_half_pixel tf_half_pixel_for_nn",
+    "half_pixel asymmetric align_corners pytorch_half_pixel",
     "round_prefer_floor floor round_prefer_ceil ceil",
     "nearest linear cubic",
     "nearest bilinear bicubic",
