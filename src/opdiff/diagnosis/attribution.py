@@ -78,7 +78,7 @@ class Attribution:
                 return Ruling(step, "unchecked")  # wrong code has another gradient too
             return Ruling(step, "wrong", own.replay.basis, own)
         if reading and (excuse := self._other_values(step, reading, own)):
-            is_vouched = own or (excuse.cause == "random" and _is_random_itself(step))
+            is_vouched = own or (excuse.cause == "random" and self._is_random_itself(step))
             check: Check = "sound" if is_vouched else "unchecked"
             return Ruling(step, check, own.replay.basis if own else None, own, excuse)
         if own:
@@ -100,11 +100,11 @@ class Attribution:
         """Where the reference was never meant to hold the device's values."""
         if not reading.divergence:
             return None
-        draws = step.traits & _DRAWS and not own
+        draws = step.traits & _DRAWS and (not own or (step.span and self._is_random_itself(step)))
         if (
             draws
             and not _reference_copies(step, reading)
-            and growth.looks_random(reading, _is_random_itself(step))
+            and growth.looks_random(reading, self._is_random_itself(step))
         ):
             ops = map(self.flow.graph.ops.__getitem__, step.span)
             name = next((x.name for x in ops if traits(x.type) & _DRAWS), step.op.name)
@@ -113,6 +113,13 @@ class Attribution:
             return None
         evidence = references.mix_up(self.flow, step.op, reading, bool(own and own.misfits))
         return Excuse("wrong_reference", evidence) if evidence else None
+
+    def _is_random_itself(self, step: Step) -> bool:
+        """It may be the last piece of a random node that the compiler expanded."""
+        ops = (step.op, *map(self.flow.graph.ops.__getitem__, step.span))
+        return any(
+            traits(x.type) & _DRAWS for x in ops if x.original_names == step.op.original_names
+        )
 
     def _replayed_ruling(self, step: Step, own: OwnError) -> Ruling:
         basis, is_float = own.replay.basis, step.reading and step.reading.is_float
@@ -136,7 +143,7 @@ class Attribution:
         if inherits and not is_after_fault:  # it follows a choice
             is_wrong = growth.is_unlike_choice(reading)
             return Ruling(step, "wrong", "growth") if is_wrong else Ruling(step, "unchecked")
-        if inherits and not _is_even(step):
+        if inherits and not _is_even(step, reading):
             return Ruling(step, "unchecked")
         has_chosen = not inherits and _may_have_chosen(step, reading)
         if has_chosen and (ruling := self._choice_ruling(step, reading)):
@@ -207,10 +214,6 @@ class Attribution:
         return Excuse("amplified", Message("excuse.amplified", before=before, after=after))
 
 
-def _is_random_itself(step: Step) -> bool:
-    return bool(traits(step.op.type) & _DRAWS)
-
-
 def _reference_copies(step: Step, reading: Reading) -> bool:
     """As Dropout does in inference."""
     std, step_size = reading.stats.reference.std, thresholds.FLOAT32_STEP
@@ -235,11 +238,12 @@ def _is_telling(step: Step, own: OwnError) -> bool:
     )
 
 
-def _is_even(step: Step) -> bool:
+def _is_even(step: Step, result: Reading) -> bool:
     """Error in a few elements, or in an index, can grow without limit. Only even error cannot."""
     is_moderate = step.inherited.peak <= 1 and step.inherited.error <= thresholds.GROSS
     are_values = all(each.is_float for each in step.inputs if each.divergence)
-    return is_moderate and are_values and not step.traits & Trait.CHOOSES
+    has_size = (result.stats.unmasked or result.stats).reference.rms > 0  # a mask has none
+    return is_moderate and has_size and are_values and not step.traits & Trait.CHOOSES
 
 
 def _may_have_chosen(step: Step, reading: Reading) -> bool:

@@ -134,7 +134,9 @@ class Replayer:
             least = (reading.stats.reference.max - reading.stats.reference.min) / _CODES / 2
         is_wild = any(x.stats.nonfinite_mismatches or x.stats.saturated for x in step.inputs)
         is_wrong, dtype = step.has_diverging_input, view.tensor.dtype
-        if is_wrong and reading and not is_wild:  # unless sound inputs would overflow it too
+        holds_mask = flow.masks_attention(step.op.name)
+        # Unless sound inputs would overflow it too. A mask does, and that does no harm.
+        if is_wrong and reading and not (is_wild or holds_mask):
             stats = reading.stats
             is_beyond = stats.saturated or (stats.nonfinite_mismatches and _is_beyond(reading))
             is_wrong = not is_beyond
@@ -147,7 +149,7 @@ class Replayer:
             flushed=tolerance.flushed(reading.stats.reference.rms) if reading else 0.0,
             least=least,
             is_biased=is_tf32,
-            holds_mask=flow.masks_attention(step.op.name),
+            holds_mask=holds_mask,
             has_wrong_inputs=is_wrong,
             has_wild_inputs=is_wild,
         )
