@@ -58,6 +58,9 @@ class Table(NamedTuple):
             file.flush()
         columns = [pl.Series(elements.position), _coordinates(elements.position, self.shape)]
         for column in self.values(elements):
+            if column.dtype == np.float16:  # looking text up is twice as quick as making it
+                columns.append(_every_half().gather(column.view(np.uint16).astype(np.uint32)))
+                continue
             series = pl.Series(_printable(column))
             columns.append(series.fill_nan(None) if column is elements.relative else series)
         frame = pl.DataFrame(dict(zip("abcdef", columns, strict=True)))
@@ -122,15 +125,23 @@ def _printable(column: Array) -> Array:
 
 def _coordinates(position: Array, shape: Shape) -> pl.Series:
     """Of consecutive positions. Looking up the inner axes' text is far quicker than making it."""
-    import polars as pl
-
     split = next(i for i in range(len(shape) + 1) if math.prod(shape[i:]) <= _TABLE_ENTRIES)
     outer, inner = shape[:split], shape[split:]
     if not (outer and inner):
         return _spelled(position, shape or (1,))
-    rows, places = np.divmod(position, math.prod(inner))
-    heads = _spelled(np.arange(rows[0], rows[-1] + 1), outer) + " "
-    return pl.select(pl.concat_str(heads.gather(rows - rows[0]), _all(inner).gather(places)))[:, 0]
+    row, start = divmod(int(position[0]), length := math.prod(inner))
+    rows, places = np.divmod(np.arange(start, start + position.size, dtype=np.uint32), length)
+    heads = _spelled(np.arange(row, row + int(rows[-1]) + 1), outer) + " "
+    return heads.gather(rows) + _all(inner).gather(places)
+
+
+@lru_cache(maxsize=1)
+def _every_half() -> pl.Series:
+    import polars as pl
+
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    text = pl.DataFrame({"a": _printable(halves)}).write_csv(include_header=False)
+    return pl.Series(text.split())
 
 
 @lru_cache(maxsize=1)

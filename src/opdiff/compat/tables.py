@@ -7,6 +7,7 @@ from pathlib import Path
 
 from opdiff.compat import advisor, csv_file
 from opdiff.compat.csv_file import Columns
+from opdiff.compat.raw_codes import with_raw_codes
 from opdiff.compat.runs import is_hdf5
 from opdiff.core.files import publish, publish_timed, set_aside
 from opdiff.core.options import Options
@@ -25,7 +26,9 @@ def write_tables(
 
         files = hdf5_table.write(result, folder, planned[:2], metrics, options.save_suspects)
     else:
-        table = csv_file.results(result, csv_columns(planned, options, metrics))
+        table = csv_file.results(
+            with_raw_codes(result, planned.plan), csv_columns(planned, options, metrics)
+        )
         files = {"csv": publish_timed(folder, "result_{time}.csv", table)}
     if options.advisor:
         files["advisor"] = publish(folder / _ADVISOR, advisor.summary(result))

@@ -6,7 +6,7 @@ import os
 import re
 import zlib
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from opdiff.core.files import PathLike
 from opdiff.core.graph import Graph
 from opdiff.core.messages import Message
 from opdiff.core.options import Options
+from opdiff.core.quality import OutputQuality
 from opdiff.core.result import Comparison, Moment
 from opdiff.core.run import Run
 from opdiff.core.series import Cell
@@ -31,7 +32,15 @@ from opdiff.pairing.trees import Match, Place
 from opdiff.pipeline.checks import replacing_answer
 from opdiff.pipeline.comparison import compare_on
 
-_PATH_OPTIONS = ("graph", "quant_rules", "reference_graph", "model", "weights", "plugins")
+_PATH_OPTIONS = (
+    "graph",
+    "quant_rules",
+    "quant_record",
+    "reference_graph",
+    "model",
+    "weights",
+    "plugins",
+)
 _HOPELESS = 1e6  # stands for the error of NaN or inf, which JSON cannot hold
 _GRAPHS_KEPT = 8
 graphs: dict[object, Graph] = {}  # of this process, which may be a cluster's worker
@@ -42,19 +51,26 @@ class Finished(NamedTuple):
     depth: int = 0  # how far into the step the first culprit ran
     notes: tuple[str, ...] = ()
     key: str = ""  # of all that decided it and all that it wrote; empty if it must not be kept
+    outputs: tuple[OutputQuality, ...] = ()
     is_resumed: bool = False
 
     def stored(self) -> dict[str, Any]:
         cell = {name: getattr(self.cell, name) for name in Cell.__dataclass_fields__}
         said = stored_messages.of_texts([self.cell.summary, *self.notes])
-        return {**self._asdict(), "cell": cell, "said": said}
+        return {
+            **self._asdict(),
+            "cell": cell,
+            "outputs": [*map(asdict, self.outputs)],
+            "said": said,
+        }
 
     @staticmethod
     def restored(entry: dict[str, Any]) -> Finished:
         said = stored_messages.restored({"": entry["said"]})[""]
         cell, notes = Cell(**entry["cell"]), tuple(said.get(x, x) for x in entry["notes"])
         cell = replace(cell, summary=said.get(cell.summary, cell.summary))
-        return Finished(cell, entry["depth"], notes, entry["key"], is_resumed=True)
+        outputs = tuple(OutputQuality(**each) for each in entry["outputs"])
+        return Finished(cell, entry["depth"], notes, entry["key"], outputs, is_resumed=True)
 
 
 def compare_pair(
@@ -155,4 +171,4 @@ def _summarised(result: Comparison, place: Place) -> Finished:
         "html" in result.files,
     )
     wrong = (n for n, each in enumerate(result.ops) if each.state in ("culprit", "inherits"))
-    return Finished(cell, next(wrong, 0), result.notes)
+    return Finished(cell, next(wrong, 0), result.notes, outputs=result.outputs)

@@ -12,6 +12,7 @@ from typing import Any
 from opdiff.core.files import PathLike, output_folder
 from opdiff.core.messages import Message, sentences
 from opdiff.core.options import Options
+from opdiff.core.quality import OutputQuality, combined
 from opdiff.core.series import Series
 from opdiff.diagnosis.tolerances import Settings
 from opdiff.engine import checkpoints, forks
@@ -59,7 +60,9 @@ def compare_runs(
                 progress(len(finished), len(matches))
     graphs.clear()
     series = _concluded(finished, folder, os.fspath(actual), os.fspath(reference))
-    series = replace(series, notes=(*selection.notes, *series.notes, *_notes(finished)))
+    series = replace(
+        series, notes=(*selection.notes, *series.notes, *_qualities(finished), *_notes(finished))
+    )
     return writing.write_series(series, folder, chosen)
 
 
@@ -82,6 +85,18 @@ def _tiny_files(matches: list[Match], options: Options) -> int:
         return 0
     sizes = [path.stat().st_size for path in actual.rglob("*") if path.is_file()]
     return len(sizes) if sum(sizes) < _TINY_FILE * len(sizes) else 0
+
+
+def _qualities(finished: list[Finished]) -> Iterator[str]:
+    """Each model output over all the inferences. Its worst sample is named by the step."""
+    by_output: dict[tuple[str, str, str], list[tuple[OutputQuality, int]]] = {}
+    for done in finished:
+        for each in done.outputs:
+            key = done.cell.graph, each.name, each.kind
+            by_output.setdefault(key, []).append((each, done.cell.step))
+    for found in by_output.values():
+        if len(found) > 1:
+            yield combined([each for each, _ in found], [step for _, step in found]).words
 
 
 def _notes(finished: list[Finished]) -> Iterator[str]:

@@ -114,4 +114,4 @@ def reference_folder(
 
 
 def holds_several_runs(root: PathLike) -> bool:
-    return os.path.isdir(root) and len(find_runs(root)) > 1
+    return os.path.isdir(root) and len(find_runs(root, most=2)) > 1

@@ -17,6 +17,7 @@ _COMMON = ("dom.js", "language.js", "shell.js", "answer.js")
 _CHARTS = ("vendor/uPlot.iife.min.js", "charts.js")
 _VIEWS = (
     "model.js",
+    "results.js",
     "checks.js",
     "curve.js",
     "floors.js",

@@ -36,6 +36,8 @@ def of_comparison(result: Comparison) -> dict[str, Any]:
         "plots": result.plots,
         "certainty": result.certainty,
         "floorsAllowed": thresholds.FLOORS,
+        "outputs": [each.words for each in result.outputs],
+        "losses": result.losses,
         "moment": result.moment,
         "removed": result.removed,
         "ops": {

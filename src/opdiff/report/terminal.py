@@ -63,6 +63,11 @@ def _lines(result: Comparison, language: Language) -> Iterator[str]:
     if rest := [label(x.op, x.originals) for x in result.culprits[_CULPRITS_SHOWN:]]:
         yield from ("", Message("screen.further_culprits", ops=some(rest, _NAMES_SHOWN)))
     yield ""
+    yield from (each.words for each in result.outputs)
+    if result.losses:
+        yield Message("quantisation.costliest")
+        for loss in result.losses[:_CULPRITS_SHOWN]:
+            yield _INDENT + worded(loss.words, language)
     if followers := [label(op.name, op.originals) for op in result.ops if op.state == "inherits"]:
         yield Message("screen.followers", ops=some(followers, _NAMES_SHOWN))
     for each in result.excused[:_CULPRITS_SHOWN]:

@@ -50,6 +50,8 @@ start(
       verdictBanner(coverageFigures()),
       findingsSection("culprits", t("Culprits"), data.culprits, operatorLink),
       findingsSection("excused", t("Differences that are no fault"), data.excused, operatorLink),
+      resultsSection(),
+      lossesSection(),
       checksSection(),
       ...views.map((view) => view.element),
     ];
