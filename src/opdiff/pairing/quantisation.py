@@ -131,7 +131,9 @@ def before_quantising(graph: Graph, reference: Run) -> Graph:
             )
             return None if is_product and has_folded else Port(own[-1], 0)
         source = op.inputs[0] if op.inputs and op.inputs[0].op in ops else None
-        return None if has_folded and op.type == "AscendDequant" else source and held.get(source)
+        if not source or (has_folded and op.type == "AscendDequant") or _is_reshaped(op, ops):
+            return None
+        return held.get(source)
 
     held: dict[Port, Port | None] = {}
     for op in graph.order:
@@ -143,6 +145,12 @@ def before_quantising(graph: Graph, reference: Run) -> Graph:
                 outputs[slot] = info._replace(origin=held[port])
         ops[op.name] = op._replace(outputs=tuple(outputs))
     return replace(graph, ops=ops)
+
+
+def _is_reshaped(op: Op, ops: Mapping[str, Op]) -> bool:
+    """Whether the compiler dropped a Reshape just before it."""
+    made = output_info(ops[op.inputs[0].op], op.inputs[0].slot).origin_shape
+    return any(info.origin_shape not in (None, made) for info in op.input_infos[:1] if made)
 
 
 def regions(
@@ -173,6 +181,13 @@ def regions(
                 coded.add(Port(op.name, slot))
             if is_coded or inside:
                 touched.add(op.name)
+    # In a QDQ model, what reads dequantised values has quantised constants too.
+    readers = [op.name for op in marked if op.type == "DequantizeLinear"]
+    for name in readers:
+        touched.update(graph.consumers[name])
+        readers += [
+            x for x in graph.consumers[name] if graph.ops[x].originals == () and x not in readers
+        ]
     if rules:  # a compiler may absorb the quantiser's nodes without listing them
         layers = regions(rules, {})[1]
         touched |= {x.name for x in graph.ops.values() if not layers.isdisjoint(x.original_names)}

@@ -27,6 +27,7 @@ from opdiff.pairing.plan import Plan, Row
 
 _FITTED = 1 << 16  # elements
 _ROUNDS = 3  # each leaves out what a fault has moved far from the last line
+_DEQUANTISERS = ("AscendAntiQuant", "DequantizeLinear")
 _CODES = Message("pairing.codes")
 
 
@@ -47,6 +48,12 @@ def with_values(plan: Plan, reference: Run, record_file: PathLike | None) -> Pla
         _as_values(row, codings[sources[row.port]]) if row.port in sources and row.actual else row
         for row in plan.rows
     ]
+    for number, row in enumerate(rows):  # dequantised codes lack what the codes lacked
+        if row.port and row.port not in sources and row.reference and not row.skip:
+            coding = codings.get(_source(plan.graph, row.port))
+            if coding and not coding.against_codes:
+                tensor = decoded(row.reference.tensor, coding, True)
+                rows[number] = row._replace(reference=row.reference._replace(tensor=tensor))
     against_codes |= any(each and each.against_codes for each in codings.values())
     return replace(plan, rows=rows, against_codes=against_codes)
 
@@ -70,11 +77,12 @@ def _with_bare_codes(plan: Plan) -> Plan:
 
 
 def _source(graph: Graph, port: Port) -> Port:
-    """A change of layout keeps its input's scale."""
+    """The codes behind any changes of layout, and behind a lone dequantiser."""
     for _ in graph.ops:
-        op = graph.ops[port.op]
-        is_relaid = traits(op.type) & Trait.RESHAPES and not quantisation.quantises(op)
-        if not (is_relaid and op.inputs and op.inputs[0].op in graph.ops):
+        if not (op := graph.ops.get(port.op)) or not op.inputs or op.inputs[0].op not in graph.ops:
+            break
+        keeps_values = traits(op.type) & Trait.RESHAPES or op.type in _DEQUANTISERS
+        if not keeps_values or quantisation.quantises(op) or op.original_names[1:]:
             break
         port = op.inputs[0]
     return port

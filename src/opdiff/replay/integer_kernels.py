@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, zip_longest
+from itertools import chain, islice, zip_longest
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from opdiff.core.view import View
 from opdiff.replay.protocol import Backend, Declined, Dumped, Replay, Site
 from opdiff.replay.quantised import OnCodes, Rescaled
 
+_READINGS, _TRIED = 12, 3
 _CONVERTERS = ("AscendQuant", "AscendAntiQuant", "QuantizeLinear", "DequantizeLinear")
 
 
@@ -48,10 +50,14 @@ class IntegerKernels(NamedTuple):
         with suppress(Declined, OpdiffError, ValueError):
             sites = _restated(site._replace(slot=0), is_product and bool(codings))
             in_turn = chain.from_iterable(zip_longest(*map(self.floats.replays, sites)))
-            for inner in filter(None, in_turn):
+            nearest = []
+            for inner in islice(filter(None, in_turn), _READINGS):
                 replay = Rescaled(inner, result, reference_loses=loses, is_unsure=True)
                 with suppress(Declined):
-                    yield _fitted(replay, site.result) if lacks_scale else replay
+                    replay = _fitted(replay, site.result) if lacks_scale else replay
+                    nearest.append((_distance(replay, site.result.actual), replay))
+            # A floor as wide as a step can confirm a wrong reading, which must not then accuse.
+            yield from (each for _, each in sorted(nearest, key=itemgetter(0))[:_TRIED])
 
 
 def _restated(site: Site, is_product: bool) -> Iterator[Site]:
@@ -125,12 +131,19 @@ def _held(values: Array, letters: str) -> View:
     return View(Tensor.of(values.astype(np.float32)), layouts.plain(values.shape, letters))
 
 
+def _distance(replay: Rescaled, actual: View) -> float:
+    box = replay.sample([0] * len(actual.shape))  # a corner shows the padding
+    return float(
+        np.nan_to_num(np.linalg.norm(replay.run(box) - boxes.read(actual, box)), nan=np.inf)
+    )
+
+
 def _fitted(replay: Rescaled, result: Dumped) -> Rescaled:
     """With the line that takes it to the reference's result, from the reference's inputs."""
     sound, view = replay.inner.on_reference(), result.reference
     if not (sound and view and view.shape == result.actual.shape):
         raise Declined
-    box = boxes.sample(view.shape, [extent // 2 for extent in view.shape], 1 << 14)
+    box = boxes.sample(view.shape, [extent // 2 for extent in view.shape], 1 << 12)
     ours, theirs = sound.run(box).ravel(), boxes.read(view, box).ravel()
     inside = np.isfinite(ours) & (theirs > theirs.min()) & (theirs < theirs.max())
     if np.count_nonzero(inside) < thresholds.TELLING or not ours[inside].std():
