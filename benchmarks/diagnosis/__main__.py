@@ -1,6 +1,6 @@
 """Counts what the diagnosis gets right, on runs whose faults are known.
 
-python -m benchmarks.diagnosis [emulated] [pairs] [devices]
+python -m benchmarks.diagnosis [emulated] [pairs] [devices] [quantised]
 """
 
 import argparse
@@ -9,11 +9,11 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import models
-from benchmarks.diagnosis import devices, emulated, pairs
+from benchmarks.diagnosis import devices, emulated, pairs, quantised
 from benchmarks.diagnosis.runtimes import RUNTIMES
 from opdiff.emulation.faults import KINDS
 
-SECTIONS = {"emulated": emulated, "pairs": pairs, "devices": devices}
+SECTIONS = {"emulated": emulated, "pairs": pairs, "devices": devices, "quantised": quantised}
 PRECISIONS = ("float16", "bfloat16")
 
 
@@ -29,7 +29,7 @@ def arguments():
     )
     add("--log", type=Path, help="append every trial to this file, and report on all that it holds")
     add("--report-only", action="store_true", help="run nothing, and report on --log")
-    add = parser.add_argument_group("emulated and pairs").add_argument
+    add = parser.add_argument_group("emulated, pairs and quantised").add_argument
     add("--precisions", nargs="+", default=PRECISIONS, choices=PRECISIONS)
     add("--faults", type=int, default=35, help="for each network and precision")
     add("--healthy", type=int, default=5, help="for each network and precision; at least 1")

@@ -9,19 +9,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from opdiff.core.arguments import check_choice, listed
-from opdiff.core.dtypes import BY_NAME
+from opdiff.core.dtypes import BY_NAME, Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, publish, vacated
 from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
+from opdiff.core.quality import OutputQuality
 from opdiff.core.run import ModelFiles
 from opdiff.emulation.random_inputs import random_inputs
+from opdiff.formats import amct
 from opdiff.formats import keep_dtype as keep_file_format
 from opdiff.formats.acl_config import MODES
 from opdiff.frameworks.inputs import Given, gather
+from opdiff.frameworks.samples import samples_of
 
 if TYPE_CHECKING:
     from opdiff.emulation.planting import Planted
+    from opdiff.emulation.skipping import Int8Prediction
 
 PRECISIONS = ("float16", "bfloat16")
 OVERFLOWS = ("saturate", "inf")
@@ -41,6 +45,10 @@ class Emulation:
     dump_folder: Path | None
     planted: Sequence[Planted]
     kept: tuple[str, ...] = ()  # the nodes of the list that was given
+    int8: Int8Prediction | None = None
+    skip_file: Path | None = None
+    sample: str = ""  # of a folder, the worst, which `keep` and the dumps are about
+    outputs: tuple[OutputQuality, ...] = ()  # in `precision`, over all samples
 
 
 def emulate(
@@ -61,20 +69,26 @@ def emulate(
     subgraphs: int = 0,
     gears: Sequence[int] = (),
     weights: PathLike | None = None,
+    output_kinds: Mapping[str, str] | None = None,
 ) -> Emulation:
     """Predict whether a model survives `precision`, and if not write keep_dtype.cfg.
 
     Inputs that are not given are random. With `dump`, `layers`, `faults` ("KIND" or "KIND:OP"),
     `int8`, `subgraphs` (how many) or `gears` (batch sizes), also write a device's dumps, its
-    graph and the reference. These do not affect the prediction.
+    graph and the reference. Of these, only `int8` adds to the prediction: which layers cost the
+    most, and which to skip. An input may be a folder of samples.
     `model` is one that `capture` takes, or the folder of a recorded TensorFlow step.
     graph and the reference. These do not affect the prediction. `keep_dtype` is a list of
     your own, to be tried; a longer one is written if it is not enough.
     """
+    from opdiff.diagnosis.kinds import checked_kinds
+    from opdiff.diagnosis.sampled import judge_samples
     from opdiff.emulation.emulator import Emulator
     from opdiff.emulation.foreign import ForeignModel, load
     from opdiff.emulation.planting import Fault
     from opdiff.emulation.prediction import nodes_by_type, predict
+    from opdiff.emulation.quantisation import Calibration
+    from opdiff.emulation.skipping import predict_int8
     from opdiff.pipeline.emulated import agrees
 
     check_choice("precision", precision, PRECISIONS)
@@ -93,9 +107,10 @@ def emulate(
             raise OpdiffError(Message("networks.int8_needs_onnx", path=model))
         inputs = inputs or loaded.network.recorded_inputs
     random = random_inputs(loaded.inputs, inputs or {}, shapes or {}, seed)
-    feeds = gather(loaded.inputs, {**random, **(inputs or {})}, shapes=shapes).arrays
+    samples, kinds = samples_of(inputs), checked_kinds(output_kinds, loaded.outputs)
+    fed = [gather(loaded.inputs, {**random, **x.inputs}, shapes=shapes).arrays for x in samples]
 
-    def compiled(int8: bool) -> Emulator:
+    def compiled(feeds: Mapping[str, Array], int8: Calibration | bool = False) -> Emulator:
         dtype = BY_NAME[precision]
         return Emulator(
             loaded,
@@ -108,15 +123,29 @@ def emulate(
             gears=gears,
         )
 
-    emulator = compiled(int8=False)
-    kept: list[str] = []
+    emulator, kept = compiled(fed[0]), list[str]()
     if keep_dtype:
         kept = keep_file_format.read(keep_dtype, nodes_by_type(emulator), loaded.by_name)
-        emulator = emulator.keeping(kept)
+    worst, narrow = 0, None
+    if fed[1:] or kinds:
+        runs = [(x.keeping(kept).run().outputs, x.expected) for x in map(compiled, fed)]
+        results, expected = zip(*runs, strict=True)
+        narrow = judge_samples(loaded, results, expected, precision, kinds)
+        worst = narrow.worst_sample
+    quantised, calibration, skip_file = None, None, None
+    if int8:
+        quantised, calibration = predict_int8(loaded, fed, kinds)
+        worst = worst if narrow and narrow.broken else quantised.worst_sample
+        if quantised.skip:
+            skip_file = publish(
+                output_folder(out) / amct.CONFIG, amct.encode_config(quantised.skip)
+            )
+    feeds = fed[worst]
+    emulator = (compiled(feeds) if worst else emulator).keeping(kept)
     planted = []
     if dumps:
         wanted = [Fault.parse(text, seed + index) for index, text in enumerate(faults)]
-        device = compiled(int8=True).keeping(kept) if int8 else emulator
+        device = compiled(feeds, calibration).keeping(kept) if calibration else emulator
         planted = device.write_run(out, wanted, dump or "all", layers or None).planted
     found = predict(emulator, partial(agrees, model=model, weights=weights))
     keep_file = None
@@ -129,7 +158,7 @@ def emulate(
         precision,
         {name: array.shape for name, array in feeds.items()},
         tuple(random),
-        found.broken,
+        (narrow.broken if narrow else {}) | found.broken,
         found.out_of_range,
         found.keep,
         keep_file,
@@ -137,6 +166,10 @@ def emulate(
         Path(out) if dumps else None,
         planted,
         tuple(kept),
+        quantised,
+        skip_file,
+        samples[worst].name,
+        narrow.outputs if narrow else (),
     )
 
 

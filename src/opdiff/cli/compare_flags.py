@@ -8,6 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from opdiff.cli.console import Exit
+from opdiff.cli.input_flags import add_output_kinds, named_values
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
 from opdiff.core.options import TOOLCHAINS
@@ -39,6 +40,7 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
     path("-g", "--golden_dump_path", "reference", "the reference tensors, or a folder above")
     path("-f", "--fusion_rule_file", "graph", "the compiled graph: JSON, .om, GE text or a folder")
     path("-q", "--quant_fusion_rule_file", "quant_rules", "the quantiser's rules")
+    parser.add_argument("--quant-record", metavar="PATH", help="AMCT's record of its scales")
     path("-cf", "--close_fusion_rule_file", "reference_graph", "the graph of a device run in -g")
     path("-c", "--custom_script_path", "plugins", "a folder of plug-ins, which will be run")
     parser.add_argument(
@@ -72,6 +74,7 @@ def source_options(args: argparse.Namespace) -> dict[str, Any]:
     names = (
         "graph",
         "quant_rules",
+        "quant_record",
         "reference_graph",
         "plugins",
         "model",
@@ -103,6 +106,7 @@ def _share(text: str) -> float:
 def add_judging(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("judging")
     add_tolerance(group)
+    add_output_kinds(group)
     group.add_argument(
         "--min-coverage", type=_share, default=0.8, metavar="X",
         help="the share of activations that must have a reference (default: 0.8)",
@@ -170,6 +174,7 @@ def comparison_options(args: argparse.Namespace) -> dict[str, Any]:
     return source_options(args) | {
         "precision": args.precision,
         "tolerance": args.tolerance,
+        "output_kinds": named_values(args.output_kind) or None,
         "min_coverage": args.min_coverage,
         "select": ids if args.select else None,
         "id_range": tuple(_integers("-r", args.range)) if args.range else None,

@@ -16,6 +16,7 @@ from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.core.precision import coarsest, precision_of
 from opdiff.core.run import Run
 from opdiff.core.stats import Stats
+from opdiff.diagnosis.code_noise import CodeNoise
 from opdiff.diagnosis.judge import judge
 from opdiff.diagnosis.levels import Levels, own_allowance
 from opdiff.diagnosis.tolerances import Settings, Tolerance
@@ -83,7 +84,8 @@ class Flow:
         self.witness: dict[Port, int] = {}  # the row that best shows each output
         self._upstreams: dict[str, Upstream] = {}
         self._first_readers: dict[str, Upstream] = {}  # of each undumped operator
-        verdicts: dict[tuple[int, str], tuple[Stats, Levels, str | None]] = {}
+        verdicts: dict[tuple[int, str], tuple[Stats, Levels, str | None, Tolerance]] = {}
+        noise = CodeNoise(plan, settings)
         for number, (row, outcome) in enumerate(zip(self.rows, outcomes, strict=True)):
             if row.actual is None:
                 continue
@@ -91,9 +93,9 @@ class Flow:
             if outcome.stats and not row.skip:
                 key = (id(outcome.stats), row.precision)  # copies share their statistics
                 if key not in verdicts:
-                    verdicts[key] = self._judged(row, outcome.stats)
-                tolerance = self.tolerances[row.precision]
-                self.readings[number] = Reading(number, row, *verdicts[key], tolerance)
+                    tolerance = noise.tolerance(row, outcome.stats, self.tolerances[row.precision])
+                    verdicts[key] = *self._judged(row, outcome.stats, tolerance), tolerance
+                self.readings[number] = Reading(number, row, *verdicts[key])
             if row.direction == "input":
                 self.inputs.setdefault(row.op, {})[row.slot] = number
             if row.port and not outcome.damage:
@@ -116,13 +118,14 @@ class Flow:
             return row._replace(skip="unsupported", reason=Message("judge.only_nan"))
         return row
 
-    def _judged(self, row: Row, stats: Stats) -> tuple[Stats, Levels, str | None]:
+    def _judged(
+        self, row: Row, stats: Stats, tolerance: Tolerance
+    ) -> tuple[Stats, Levels, str | None]:
         assert row.actual and row.reference
         if stats.unmasked and self.masks_attention(row.port.op if row.port else row.op):
             stats = stats.unmasked
         sides = (row.actual.tensor.dtype.kind, row.reference.tensor.dtype.kind)
         exact = "float" not in sides and "complex" not in sides and row.port not in self.plan.coded
-        tolerance = self.tolerances[row.precision]
         levels = Levels.of(stats, tolerance.faint(stats.reference.rms))
         reason = judge(stats, tolerance, exact or self._holds_indices(row))
         return stats, levels, figures(row) if reason and stats.summarised else reason

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,6 +19,7 @@ from opdiff.core.view import View
 from opdiff.diagnosis.attribution import CHOICES, Attribution, Ruling
 from opdiff.diagnosis.flow import Reading
 from opdiff.diagnosis.levels import NO_ERROR
+from opdiff.diagnosis.outputs import Output
 from opdiff.diagnosis.results import judge_result
 from opdiff.metrics.measure import measure
 from opdiff.replay.protocol import Declined
@@ -38,23 +40,27 @@ class Harm(NamedTuple):
 class Outlook(NamedTuple):
     harms: list[Harm]
     spoiled: dict[int, str]  # by row, with the reason
+    lossy: list[Harm]  # results that quantising spoils
     blind_spot: Ruling | None  # a choice, after which a result differs that nothing vouches for
 
 
 class Results:
-    def __init__(self, attribution: Attribution, model: Model | None) -> None:
+    def __init__(
+        self, attribution: Attribution, model: Model | None, outputs: Mapping[int, Output]
+    ) -> None:
         self.attribution, self.flow, self.model = attribution, attribution.flow, model
-        self.rulings = attribution.rulings
+        self.rulings, self.outputs = attribution.rulings, outputs
 
     def outlook(self) -> Outlook:
         harms: dict[str, Harm] = {}
+        lossy = []
         spoiled, blind_spot, harmed = {}, None, set[str]()
         for result in self._results():
             ruling, op = self.rulings.get(result.row.port), result.op
             excuse = ruling and ruling.excuse
             if excuse and excuse.cause in ("wrong_reference", "zero_sum"):
                 continue
-            if op in self.attribution.after_fault or not (reason := _judged(result)):
+            if op in self.attribution.after_fault or not (reason := self._judged(result)):
                 continue
             if op in self.attribution.after_choice:
                 if op in self._unvouched:
@@ -63,11 +69,25 @@ class Results:
                 if not (reason := self._after_choices(result, reason)):
                     continue
             spoiled[result.number] = reason
-            if op not in harmed and (steepest := self._steepest(result)):
+            if op in harmed or not (steepest := self._steepest(result)):
+                continue
+            if result.tolerance.precision == "int8":
+                lossy.append(Harm(result, reason, steepest, steepest))
+            else:
                 rounder = self._rounder(steepest)
                 harms[rounder.step.op.name] = Harm(result, reason, steepest, rounder)
                 self.flow.spread([rounder.step.op.name], harmed)
-        return Outlook(list(harms.values()), spoiled, blind_spot)
+        return Outlook(list(harms.values()), spoiled, lossy, blind_spot)
+
+    def _judged(self, result: Reading) -> str | None:
+        """By its precision's tolerance: a tighter one only serves to find faults."""
+        row, tolerance = result.row, self.flow.tolerances[result.row.precision]
+        assert row.actual and row.reference
+        if result.divergence and result.tolerance.error == tolerance.error:
+            return result.divergence
+        output = self.outputs.get(result.number)
+        reason = output.spoiled if output else None
+        return reason or judge_result(row.actual, row.reference, result.stats, tolerance)
 
     def _results(self) -> list[Reading]:
         """Where the dump ends. A class that a tie decided is only as good as its scores."""
@@ -102,7 +122,7 @@ class Results:
         steepest = self._steepest(result)
         if not steepest or not steepest.step.diverges or self._follows_choice(steepest):
             return None
-        return reason if _growth(steepest) > thresholds.GROWTH else None
+        return reason if growth_at(steepest) > thresholds.GROWTH else None
 
     @cached_property
     def _with_device_choices(self) -> dict[Port | None, Array]:
@@ -128,7 +148,7 @@ class Results:
             candidates = [x for x in computing if x.step.diverges] or [
                 x for x in computing if x.step.op.originals != ()
             ][:1]
-        return max(candidates, key=_growth, default=self.rulings.get(result.row.port))
+        return max(candidates, key=growth_at, default=self.rulings.get(result.row.port))
 
     def _follows_choice(self, ruling: Ruling) -> bool:
         """Its error says how much a choice changed, and nothing of precision."""
@@ -160,14 +180,7 @@ def _is_vouched_for(ruling: Ruling) -> bool:
     return bool(is_valid_choice or ruling.basis in REPLAYED)
 
 
-def _judged(result: Reading) -> str | None:
-    assert result.row.actual and result.row.reference
-    return result.divergence or judge_result(
-        result.row.actual, result.row.reference, result.stats, result.tolerance
-    )
-
-
-def _growth(ruling: Ruling) -> float:
+def growth_at(ruling: Ruling) -> float:
     step = ruling.step
     if step.reading is None:
         return 0.0

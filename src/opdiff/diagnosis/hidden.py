@@ -12,6 +12,7 @@ import numpy as np
 from opdiff.core import boxes, thresholds
 from opdiff.core.dtypes import BFLOAT16, FLOAT16
 from opdiff.core.optypes import Trait
+from opdiff.diagnosis.code_noise import is_on_lattice
 from opdiff.diagnosis.flow import Reading
 from opdiff.diagnosis.precision import precision_in_bits
 from opdiff.diagnosis.replaying import Replayer
@@ -41,7 +42,10 @@ def hidden_precision(steps: Sequence[Step], replayer: Replayer) -> Hidden | None
     rough = [reading for _, reading in wide if reading.levels.error > reading.tolerance.step]
     if not rough:
         return None
-    votes = Counter(map(_in_bits, _spread(rough)))
+    is_bare = replayer.flow.plan.edges_guessed  # a graph would show the quantiser's nodes
+    votes = Counter(
+        "int8" if is_bare and is_on_lattice(x.row) else _in_bits(x) for x in _spread(rough)
+    )
     ((precision, count),) = votes.most_common(1)
     if precision and 2 * count > votes.total():
         return Hidden(precision)

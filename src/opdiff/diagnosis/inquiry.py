@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from opdiff.core.graph import Port
 from opdiff.core.optypes import Trait
+from opdiff.core.quality import LayerLoss, OutputQuality
 from opdiff.core.result import Finding
 from opdiff.core.run import Run
 from opdiff.diagnosis import findings
@@ -19,9 +20,12 @@ from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.harm import Results
 from opdiff.diagnosis.hidden import Hidden, hidden_precision
 from opdiff.diagnosis.levels import NO_ERROR, Levels
+from opdiff.diagnosis.losses import Losses
 from opdiff.diagnosis.mending import Build, Mending
 from opdiff.diagnosis.next_dump import with_next_dump
+from opdiff.diagnosis.outputs import measured_outputs
 from opdiff.diagnosis.overwritten import overwritten_inputs
+from opdiff.diagnosis.quantised_advice import amended
 from opdiff.diagnosis.remedies import with_remedies
 from opdiff.diagnosis.replaying import Replayer
 from opdiff.diagnosis.steps import Step, walk
@@ -47,6 +51,8 @@ class Inquiry(NamedTuple):
     after_culprit: set[str]  # operators
     after_choice: set[str]
     blind_spot: Ruling | None
+    outputs: tuple[OutputQuality, ...]
+    losses: tuple[LayerLoss, ...]
 
 
 def inquire(
@@ -77,11 +83,16 @@ def inquire(
     standing = [x for x in rulings.values() if x.own or x.step.op.name not in readers]
     culprits += findings.faults(flow, [*standing, *_foreign_input(attribution)], reference)
 
-    outlook = Results(attribution, model).outlook()
+    outputs = measured_outputs(flow, model, settings.output_kinds)
+    outlook = Results(attribution, model, outputs).outlook()
     mending = Mending(flow, build, [each.finding for each in culprits])
     culprits += findings.harmful(flow, outlook.harms, reference, mending, rulings.values())
+    listed = ranked(culprits, flow, model)
+    losses = Losses(flow, rulings, model, is_traced=bool(outlook.lossy))
+    costly = losses.costliest(outlook.lossy)
+    culprits, listed = culprits + costly, listed + [each.finding for each in costly]
     after_culprit = flow.descendants(each.finding.op for each in culprits)
-    blamed = with_remedies(ranked(culprits, flow, model), flow.graph, mending)
+    blamed = amended(with_remedies(listed, flow.graph, mending), flow)
     excused = with_remedies(findings.excused(flow, rulings.values(), after_culprit), flow.graph)
     if actual.framework == calls.FRAMEWORK:
         blamed, excused = advised(blamed, actual), advised(excused, actual)
@@ -95,6 +106,8 @@ def inquire(
         after_culprit=after_culprit,
         after_choice=attribution.after_choice,
         blind_spot=outlook.blind_spot,
+        outputs=tuple(each.quality for each in outputs.values() if each.quality),
+        losses=tuple(losses.layers),
     )
 
 

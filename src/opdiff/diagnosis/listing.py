@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from opdiff.core.codes import as_stored
 from opdiff.core.graph import OUTPUT_TYPE, Port
 from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Coverage, OpResult, OpState, Skip, Source, Status, TensorResult
@@ -19,7 +20,7 @@ from opdiff.diagnosis.gaps import damaged_ports
 from opdiff.diagnosis.inquiry import Inquiry
 from opdiff.diagnosis.levels import bounded
 
-_EXPECTED: tuple[Skip, ...] = ("constant", "quantised", "internal", "not_dumped")
+_EXPECTED: tuple[Skip, ...] = ("constant", "internal", "not_dumped")
 _SEVERITY = {"sound": 0, "unchecked": 1, "wrong": 2}
 
 
@@ -103,7 +104,7 @@ def _remark(flow: Flow, reading: Reading) -> str:
 def _source(view: View | None) -> Source | None:
     if view is None:
         return None
-    tensor = view.tensor
+    tensor = as_stored(view).tensor
     return Source(tensor.path, tensor.dtype.name, tensor.layout, tensor.address)
 
 

@@ -14,6 +14,7 @@ from opdiff.core import boxes, thresholds
 from opdiff.core.dtypes import FLOAT16
 from opdiff.core.graph import Op, Port
 from opdiff.core.optypes import Trait
+from opdiff.diagnosis import quantised
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.steps import Step
 from opdiff.engine.workers import Workers
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
 # whole in NumPy; a larger run keeps to its samples, and the result says so.
 _AFTER_A_CULPRIT = 1 << 25
 _LOOK = 1 << 12  # elements
-_CODES = 255  # steps across an int8 tensor's range
 
 
 class Replayer:
@@ -72,7 +72,8 @@ class Replayer:
         return Site(op, step.port.slot, result, inputs, sources, bool(step.span))
 
     def _can_replay(self, step: Step) -> bool:
-        if not (self.model or self.recorded or step.op.type in TYPES) or step.traits & Trait.INPUT:
+        is_known = step.op.type in TYPES or step.op.name in self.flow.plan.quantised
+        if not (self.model or self.recorded or is_known) or step.traits & Trait.INPUT:
             return False
         row = self.flow.rows[self.flow.witness[step.port]]
         if row.skip == "damaged" or not has_values(row):
@@ -98,8 +99,9 @@ class Replayer:
         has_grown |= step.diverges and not step.has_diverging_input
         centre = focus(site.result.actual.shape, step.reading)
         backends: list[Backend] = [self.recorded or Compiled()]
-        if self.model and step.op.name not in self.flow.plan.quantised:
-            backends.insert(0, self.model)  # it would take codes for values
+        if self.model:
+            backends.insert(0, self.model)
+        known, backends = quantised.adapted(self.flow, step, known, backends)
         return examine(Question(site, known, centre, is_whole, has_grown), backends)
 
     def _doubtful(self, steps: list[Step], found: dict[Port, OwnError]) -> list[Step]:
@@ -130,8 +132,6 @@ class Replayer:
             tolerance = flow.tolerances[flow.stored_precision(step.port)]
         kind = step.traits | (self.model.traits_of(step.op) if self.model else Trait.NONE)
         is_tf32 = bool(kind & Trait.MATRIX) and tolerance.precision == "float32"
-        if reading and tolerance.precision == "int8":
-            least = (reading.stats.reference.max - reading.stats.reference.min) / _CODES / 2
         is_wild = any(x.stats.nonfinite_mismatches or x.stats.saturated for x in step.inputs)
         is_wrong, dtype = step.has_diverging_input, view.tensor.dtype
         holds_mask = flow.masks_attention(step.op.name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from opdiff.core import thresholds
@@ -9,6 +10,7 @@ from opdiff.core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
 from opdiff.core.precision import PRECISIONS, coarsest
+from opdiff.diagnosis.kinds import checked_kinds
 
 
 class Tolerance(NamedTuple):
@@ -48,6 +50,7 @@ class Settings(NamedTuple):
     precision: str | None = None  # arithmetic that the files do not show
     tolerance: float | None = None  # replaces every precision's relative error
     min_coverage: float = 0.8
+    output_kinds: Mapping[str, str] | None = None
     has_tf32: bool = False  # float32 products keep only the digits of float16
 
     def checked(self) -> Settings:
@@ -58,6 +61,7 @@ class Settings(NamedTuple):
             raise OpdiffError(Message("judge.bad_tolerance"))
         if not 0 <= self.min_coverage <= 1:
             raise OpdiffError(Message("judge.bad_coverage"))
+        checked_kinds(self.output_kinds)
         return self
 
     def tolerances(self) -> dict[str, Tolerance]:

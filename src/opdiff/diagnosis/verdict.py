@@ -27,6 +27,7 @@ from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.inquiry import Inquiry, inquire
 from opdiff.diagnosis.listing import coverage_of, op_results, tensor_results
 from opdiff.diagnosis.mending import Build
+from opdiff.diagnosis.quantised_advice import fitted_scales
 from opdiff.diagnosis.tolerances import Settings
 from opdiff.engine.workers import Workers
 from opdiff.metrics.jobs import Outcome
@@ -78,6 +79,8 @@ def diagnose(
         tensors=tensors,
         certainty=certainty,
         removed=gaps.removed_nodes(inquiry.flow, reference),
+        outputs=inquiry.outputs,
+        losses=inquiry.losses,
     )
 
 
@@ -210,7 +213,7 @@ def _agreement(inquiry: Inquiry, certainty: Certainty, reference: Run) -> str:
 
 
 def _notes(inquiry: Inquiry, certainty: Certainty, reference: Run, has_model: bool) -> list[str]:
-    notes: list[str] = []
+    notes = fitted_scales(inquiry.flow)
     if inquiry.culprits and (other_bits := summaries.first_other_bits(inquiry.flow)):
         notes.append(other_bits)
     if inquiry.hidden:

@@ -88,4 +88,6 @@ def diagnosed(
 
 
 def _settings(options: Options) -> Settings:
-    return Settings(options.precision, options.tolerance, options.min_coverage).checked()
+    return Settings(
+        options.precision, options.tolerance, options.min_coverage, options.output_kinds
+    ).checked()

@@ -1,11 +1,12 @@
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from opdiff.api.emulate import FUSIONS, OVERFLOWS, PRECISIONS, Emulation, emulate
 from opdiff.cli.console import Exit, in_words, say
-from opdiff.cli.input_flags import add_input_flags, named_shapes, named_values
+from opdiff.cli.input_flags import add_input_flags, add_output_kinds, named_shapes, named_values
 from opdiff.core.layouts import show
 from opdiff.core.messages import Message
+from opdiff.core.quality import OutputQuality
 
 EXAMPLE = """\
   opdiff emulate model.onnx --input image=cat.npy
@@ -20,6 +21,7 @@ def configure(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--weights", metavar="PATH", help="the .caffemodel of a .prototxt")
     add_input_flags(parser)
+    add_output_kinds(parser)
     parser.add_argument(
         "--precision", choices=PRECISIONS, default="float16", help="default: %(default)s"
     )
@@ -68,7 +70,9 @@ def configure(parser: ArgumentParser) -> None:
         metavar="KIND[:OP]",
         help="plant a fault in the dumped run, such as tail, scale, nan or overflow; repeat it",
     )
-    device.add_argument("--int8", action="store_true", help="quantise the dumped run")
+    device.add_argument(
+        "--int8", action="store_true", help="quantise; find the layers to leave in floats"
+    )
     device.add_argument(
         "--subgraphs",
         type=int,
@@ -99,6 +103,7 @@ def run(args: Namespace) -> Exit:
         faults=args.fault,
         int8=args.int8,
         seed=args.seed,
+        output_kinds=named_values(args.output_kind),
         subgraphs=args.subgraphs,
         gears=args.gears,
         weights=args.weights,
@@ -107,6 +112,10 @@ def run(args: Namespace) -> Exit:
     if args.keep_dtype:
         say(Message("remedy.list_tried", count=len(result.kept), path=args.keep_dtype))
     _show_prediction(result)
+    _show_qualities(result.outputs, result.broken)
+    _show_int8(result)
+    if result.sample:
+        say(Message("samples.worst", name=result.sample))
     for name in result.random_inputs:
         say(Message("cli.random_input", name=name, shape=show(result.inputs[name])))
     for fault in result.planted:
@@ -122,7 +131,7 @@ def run(args: Namespace) -> Exit:
         )
     if result.dump_folder:
         say(Message("cli.wrote_run", dump_folder=result.dump_folder))
-    return Exit.DIVERGES if result.broken else Exit.DONE
+    return Exit.DIVERGES if result.broken or (result.int8 and result.int8.broken) else Exit.DONE
 
 
 def _show_prediction(result: Emulation) -> None:
@@ -141,6 +150,34 @@ def _show_prediction(result: Emulation) -> None:
     kept = [_about(name, hazards[name]) if name in hazards else name for name in result.keep]
     _list(Message("cli.holds_with", runs=result.runs), kept)
     say(Message("cli.keep_dtype", keep_file=result.keep_file))
+
+
+def _show_int8(result: Emulation) -> None:
+    if not (found := result.int8):
+        return
+    if found.broken:
+        _list(Message("quantisation.breaks"), [_about(*each) for each in found.broken.items()])
+    else:
+        say(Message("quantisation.holds", error=found.error))
+    _show_qualities(found.outputs, found.broken)
+    _list(Message("quantisation.costliest"), [each.words for each in found.layers], most=5)
+    if result.skip_file:
+        say(
+            Message(
+                "quantisation.mended",
+                count=len(found.skip),
+                total=len(found.layers),
+                before=found.error,
+                after=found.error_after,
+                file=result.skip_file,
+            )
+        )
+
+
+def _show_qualities(outputs: Sequence[OutputQuality], broken: Mapping[str, str]) -> None:
+    for each in outputs:
+        if broken.get(each.name) != each.words:
+            say(each.words)
 
 
 def _about(name: str, reason: str) -> str:
