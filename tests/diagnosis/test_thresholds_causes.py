@@ -22,8 +22,8 @@ def pooled(folder, size):
 
 def gain_beside_an_offset(folder, size):
     """Undoing the gain too leaves only the noise, and undoing the offset alone leaves more."""
-    run = HandMade(folder).add("first", "Custom", [], (half(X + 0.012 * NOISE + 0.05 * ONE)[0], X))
-    run.add("op", "Custom", ["first"], (half(X * (1 + size) + 0.027 * NOISE + 0.5)[0], X))
+    run = HandMade(folder).add("first", "Custom", [], (half(X + 0.02 * NOISE + 0.15 * ONE)[0], X))
+    run.add("op", "Custom", ["first"], (half(X * (1 + size) + 0.038 * NOISE + 0.5)[0], X))
     return blamed(run.compare(jobs=1)) == [("op", "scale")]
 
 
@@ -38,7 +38,7 @@ def too_large_for_a_region(folder, share):
 
 LIMITS = {
     "pooled-bias": (pooled, 0.55, 0.9),
-    "gain-beside-an-offset": (gain_beside_an_offset, 0.0195, 0.026),
+    "gain-beside-an-offset": (gain_beside_an_offset, 0.031, 0.0365),
     "region": (too_large_for_a_region, 0.55, 0.65),
 }
 

@@ -108,6 +108,8 @@ def affine(probe: Probe) -> Iterator[Guess]:
     elif expected.size == 1:
         fits = []  # any one value is a multiple of any other
     for gain, offset in fits:
+        if gain < 0 and probe.own:
+            continue  # no scale is negative, and a variant of the replay can say what is
         if np.ptp(actual) and probe.fits_sample(gain * expected + offset):
             undoing = Message("evidence.affine", offset=offset, gain=gain)
             if gain == 1:
