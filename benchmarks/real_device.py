@@ -174,7 +174,7 @@ def write_dumps(folder, results):
     """Outputs only, as a device dumps by default."""
     folder.mkdir()
     for task, (op, *arrays) in enumerate(results):
-        path = folder / names.dump_name(op.type, op.name[:150], task, TIME + task)
+        path = names.fitting_path(folder, names.dump_name(op.type, op.name, task, TIME + task))
         write_dump(path, op.name, [], [*map(stored, arrays, op.outputs)], TIME + task)
     return folder
 
