@@ -40,7 +40,7 @@ class Harm(NamedTuple):
 class Outlook(NamedTuple):
     harms: list[Harm]
     spoiled: dict[int, str]  # by row, with the reason
-    lossy: list[Harm]  # results that quantising spoils
+    lossy: list[tuple[Reading, str]]  # results that quantising spoils, and why
     blind_spot: Ruling | None  # a choice, after which a result differs that nothing vouches for
 
 
@@ -72,7 +72,7 @@ class Results:
             if op in harmed or not (steepest := self._steepest(result)):
                 continue
             if result.tolerance.precision == "int8":
-                lossy.append(Harm(result, reason, steepest, steepest))
+                lossy.append((result, reason))
             else:
                 rounder = self._rounder(steepest)
                 harms[rounder.step.op.name] = Harm(result, reason, steepest, rounder)

@@ -16,8 +16,8 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.quality import LayerLoss
 from opdiff.diagnosis import findings
 from opdiff.diagnosis.attribution import Ruling
-from opdiff.diagnosis.flow import Flow
-from opdiff.diagnosis.harm import Harm, growth_at
+from opdiff.diagnosis.flow import Flow, Reading
+from opdiff.diagnosis.harm import growth_at
 from opdiff.diagnosis.replaying import is_mostly_own
 from opdiff.diagnosis.results import relative_error
 from opdiff.replay.protocol import Declined
@@ -53,18 +53,20 @@ class Losses:
             worst[loss.op], self._rulings[loss.op] = loss, ruling
         self.layers = sorted(worst.values(), key=lambda x: (x.effect is None, -x.cost))
 
-    def costliest(self, harms: Sequence[Harm]) -> list[findings.Culprit]:
+    def costliest(self, results: Sequence[tuple[Reading, str]]) -> list[findings.Culprit]:
         """The fewest layers before these spoiled results that bring half of the squared error."""
-        if not harms:
+        if not results:
             return []
-        before = self.flow.ancestors(each.result.op for each in harms)
+        before, (result, reason) = self.flow.ancestors(x.op for x, _ in results), results[0]
         layers = [each for each in self.layers if each.op in before]
-        # A layer that wipes out small values does great harm with a small relative error.
-        steep = (each.steepest for each in harms if growth_at(each.steepest) > thresholds.GROWTH)
-        abrupt = set(map(self._behind, steep))
-        layers = [each for each in layers if each.op in abrupt] or layers
+        is_whole = result.levels.error > thresholds.INT8_RESULT_TOLERANCE
+        if not (is_whole and any(each.effect is not None for each in layers)):
+            # A step that wipes out small values does great harm with a small relative error.
+            rulings = (self._rulings[each.op] for each in layers)
+            abrupt = {self._behind(x) for x in rulings if growth_at(x) > thresholds.GROWTH}
+            layers = [each for each in layers if each.op in abrupt] or layers
         left, found = sum(each.cost**2 for each in layers) / 2, []
-        spoiled = Message("finding.spoiled", result=harms[0].result.op, reason=harms[0].reason)
+        spoiled = Message("finding.spoiled", result=result.op, reason=reason)
         for loss in layers[:_NAMED]:
             if left <= 0:
                 break
