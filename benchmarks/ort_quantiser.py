@@ -18,15 +18,18 @@ class Samples(quantization.CalibrationDataReader):
         return next(self.samples, None)
 
 
-def quantise(model, target, samples, skipped=(), like_amct=False, **options):
-    """Write a QDQ model. `like_amct`: only the inputs and weights of layers that have weights."""
+def quantise(model, target, samples, layers=None):
+    """Write a QDQ model. With `layers`, only their inputs and weights are quantised, as by AMCT."""
     logging.getLogger().setLevel(logging.ERROR)
-    if like_amct:
-        extra = {"OpTypesToExcludeOutputQuantization": PRODUCTS, "MatMulConstBOnly": True}
-        options |= {"op_types_to_quantize": PRODUCTS, "extra_options": extra}
-    quantization.quantize_static(
-        model, target, Samples(samples), per_channel=True, nodes_to_exclude=[*skipped], **options
-    )
+    options = {"per_channel": True}
+    if layers:
+        extra = {"OpTypesToExcludeOutputQuantization": PRODUCTS}
+        options |= {
+            "op_types_to_quantize": PRODUCTS,
+            "nodes_to_quantize": layers,
+            "extra_options": extra,
+        }
+    quantization.quantize_static(model, target, Samples(samples), **options)
     return target
 
 

@@ -41,7 +41,7 @@ def main():
     model, start = OnnxModel.load(path), time.process_time()
     found, _ = predict_int8(model, [feeds], {})
     print(f"opdiff: {len(found.skip)} of {len(found.layers)} layers", end=" ")
-    print(f"in {time.process_time() - start:.0f} s of CPU: {', '.join(found.skip)}")
+    print(f"in {time.process_time() - start:.0f} s of CPU")
     print(f"Its own emulation: {found.error:.1%} -> {found.error_after:.1%}", flush=True)
     inputs = {each.op: model.by_name[each.op].input[0] for each in found.layers}
     expected = ort_quantiser.outputs(path, feeds)[0]
@@ -50,7 +50,7 @@ def main():
         target = Path(scratch, "quantised.onnx")
 
         def error(skipped):
-            ort_quantiser.quantise(path, target, [feeds], skipped, like_amct=True)
+            ort_quantiser.quantise(path, target, [feeds], [x for x in inputs if x not in skipped])
             actual = ort_quantiser.outputs(target, feeds)[0]
             return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 

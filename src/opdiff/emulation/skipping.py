@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from opdiff.core import thresholds
 from opdiff.core.dtypes import Array
@@ -53,6 +52,9 @@ def predict_int8(
 
     def fewest(most: int, error: float) -> int:
         def is_mended(count: int) -> bool:
+            # One run can be lucky, so the layers' separate effects must add up to as little.
+            if math.hypot(*(each.cost for each in layers[count:])) > error:
+                return False
             found = without(order[:count])
             return not found.broken and found.error <= error
 
@@ -63,7 +65,7 @@ def predict_int8(
         # A result that only just passes is a poor cure, unless a clear one takes most layers.
         half = (len(order) + 1) // 2
         if (count := fewest(half, full.error / thresholds.CLEARLY)) > half:
-            count = fewest(len(order), np.inf)
+            count = fewest(len(order), math.inf)
     skip = tuple(order[:count])
     after = without(skip)
     prediction = Int8Prediction(
