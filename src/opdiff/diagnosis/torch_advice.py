@@ -39,8 +39,10 @@ def _advice(finding: Finding, actual: Run) -> str:
     kind = _BY_CAUSE.get(finding.cause)
     if kind != "nothing":
         kind = _BY_TYPE.get(finding.op_type, kind)
-    if kind is None and CAUSES[finding.cause] in ("precision", "producers"):
+    if kind is None and CAUSES[finding.cause] in ("precision", "arithmetic"):
         kind = "precision"
+    if kind is None and "." in finding.op_type:  # one operator, such as aten.mm
+        kind = "kernel"
     if kind is None:
         kind = "between" if finding.op_type == calls.BETWEEN_MODULES else "module"
     record = actual.find(finding.op)

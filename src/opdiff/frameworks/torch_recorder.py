@@ -116,7 +116,9 @@ class _Recorder:
             taps = {slot: tap for slot, tensor in enumerate(tensors) if (tap := Tap.of(tensor))}
         origins = {id(tensor): self.origins.of(tensor) for tensor in tensors}
         first_node, draws = next_node_number(), self.origins.draws
-        self._open.append(call and _Open(call, taps, origins, first_node, draws, is_repeat))
+        self._open.append(
+            _Open(call, taps, origins, first_node, draws, is_repeat) if call else None
+        )
 
     def leave(self, module: Any, args: Any, result: Any) -> None:
         if not (opened := self._open.pop()):
@@ -244,9 +246,9 @@ def _content(tensor: Any) -> tuple[bytes, tuple[DType, Shape, Array] | None]:
         flat = values.on_host(tensor).reshape(-1)
         if flat.stride() != (1,):
             flat = flat.clone(memory_format=torch.contiguous_format)
-        raw, shape = flat.view(torch.uint8).numpy(), tuple(tensor.shape)
+        raw, shape = values.as_array(flat.view(torch.uint8)), tuple(tensor.shape)
     digest = hashlib.sha256(f"{dtype} {shape}".encode())
-    digest.update(raw)
+    digest.update(raw.data)
     return digest.digest(), (dtype, shape, raw)
 
 

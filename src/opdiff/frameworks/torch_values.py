@@ -12,6 +12,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
 from opdiff.core import limits
@@ -89,12 +90,14 @@ def widened(tensor: Any) -> Any:
 
 def as_array(tensor: Any) -> Array:
     """It may share the tensor's memory. Narrow floats are widened."""
-    return widened(on_host(tensor)).numpy()
+    # After `numpy()` the memory could not be resized any more, which is how FSDP frees it.
+    return np.from_dlpack(widened(on_host(tensor)))
 
 
 def like(values: Array, tensor: Any) -> Any:
     """`values` in the dtype, shape and memory layout of `tensor`, and on its device."""
-    return torch.empty_like(tensor).copy_(torch.tensor(values).reshape(tensor.shape))
+    source = torch.from_numpy(np.require(values, requirements="W"))
+    return torch.empty_like(tensor).copy_(source.reshape(tensor.shape))
 
 
 def version(tensor: Any) -> int | None:

@@ -23,7 +23,11 @@ _AT_ONCE = 1 << 22  # distances
 
 
 def are_recordings(actual: Run, reference: Run) -> bool:
-    return all(run.framework == calls.FRAMEWORK and run.graph for run in (actual, reference))
+    """msprobe's dumps are PyTorch's too, but their records describe their calls."""
+    return all(
+        run.framework == calls.FRAMEWORK and run.graph and not any(x.call for x in run.ops)
+        for run in (actual, reference)
+    )
 
 
 def made_alike(actual: Run, reference: Run) -> tuple[Run, Run]:
@@ -39,7 +43,7 @@ def made_alike(actual: Run, reference: Run) -> tuple[Run, Run]:
         reference = replace(
             _without(reference, _after_backward(reference)), notes=(*reference.notes, note)
         )
-    return actual, _in_order_of(actual, reference)
+    return _with_inner_gradients(actual), _in_order_of(actual, reference)
 
 
 def row_order(pairs: Sequence[tuple[Array, Array]]) -> Array | None:
@@ -79,6 +83,20 @@ def _features(ours: Array, theirs: Array) -> Array:
     both = np.array([x.reshape(len(x), -1)[:, ::stride] for x in (ours, theirs)], np.float64)
     both[~np.isfinite(both)] = 0
     return both / (np.linalg.norm(both[1]) or 1)
+
+
+def _with_inner_gradients(run: Run) -> Run:
+    """An output that nothing outside reads, such as attention's weights, has its gradient from
+    within the call: from all that the call's backward pass had seen by then."""
+    assert run.graph
+    ops = dict(run.graph.ops)
+    for name, op in run.graph.ops.items():
+        place = calls.place_of(name)
+        is_unread = place and place.side == "grad" and len(op.inputs) == 1
+        if place and is_unread and (backward := ops.get(calls.backward_of(place.call))):
+            seen = (x for x in backward.inputs if x.op in ops and ops[x.op].id < op.id)
+            ops[name] = op._replace(inputs=tuple(dict.fromkeys((*op.inputs, *seen))))
+    return replace(run, graph=replace(run.graph, ops=ops))
 
 
 def _wrapped(run: Run) -> set[str]:

@@ -12,7 +12,6 @@ from opdiff.core.files import PathLike
 from opdiff.core.messages import Message
 from opdiff.core.options import Options
 from opdiff.core.run import Run
-from opdiff.formats import calls
 from opdiff.formats.runs import read_run
 from opdiff.pairing.planning import Planned
 from opdiff.pairing.recordings import are_recordings
@@ -21,12 +20,12 @@ from opdiff.replay.protocol import Recorded
 
 def record_reference(actual: PathLike | Run, folder: Path, options: Options) -> None:
     """Record the user's step on the reference device, and leave the model as it was."""
-    from opdiff.replay.recorded.forced import restoring
+    from opdiff.frameworks.torch_state import restoring
     from opdiff.tools.record import record
 
     assert options.step
     run = actual if isinstance(actual, Run) else read_run(actual)
-    if run.framework != calls.FRAMEWORK or not run.graph:
+    if not are_recordings(run, run):
         raise OpdiffError(Message("recordings.not_recorded", path=run.path))
     with restoring(options.model), record(options.model, folder):
         options.step(options.model)
@@ -34,8 +33,8 @@ def record_reference(actual: PathLike | Run, folder: Path, options: Options) -> 
 
 @contextmanager
 def replaying(planned: Planned, options: Options) -> Iterator[Recorded | None]:
-    actual, reference, plan = planned
-    if not are_recordings(actual, reference):
+    actual, reference, plan = planned.actual, planned.reference, planned.plan
+    if plan.is_alone or not are_recordings(actual, reference):
         yield None
     elif options.step is None:
         from opdiff.replay.recorded.plain import Plain

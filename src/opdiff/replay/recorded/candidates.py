@@ -56,7 +56,7 @@ def _norms(shape: Shape, weights: Mapping[str, Tensor], attrs: Mapping[str, Any]
 
 def _windows(x: Shape, y: Shape, sizes: list[Shape], attrs: Mapping[str, Any]) -> Iterator[Window]:
     for size in (size for size in sizes if len(size) == len(x) - 2):
-        usual = {
+        usual: dict[str, list[Any]] = {
             "stride": [1, 2, size],
             "padding": [tuple(extent // 2 for extent in size), 0],
             "dilation": [1],

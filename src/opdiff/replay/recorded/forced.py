@@ -6,19 +6,15 @@ computes is the device's result less the device's own error.
 
 from __future__ import annotations
 
-import copy
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from opdiff.core.calls import unwrapped
 from opdiff.core.dtypes import Array
@@ -28,6 +24,7 @@ from opdiff.core.run import Run
 from opdiff.formats import calls
 from opdiff.frameworks import torch_values as values
 from opdiff.frameworks.torch_recorder import hooked, weights_of
+from opdiff.frameworks.torch_state import restoring
 from opdiff.pairing.recordings import row_order
 from opdiff.replay.recorded import kernels
 from opdiff.replay.recorded.formulas import Key
@@ -35,86 +32,15 @@ from opdiff.replay.rounding import Rounding
 
 Step = Callable[[Any], object]
 Report = Callable[[Port, Array, Trait], None]
-# What a tensor inherits from the operators that made it.
-_INHERITED = Trait.MATRIX | Trait.APPROXIMATED | Trait.NEAR_ONE | Trait.CHOOSES | Trait.RANDOM
-
-
-@contextmanager
-def restoring(model: Any) -> Iterator[None]:
-    """The step starts with no gradients. Then the model, and any optimiser, are as they were."""
-    tables = [(x, dict(x)) for each in model.modules() for x in (each._parameters, each._buffers)]
-    weights = [(x, x.detach().clone(), x.grad) for x in weights_of(model).values()]
-    modes = [(module, module.training) for module in model.modules()]
-    optimisers: dict[Any, Any] = {}
-
-    def keep(optimiser: Any, *_: object) -> None:
-        if optimiser not in optimisers:
-            with values.unwatched():
-                optimisers[optimiser] = copy.deepcopy(optimiser.state_dict())
-
-    for weight, *_ in weights:
-        weight.grad = None
-    devices = {x.device for x, *_ in weights if x.device.type != "cpu"}
-    kind = next((device.type for device in devices), "cpu")
-    try:
-        with (
-            register_optimizer_step_pre_hook(keep),
-            torch.random.fork_rng(devices, device_type=kind),
-        ):
-            yield
-    finally:
-        for table, content in tables:
-            table.update(content)
-        for weight, value, gradient in weights:
-            weight.data.copy_(value)
-            weight.grad = gradient
-        for module, is_training in modes:
-            module.training = is_training
-        for optimiser, state in optimisers.items():
-            optimiser.load_state_dict(state)
 
 
 def run_forced(model: Any, step: Step, device: Run, rounding: Rounding, report: Report) -> None:
     with restoring(model), ExitStack() as undo:
-        forcing = _Forcing(model, device, _Kernels(rounding), report, undo)
+        forcing = _Forcing(model, device, kernels.Rounder(model, rounding), report, undo)
         hooks = (forcing.enter, forcing.leave), (forcing.before_step, forcing.after_step)
         with hooked(model, *hooks), forcing.kernels:
             step(model)
         forcing.finish()
-
-
-class _Kernels(TorchDispatchMode):  # type: ignore[misc]
-    """Rounds what each operator reads, and notes what kinds of operator made each tensor."""
-
-    def __init__(self, rounding: Rounding) -> None:
-        super().__init__()
-        self._rounding, self._made_by = rounding, WeakIdKeyDictionary()
-
-    def made_by(self, tensor: Any) -> Trait:
-        is_dense = tensor.layout is torch.strided
-        return self._made_by.get(tensor.untyped_storage(), Trait.NONE) if is_dense else Trait.NONE
-
-    def forget(self, tensor: Any) -> None:
-        self._made_by.pop(tensor.untyped_storage(), None)
-
-    def __torch_dispatch__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if function.is_view:
-            return function(*args, **kwargs)
-        kind, changed = (
-            kernels.traits_of(function, args, kwargs),
-            kernels.written(function, args, kwargs),
-        )
-        before = map(self.made_by, values.tensors_in((args, kwargs)))
-        history = reduce(Trait.__or__, before, kind & _INHERITED)
-        args, kwargs = kernels.rounded((args, kwargs), self._rounding, kind, changed)
-        result = function(*args, **kwargs)
-        for tensor in values.tensors_in((result, changed)) if history else ():
-            if tensor.layout is torch.strided:
-                self._made_by[tensor.untyped_storage()] = history
-        return result
 
 
 class _Swap(torch.autograd.Function):  # type: ignore[misc]
@@ -142,7 +68,7 @@ class _Call:
 
 class _Forcing:
     def __init__(
-        self, model: Any, device: Run, watcher: _Kernels, report: Report, undo: ExitStack
+        self, model: Any, device: Run, watcher: kernels.Rounder, report: Report, undo: ExitStack
     ) -> None:
         self.kernels, self._device, self._report, self._undo = watcher, device, report, undo
         self._is_wrapped = any(unwrapped(record.name) != record.name for record in device.ops)

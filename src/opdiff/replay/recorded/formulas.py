@@ -117,7 +117,7 @@ def updates(
     weight: Key, gradient: Key, state: Mapping[str, Key], settings: Mapping[str, Any]
 ) -> Iterator[Formula]:
     """A weight after Adam, AdamW or SGD, from the optimiser's state after that step."""
-    rate, decay = settings.get("lr"), settings.get("weight_decay", 0)
+    rate, decay = settings.get("lr", 0.0), settings.get("weight_decay", 0)
 
     def adam(decay: float) -> Formula:
         def compute(read: Reader, box: Box) -> Array:
@@ -136,8 +136,8 @@ def updates(
             change = change + settings["momentum"] * speed if settings["nesterov"] else speed
         return before - rate * change
 
-    if rate is not None and "exp_avg_sq" in state:
+    if "exp_avg_sq" in state:
         is_decoupled = settings.get("decoupled_weight_decay") or settings["optimizer"] == "AdamW"
         yield adam(decay if is_decoupled else 0.0)
-    elif rate is not None:
+    else:
         yield Formula(descent, Trait.NONE)

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from opdiff.core.optypes import Trait, traits
-from opdiff.frameworks.torch_values import as_array, dtype_of, tensors_in, with_tensors
+from opdiff.frameworks.torch_values import as_array, dtype_of, like, local, tensors_in, with_tensors
 from opdiff.replay.rounding import Rounding
+
+# What a tensor inherits from the operators that made it.
+_INHERITED = Trait.MATRIX | Trait.APPROXIMATED | Trait.NEAR_ONE | Trait.CHOOSES | Trait.RANDOM
 
 
 def type_of(function: Any) -> str:
@@ -53,6 +58,23 @@ def written(function: Any, args: Any, kwargs: Any) -> list[Any]:
     return [*tensors_in([x for each, x in named if each.alias_info and each.alias_info.is_write])]
 
 
+def outputs(function: Any, args: Any, kwargs: Any, result: Any) -> list[Any]:
+    """What it returned, and what else it changed."""
+    found = list(tensors_in(result))
+    return found + [x for x in written(function, args, kwargs) if not any(x is y for y in found)]
+
+
+def parts(function: Any, args: Any, kwargs: Any) -> Iterator[tuple[int | None, tuple[Any, Any]]]:
+    """An optimiser's operators take lists of all the weights. Each place in them is a part."""
+    is_listwise = function.__name__.startswith(("_foreach_", "_fused_")) and args
+    if not (is_listwise and isinstance(args[0], list | tuple)):
+        yield None, (args, kwargs)
+        return
+    for index in range(len(args[0])):
+        own = [x[index : index + 1] if isinstance(x, list | tuple) else x for x in args]
+        yield index, (own, kwargs)
+
+
 def rounded(values: Any, rounding: Rounding, kind: Trait, kept: list[Any]) -> Any:
     """The arguments as a device might hold them. The tensors in `kept` stay as they are."""
 
@@ -60,7 +82,51 @@ def rounded(values: Any, rounding: Rounding, kind: Trait, kept: list[Any]) -> An
         is_float = tensor.is_floating_point() and tensor.layout is torch.strided
         if not (is_float and dtype_of(tensor)) or any(tensor is x for x in kept):
             return tensor
-        moved = torch.from_numpy(rounding(as_array(tensor), kind))
-        return torch.empty_like(tensor).copy_(moved)
+        moved = rounding(as_array(tensor), kind)
+        return like(moved, tensor)
 
     return with_tensors(values, drawn) if rounding.step and not kind & Trait.MOVES else values
+
+
+class Rounder(TorchDispatchMode):  # type: ignore[misc]
+    """Rounds what each operator reads, and notes what kinds of operator made each tensor."""
+
+    def __init__(self, model: Any, rounding: Rounding) -> None:
+        super().__init__()
+        self._weights = {local(x).untyped_storage().data_ptr() for x in model.parameters()}
+        self._rounding, self._made_by = rounding, WeakIdKeyDictionary()
+
+    def made_by(self, tensor: Any) -> Trait:
+        is_dense = tensor.layout is torch.strided
+        return self._made_by.get(tensor.untyped_storage(), Trait.NONE) if is_dense else Trait.NONE
+
+    def _is_weight(self, tensor: Any) -> bool:
+        is_matrix = tensor.layout is torch.strided and tensor.ndim > 1
+        return is_matrix and tensor.untyped_storage().data_ptr() in self._weights
+
+    def forget(self, tensor: Any) -> None:
+        self._made_by.pop(tensor.untyped_storage(), None)
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function.is_view:
+            return function(*args, **kwargs)
+        kind, changed = (
+            traits_of(function, args, kwargs),
+            written(function, args, kwargs),
+        )
+        before = map(self.made_by, tensors_in((args, kwargs)))
+        # An absolute error means nothing once the values are scaled, as a gradient is.
+        passed = _INHERITED if kind & Trait.MOVES else _INHERITED & ~Trait.NEAR_ONE
+        history = reduce(Trait.__or__, before, Trait.NONE) & passed | kind & _INHERITED
+        # Rounding one factor shows a product's floor. Rounding large weights would take most time.
+        factors = tensors_in(args) if kind & Trait.MATRIX else ()
+        kept = [*changed, *(x for x in factors if self._is_weight(x))]
+        args, kwargs = rounded((args, kwargs), self._rounding, kind, kept)
+        result = function(*args, **kwargs)
+        for tensor in tensors_in((result, changed)) if history else ():
+            if tensor.layout is torch.strided:
+                self._made_by[tensor.untyped_storage()] = history
+        return result

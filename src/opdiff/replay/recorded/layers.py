@@ -88,7 +88,7 @@ class Window:
 
     def unpadded(self, x: Array) -> Array:
         edges = zip(self.padding, x.shape[2:], strict=True)
-        return x[(..., *(slice(p, n - p) for p, n in edges))]
+        return x[(slice(None),) * 2 + tuple(slice(p, n - p) for p, n in edges)]
 
     def taps(self, extents: Shape) -> Iterator[tuple[Any, Any]]:
         """Each place in the window, and what it reads of the padded input."""
@@ -224,7 +224,9 @@ class Activation:
     is_itemwise = True
 
     def traits(self, is_backward: bool) -> Trait:
-        return traits(f"{self.type}Backward" if is_backward and self.slope else self.type)
+        if not is_backward:
+            return traits(self.type)
+        return traits(f"{self.type}Backward") if self.slope else Trait.APPROXIMATED
 
     def forward(self, x: Array, weights: Weights) -> Array:
         return self.function(x)

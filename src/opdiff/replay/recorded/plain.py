@@ -77,7 +77,7 @@ class PlainReplay(NamedTuple):
         return None
 
     def on_reference(self) -> PlainReplay | None:
-        return self.reference and self._replace(side=self.reference, reference=None)
+        return self._replace(side=self.reference, reference=None) if self.reference else None
 
 
 class Plain(Tree):
@@ -147,7 +147,7 @@ class Plain(Tree):
         return self._best(y, [(call, call.formula()) for call in tried])
 
     def _weight_gradient(self, op: Op) -> Formula | None:
-        parts = []
+        parts: list[Formula] = []
         for name in self.readers(op):
             backward = self.graph.ops.get(calls.backward_of(name))
             if backward and backward.inputs[0] in op.inputs and (call := self._layer(name)):
@@ -167,7 +167,7 @@ class Plain(Tree):
             return []
         keys, expected = list(terms)[-_MOST_TERMS:], read(result, box)
         sums = (c for n in range(len(keys)) for c in itertools.combinations(keys, n + 1))
-        tried = [(each, np.add) for each in sums]
+        tried: list[tuple[Sequence[Key], np.ufunc]] = [(each, np.add) for each in sums]
         tried += [(each, np.multiply) for each in itertools.combinations(terms, 2)]
         limit = self._limit(result, Trait.NONE)
         # Two sources may be alike, in the reference only. The device is given the benefit.

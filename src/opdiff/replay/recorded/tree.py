@@ -23,8 +23,10 @@ class Tree:
         place = calls.place_of(op.name)
         if op.type == calls.GRADIENT:
             homes = {self._home(name) for name in self.readers(op)}
+        elif place and place.side in ("grad", "backward"):
+            homes = {self._home(op.name), place.call}  # a module may use its own output
         else:
-            homes = {self._home(op.name)} if place and place.side in ("grad", "backward") else set()
+            return []
         return [name for home in homes for name in self._forward.get(home, ())]
 
     def readers(self, gradient: Op) -> Iterator[str]:

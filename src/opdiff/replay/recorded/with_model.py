@@ -18,6 +18,7 @@ from opdiff.core.graph import Graph, Op, Port
 from opdiff.core.layouts import Shape
 from opdiff.core.optypes import Trait
 from opdiff.core.run import Run
+from opdiff.formats.calls import place_of
 from opdiff.replay.protocol import Declined, Site
 from opdiff.replay.recorded.forced import Step, run_forced
 from opdiff.replay.recorded.tree import Tree
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from opdiff.core.result import Basis
 
 _PART = 1 << 18  # elements
+_MOST_RERUNS = 2  # for tensors that a draw left out; then all are kept
 
 
 class _Stored(NamedTuple):
@@ -42,6 +44,8 @@ class _Results:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.stored: dict[Port, _Stored] = {}
+        self.left_out: set[Port] = set()
+        path.touch()
 
     def add(self, port: Port, values: Array, traits: Trait) -> None:
         with self.path.open("ab") as stream:
@@ -73,7 +77,7 @@ class ForcedReplay(NamedTuple):
         return boxes.slabs(self.shape, _PART)
 
     def run(self, box: Box, rounding: Rounding = EXACT) -> Array:
-        return self.backend.results(rounding).read(self.port, self.shape, box)
+        return self.backend.results(rounding, self.port).read(self.port, self.shape, box)
 
     def contract(self, rounding: Rounding = EXACT) -> None:
         return None
@@ -88,6 +92,7 @@ class WithModel(Tree):
         self._run_forced = partial(run_forced, model, step, actual)
         self._paths = (scratch / f"draw{number}" for number in itertools.count())
         self._results: dict[tuple[float, int], _Results] = {}
+        self._wanted: set[Port | None] = set()
 
     def traits_of(self, op: Op, slot: int) -> Trait:
         found = self._exact.stored.get(Port(op.name, slot))
@@ -99,12 +104,27 @@ class WithModel(Tree):
         if found and found.shape == shape and not found.traits & Trait.RANDOM:
             yield ForcedReplay(self, port, shape, found.traits)
 
-    def results(self, rounding: Rounding) -> _Results:
+    def results(self, rounding: Rounding, wanted: Port | None = None) -> _Results:
+        """Large weight gradients seldom need a draw, and would fill the disk with each."""
         key = rounding.step, rounding.number
+        if key in self._results and wanted in self._results[key].left_out:
+            self._results.pop(key).path.unlink()
+            self._wanted.add(wanted)
         if key not in self._results:
             results = self._results[key] = _Results(next(self._paths))
-            self._run_forced(Rounding(*key, paired=True), results.add)
+
+            def report(port: Port, values: Array, traits: Trait) -> None:
+                is_bulk = rounding.step and values.size > _PART and not place_of(port.op)
+                if is_bulk and port != wanted and not self._is_wanted(port):
+                    results.left_out.add(port)
+                else:
+                    results.add(port, values, traits)
+
+            self._run_forced(Rounding(*key, paired=True), report)
         return self._results[key]
+
+    def _is_wanted(self, port: Port) -> bool:
+        return port in self._wanted or len(self._wanted) > _MOST_RERUNS
 
     @cached_property
     def _exact(self) -> _Results:

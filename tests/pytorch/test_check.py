@@ -1,0 +1,109 @@
+import runpy
+
+import pytest
+
+import opdiff
+from opdiff.frameworks import torch_npu_ops
+from tests.pytorch.models import Device, Net, aten, nn, step, torch
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_healthy_step_agrees_and_gives_the_same_weights(dtype):
+    def train(model):
+        step(model)
+        torch.optim.AdamW(model.parameters(), foreach=True).step()
+        return model.state_dict()
+
+    plain = train(Net().to(dtype))
+    model = Net().to(dtype)
+    with opdiff.check() as run:
+        checked = train(model)
+    assert run.result.verdict == "agree" and not run.result.tensors
+    assert {"aten.mm", "aten._foreach_addcdiv"} <= {x.type for x in run.result.ops if x.basis}
+    torch.testing.assert_close(checked, plain, rtol=0, atol=0)
+
+
+def test_a_wrong_backward_kernel_is_named_with_its_module_line_and_reproducer(tmp_path, capsys):
+    model = Net().bfloat16()
+    with Device(aten.silu_backward, lambda y: y * 1.03), opdiff.check(tmp_path) as run:
+        step(model)
+    result = opdiff.load_report(run.result.files["json"])
+    (culprit,) = result.culprits
+    assert culprit.op == "model.b.experts.act.backward.aten.silu_backward.0"
+    assert culprit.cause == "scale"
+    op = next(op for op in result.ops if op.name == culprit.op)
+    assert op.parent == "model.b.experts.act" and "models.py:" in op.source
+    script = tmp_path / "operators" / "1" / "reproduce.py"
+    assert str(script) in culprit.remedy.advice and "opdiff" not in script.read_text()
+    runpy.run_path(str(script))
+    recorded, now = (float(x.split()[3][:-1]) for x in capsys.readouterr().out.splitlines()[1:])
+    assert 2.5 < recorded < 3.5 and now < 0.5
+
+
+@pytest.mark.parametrize(
+    ("change", "calls", "verdict"),
+    [(1.1, 3, "agree"), (1.1, None, "diverge"), (torch.nan, 3, "diverge")],
+)
+def test_later_calls_are_passed_over_unless_they_make_the_first_nan(
+    tmp_path, change, calls, verdict
+):
+    x = torch.randn(64)
+    with (
+        Device(aten.tanh_, lambda y: y.mul_(change), 5),
+        opdiff.check(tmp_path, calls=calls) as run,
+    ):
+        for _ in range(8):
+            x.tanh_()
+    assert run.result.verdict == verdict
+
+
+def test_a_nan_that_the_cpu_makes_too_is_only_noted():
+    with opdiff.check() as run:
+        torch.tensor([-1.0, 1.0]).log()
+    assert run.result.verdict == "agree" and "aten.log.0 made the first NaN" in run.result.notes[0]
+
+
+@pytest.mark.parametrize(("indices", "verdict"), [([2, 0], "agree"), ([0, 1], "diverge")])
+def test_equal_scores_may_rank_either_way(tmp_path, indices, verdict):
+    scores, indices = torch.tensor([3.0, 1.0, 3.0]), torch.tensor(indices)
+    with Device(aten.topk, lambda y: (y[0], indices)), opdiff.check(tmp_path) as run:
+        scores.topk(2)
+    assert run.result.verdict == verdict
+
+
+def test_another_librarys_operator_is_listed_unless_it_has_a_reference(tmp_path):
+    x = torch.randn(64)
+    with torch.library._scoped_library("vendor", "DEF") as library:
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: x * 2.1, "CPU")
+        with opdiff.check() as run:
+            torch.ops.vendor.twice(x)
+        assert run.result.verdict == "inconclusive" and "vendor.twice" in run.result.notes[0]
+        with opdiff.check(tmp_path, references={"vendor.twice": lambda x: x * 2}) as run:
+            torch.ops.vendor.twice(x)
+        assert [x.op_type for x in run.result.culprits] == ["vendor.twice"]
+
+
+def test_the_npu_references_match_pytorchs_own_functions():
+    torch.manual_seed(0)
+    same, functional = torch.testing.assert_close, nn.functional
+    x, gamma = torch.randn(2, 5, 8), torch.randn(8)
+    same(torch_npu_ops.rms_norm(x, gamma, 1e-3), functional.rms_norm(x, (8,), gamma, 1e-3))
+    same(torch_npu_ops.swiglu(x), functional.silu(x[..., :4]) * x[..., 4:])
+    angles = torch.randn(5, 4)
+    turned = torch.complex(x[..., :4], x[..., 4:]) * torch.polar(torch.ones(5, 4), angles)
+    both = angles.repeat(1, 2)
+    same(
+        torch_npu_ops.rotary_mul(x, both.cos(), both.sin()),
+        torch.cat([turned.real, turned.imag], -1),
+    )
+    heads = [torch.randn(2, n, 5, 8) for n in (4, 2, 2)]
+    expected = functional.scaled_dot_product_attention(
+        *heads, None, 0, True, scale=0.3, enable_gqa=True
+    )
+    flat, mask = [x.transpose(1, 2).flatten(2) for x in heads], torch.ones(5, 5).triu(1).bool()
+    for mode in (0, 2, 3):
+        found = torch_npu_ops.fusion_attention(
+            *flat, 4, "BSH", atten_mask=mask, scale=0.3, sparse_mode=mode
+        )
+        same(found, expected.transpose(1, 2).flatten(2))
