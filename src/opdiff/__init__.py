@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from opdiff import testing as testing
+    from opdiff.api.check import check as check
     from opdiff.api.compare import compare as compare
     from opdiff.api.compare import compare_any as compare_any
     from opdiff.api.compare import compare_series as compare_series
@@ -49,6 +50,7 @@ _HOMES = {
     "Stats": "core.stats",
     "TensorResult": "core.result",
     "capture": "tools.capture",
+    "check": "api.check",
     "check_dump_config": "tools.dump_config",
     "compare": "api.compare",
     "compare_any": "api.compare",

@@ -270,14 +270,12 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
     (
         _T.APPROXIMATED,
         _aten("""_safe_softmax _softmax div exp native_batch_norm native_group_norm
-        native_layer_norm pow reciprocal rsqrt sqrt""")
-        + " npu.npu_rms_norm",
+        native_layer_norm pow reciprocal rsqrt sqrt gelu_backward silu_backward""")
+        + " npu.npu_rms_norm npu.npu_swiglu",
     ),
     (
         _T.APPROXIMATED | _T.NEAR_ONE,
-        _aten("""_log_softmax cos erf gelu gelu_backward log sigmoid silu silu_backward sin softplus
-        tanh""")
-        + " npu.npu_swiglu",
+        _aten("""_log_softmax cos erf gelu log sigmoid silu sin softplus tanh"""),
     ),
     (
         _T.THRESHOLD,
