@@ -18,7 +18,7 @@ from opdiff.formats.runs import read_file, read_run
 from opdiff.tools import inspect, relayout
 from tests.formats import samples
 from tests.formats.samples import TIME, dump, numbers, on_device
-from tests.fuzz import capture_targets
+from tests.fuzz import capture_targets, summary_targets
 
 
 class Target(NamedTuple):
@@ -142,4 +142,5 @@ TARGETS = {
     "om": Target(lambda _: [samples.om_bytes(samples.compressed_model())], walk_graph),
     "slice_notation": Target(lambda _: [b"0,1:-1:2,...", b"[::-1]"], read_values),
     **{name: Target(*row) for name, row in capture_targets.PARSERS.items()},
+    **{name: Target(*row) for name, row in summary_targets.PARSERS.items()},
 }

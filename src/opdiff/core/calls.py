@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 Phase = Literal["forward", "backward", "parameters_grad"]
 Scalar = bool | int | float | str
 
-BETWEEN_CALLS = "Functional"  # the type of the code that computes a call's input
+# Calls before a suspect that are suspects too: reordering values changes no summary of theirs.
+EARLIER = 3
 
 _MODULE = re.compile(r"(?:Module|Cell)\.(?:(.+)\.)?([^.]+)\.(forward|backward|parameters_grad)\b")
 # What DDP, torch.compile, FSDP and activation checkpointing put around a module.

@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
-from opdiff.core.calls import BETWEEN_CALLS
+from opdiff.core.calls import EARLIER
 from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Finding, Remedy
 from opdiff.core.run import OpRecord, Run
 from opdiff.diagnosis.flow import Flow
+from opdiff.formats.calls import BETWEEN_MODULES
 
 FILE = "msprobe_config.json"
 _CULPRITS = 3
-_EARLIER = 3  # calls: a fault that only reorders values shows in no summary of its own
 _PLACE = re.compile(r"step(\d{1,9})(?:[/\\]rank(\d{1,9}))?")
 
 
@@ -37,7 +37,7 @@ def with_next_dump(findings: Sequence[Finding], flow: Flow, runs: tuple[Run, Run
 
 def _placed(finding: Finding, flow: Flow, actual: Run) -> Finding:
     reader = flow.graph.ops[finding.op].attrs.get("reader")
-    if finding.op_type != BETWEEN_CALLS or not reader:
+    if finding.op_type != BETWEEN_MODULES or not reader:
         return finding
     record = actual.find(finding.op)
     parent = (record and record.parent) or Message("calls.the_model")
@@ -51,7 +51,7 @@ def _suspects(name: str, flow: Flow, actual: Run) -> list[OpRecord]:
     earlier = (ops[n] for n in range(flow.position[name] - 1, -1, -1))
     calls = (actual.find(op.name) for op in earlier if "reader" not in op.attrs)
     own = actual.find(flow.graph.ops[name].attrs.get("reader", name))
-    return [*islice(filter(None, calls), _EARLIER), *filter(None, [own])]
+    return [*islice(filter(None, calls), EARLIER), *filter(None, [own])]
 
 
 def _config(calls: Sequence[OpRecord], path: str) -> str:

@@ -10,7 +10,7 @@ from opdiff.core import thresholds
 from opdiff.core.messages import Message, sentences
 from opdiff.core.optypes import Trait
 from opdiff.core.stats import Stats
-from opdiff.diagnosis.attribution import Ruling
+from opdiff.diagnosis.attribution import CHOICES, Ruling
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.steps import Step
 from opdiff.pairing.summarised import figures
@@ -50,6 +50,8 @@ def first_other_bits(flow: Flow) -> str | None:
 def doubt(rulings: Iterable[Ruling]) -> str | None:
     """Past the tolerance, statistics cannot tell grown rounding from a fault."""
     weak = [x for x in rulings if x.step.reading and x.step.reading.stats.summarised]
+    if drawn := next((x for x in weak if x.excuse and x.excuse.cause in CHOICES), None):
+        return Message("summaries.after_choice", op=drawn.step.op.name)
     if not any(x.step.diverges and x.check == "sound" for x in weak):
         return None
     steps = [x.step for x in weak if x.basis]

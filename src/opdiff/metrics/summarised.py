@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from opdiff.core import thresholds
 from opdiff.core.stats import Side, Stats
@@ -16,16 +17,29 @@ _FILL = -1e9  # no activation is this low, so it is a mask's
 _SPREADS = 8  # standard deviations from the least of many values to the largest
 _UNKNOWN = Summary()
 
+Figures = tuple[float, float, float, float, int, int]  # the fields of a `Side`
+_NOTHING: Figures = (0.0, 0.0, 0.0, 0.0, 0, 0)
+
+
+class Gap(NamedTuple):
+    """How far apart two summaries are."""
+
+    error: float | None  # relative; None where no figure describes it
+    count: int  # the least number of elements that carry the norm
+    ours: Figures = _NOTHING
+    theirs: Figures = _NOTHING
+    gain: float = 1.0
+    apart: float = 0.0  # the larger change of an extreme
+
 
 def summary_of(view: View) -> Summary:
     """Of the logical tensor. Where there are values, they are more exact than what a dump says."""
     tensor, count = view.tensor, math.prod(view.shape)
     if not tensor.has_values:
         stated = tensor.summary or _UNKNOWN
-        is_padded = stated.mean and tensor.shape is not view.shape and tensor.size > count > 0
-        return (
-            stated._replace(mean=(stated.mean or 0) * tensor.size / count) if is_padded else stated
-        )
+        if stated.mean and _is_padded(view):
+            return stated._replace(mean=stated.mean * tensor.size / count)
+        return stated
     side = measure(view, view).actual
     if side.nan:
         return Summary(math.nan, math.nan)
@@ -53,113 +67,75 @@ def joined_summary(parts: Sequence[Tensor]) -> Summary | None:
     )
 
 
-def compare_summaries(actual: View, reference: View) -> Stats | None:
-    """None if the two have no figure in common."""
-    ours, theirs = summary_of(actual), summary_of(reference)
-    count = max(math.prod(actual.shape), 1)
-    if ours.max is None or ours.min is None or theirs.max is None or theirs.min is None:
-        is_same = ours.checksum and ours.checksum == theirs.checksum
-        return _stats(count, _NOTHING, _NOTHING, 0.0, 1.0, 0.0) if is_same else None
-    tops, lows = [ours.max, theirs.max], [ours.min, theirs.min]
-    if actual.recipe.stored_shape is not actual.shape and _has_padding(actual, reference):
-        tops, lows = [max(x, 0) for x in tops], [min(x, 0) for x in lows]
-    means, norms = _both(ours.mean, theirs.mean), _both(ours.norm, theirs.norm)
-    if lows[0] <= MASK_LEVEL >= lows[1] and _is_mask(*lows, reference.tensor.dtype.largest):
-        lows, means, norms = tops, None, None
-    if not math.isfinite(sum(tops) + sum(lows)):
-        return _nonfinite(count, tops, lows)
-    root = math.sqrt(count)
-    spreads = [top / _SPREADS - low / _SPREADS for top, low in zip(tops, lows, strict=True)]
-    centres = means or [top / 2 + low / 2 for top, low in zip(tops, lows, strict=True)]
-    if norms:
-        spreads = [_leg(norm / root, mean) for norm, mean in zip(norms, centres, strict=True)]
-    mine = Side(centres[0] if means else centres[1], spreads[0], lows[0], tops[0], 0, 0)
-    other = Side(centres[1], spreads[1], lows[1], tops[1], 0, 0)
-    size, apart = other.rms, (abs(tops[0] - tops[1]), abs(lows[0] - lows[1]))
+def gap_between(ours: Summary, theirs: Summary, count: int, largest: float) -> Gap | None:
+    """None if the two have no figure in common. `largest` is that of the reference's dtype.
+
+    Each extreme's change is taken as a sample of the elements' error.
+    """
+    top, low, mean, norm, checksum = ours
+    their_top, their_low, their_mean, their_norm, their_checksum = theirs
+    if top is None or low is None or their_top is None or their_low is None:
+        return Gap(0.0, count) if checksum and checksum == their_checksum else None
+    if low <= MASK_LEVEL >= their_low and _is_mask(low, their_low, largest):
+        low, their_low, mean, norm = top, their_top, None, None
+    if not math.isfinite(top - their_top + low - their_low):
+        mine, other = _nonfinite(top, low), _nonfinite(their_top, their_low)
+        return Gap(0.0 if mine == other else None, count, mine, other)
+    # A mean or a norm can overflow its dtype, although no value does.
+    if mean is None or their_mean is None or not math.isfinite(mean - their_mean):
+        mean = their_mean = their_top / 2 + their_low / 2
+    if norm is None or their_norm is None or not math.isfinite(norm - their_norm):
+        spread, their_spread = (top - low) / _SPREADS, (their_top - their_low) / _SPREADS
+        drift = 0.0
+    else:
+        root = math.sqrt(count)
+        spread, their_spread = _leg(norm / root, mean), _leg(their_norm / root, their_mean)
+        drift = norm / their_norm - 1 if their_norm else 0.0
+        # A long sum of squares in float32 comes out too small, and differently on each device.
+        drift = math.copysign(max(abs(drift) - count * thresholds.NORM_DRIFT, 0), drift)
+    sides = (mean, spread, low, top, 0, 0), (their_mean, their_spread, their_low, their_top, 0, 0)
+    size, above = math.hypot(their_mean, their_spread), abs(top - their_top)
+    apart = max(above, below := abs(low - their_low))
     if not size:
-        return _stats(count, mine, other, None if max(apart) else 0.0, 1.0, max(apart))
-    gain = norms[0] / norms[1] if norms and norms[1] else 1.0
-    # A long sum of squares in float32 comes out too small, and differently on each device.
-    gain -= math.copysign(min(abs(gain - 1), count * thresholds.NORM_DRIFT), gain - 1)
-    peak = max(apart[0] / (abs(tops[1]) + size), apart[1] / (abs(lows[1]) + size))
+        return Gap(None if apart else 0.0, count, *sides, 1.0, apart)
+    peak = max(above / (abs(their_top) + size), below / (abs(their_low) + size))
     # Noise moves an extreme more than the norm, and the mean less.
-    offset = abs(mine.mean - other.mean) / size
-    error = max(abs(gain - 1), offset * thresholds.PART, peak / thresholds.PART)
-    # A few very large values can make up the whole norm.
-    largest = max(tops[1], -lows[1])
-    carrying = min(count, math.ceil(count * (size / largest) ** 2)) if largest > size else count
-    is_stuck = max(tops[0], -lows[0]) == actual.tensor.dtype.largest and max(apart) > 0
-    return _stats(carrying, mine, other, error, gain, max(apart), is_stuck)
+    error = max(abs(drift), abs(mean - their_mean) / size * thresholds.PART, peak / thresholds.PART)
+    if (reach := max(their_top, -their_low)) > size:
+        count = max(int(count * (size / reach) ** 2), 1)
+    return Gap(error, count, *sides, 1 + drift, apart)
 
 
-_NOTHING = Side(0.0, 0.0, 0.0, 0.0, 0, 0)
-
-
-def _both(one: float | None, other: float | None) -> list[float] | None:
-    """A mean or a norm can overflow its dtype, although no value does."""
-    if one is None or other is None or not math.isfinite(one - other):
+def compare_summaries(actual: View, reference: View) -> Stats | None:
+    ours, theirs = summary_of(actual), summary_of(reference)
+    if _is_padded(actual) or _is_padded(reference):
+        ours, theirs = _with_zero(ours), _with_zero(theirs)
+    count = max(math.prod(actual.shape), 1)
+    if not (gap := gap_between(ours, theirs, count, reference.tensor.dtype.largest)):
         return None
-    return [one, other]
-
-
-def _leg(hypotenuse: float, other: float) -> float:
-    return math.sqrt(max((hypotenuse - other) * (hypotenuse + other), 0))
-
-
-def _has_padding(*views: View) -> bool:
-    """A device's summary covers the zeros that pad its layout."""
-    return any(not x.tensor.has_values and x.tensor.size > math.prod(x.shape) for x in views)
-
-
-def _is_mask(ours: float, theirs: float, largest: float) -> bool:
-    """-inf on the device, against an ordinary value, is an overflow."""
-    return theirs <= max(_FILL, -largest / 2) or -math.inf < ours <= _FILL
-
-
-def _nonfinite(count: int, tops: list[float], lows: list[float]) -> Stats:
-    """How many there are is not known: 1 stands for some."""
-    marks = [
-        (math.isnan(top) or math.isnan(low), top == math.inf, low == -math.inf)
-        for top, low in zip(tops, lows, strict=True)
-    ]
-    sides = (Side(0.0, 0.0, 0.0, 0.0, int(nan), int(any(infs))) for nan, *infs in marks)
-    if marks[0] == marks[1]:
-        return _stats(count, next(sides), next(sides), 0.0, 1.0, 0.0, finite=0)
-    return _stats(count, next(sides), next(sides), None, 1.0, 0.0, finite=0)
-
-
-def _stats(
-    count: int,
-    ours: Side,
-    theirs: Side,
-    error: float | None,
-    gain: float,
-    apart: float,
-    is_stuck: bool = False,
-    finite: int | None = None,
-) -> Stats:
-    """Each extreme's change is taken as a sample of the elements' error."""
-    level, is_broken = error or 0.0, finite == 0 and error is None
-    absolute = level * theirs.rms
+    mine, other = Side(*gap.ours), Side(*gap.theirs)
+    is_finite = not (mine.nan or mine.inf or other.nan or other.inf)
+    level, is_broken = gap.error or 0.0, not is_finite and gap.error is None
+    absolute = level * other.rms
     return Stats(
-        count=count,
-        finite=count if finite is None else finite,
-        differing=int(error != 0),
+        count=gap.count,
+        finite=gap.count * is_finite,
+        differing=int(gap.error != 0),
         nonfinite_mismatches=int(is_broken),
         first_nonfinite_mismatch=() if is_broken else None,
-        saturated=int(is_stuck),
-        actual=ours,
-        reference=theirs,
+        saturated=int(gap.apart > 0 and max(mine.max, -mine.min) == actual.tensor.dtype.largest),
+        actual=mine,
+        reference=other,
         cosine=None,
-        max_abs_error=apart,
+        max_abs_error=gap.apart,
         accumulated_relative_error=0.0,
-        relative_error=error,
+        relative_error=gap.error,
         kl_divergence=None,
         mean_abs_error=absolute,
         rms_error=absolute,
         max_relative_error=level,
         mean_relative_error=level,
-        gain=gain,
+        gain=gap.gain,
         peak_error=level,
         typical_error=level,
         lost_rms=0.0,
@@ -169,3 +145,29 @@ def _stats(
         worst_dense_slice=None,
         summarised=True,
     )
+
+
+def _leg(hypotenuse: float, other: float) -> float:
+    return math.sqrt(max((hypotenuse - other) * (hypotenuse + other), 0))
+
+
+def _is_padded(view: View) -> bool:
+    """A device's summary covers the zeros that pad its layout."""
+    tensor = view.tensor
+    return not tensor.has_values and tensor.layout != "ND" and tensor.size > math.prod(view.shape) > 0
+
+
+def _with_zero(summary: Summary) -> Summary:
+    top, low = summary[:2]
+    return summary._replace(max=top and max(top, 0), min=low and min(low, 0))
+
+
+def _is_mask(ours: float, theirs: float, largest: float) -> bool:
+    """-inf on the device, against an ordinary value, is an overflow."""
+    return theirs <= max(_FILL, -largest / 2) or -math.inf < ours <= _FILL
+
+
+def _nonfinite(top: float, low: float) -> Figures:
+    """How many there are is not known: 1 stands for some."""
+    is_nan = math.isnan(top) or math.isnan(low)
+    return 0.0, 0.0, 0.0, 0.0, int(is_nan), math.isinf(top) + math.isinf(low)

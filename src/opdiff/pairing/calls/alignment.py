@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from opdiff.core import limits
-from opdiff.core.calls import mirrored
+from opdiff.core.calls import Phase, mirrored
 from opdiff.core.messages import Message
 from opdiff.core.run import OpRecord
 from opdiff.pairing.calls import paths
@@ -45,7 +45,29 @@ def align(
         by_name, taken = {x.name: x for x in theirs}, set(told.values())
         twins = {name: twin for name, twin in twins.items() if twin.name not in taken}
         twins |= {name: by_name[other] for name, other in told.items() if other in by_name}
+    taken = {twin.name for twin in twins.values()}
+    repeats = _recomputed(ours, twins.keys()), _recomputed(theirs, taken)
+    if count := sum(map(len, repeats)):
+        notes.append(Message("calls.recomputed", count=count))
+        ours, theirs = (
+            [x for x in side if x.name not in left_out]
+            for side, left_out in zip((ours, theirs), repeats, strict=True)
+        )
     return Alignment(ours, theirs, twins, notes)
+
+
+def _recomputed(records: Sequence[OpRecord], paired: Container[str]) -> set[str]:
+    """Forward calls in the midst of the backward pass, as activation checkpointing makes them."""
+    found: set[str] = set()
+    pending, was_backward = [], False
+    for record in records:
+        is_backward = call_of(record).phase != "forward"
+        if record.name in paired:
+            found.update(pending if was_backward and is_backward else ())
+            pending, was_backward = [], is_backward
+        elif not is_backward:
+            pending.append(record.name)
+    return found
 
 
 def _on_shared_paths(
@@ -119,39 +141,45 @@ def _is_same_function(one: OpRecord, other: OpRecord) -> bool:
 def _add_functions(
     ours: Sequence[OpRecord], theirs: Sequence[OpRecord], twins: dict[str, OpRecord]
 ) -> None:
-    """Functions align within the nearest module that both sides have."""
+    """Functions align within the nearest module that both sides have.
+
+    A backward call follows its forward call, unless that has no twin, as after recomputation.
+    """
     is_nested = all(any(x.parent for x in side) for side in (ours, theirs))
     scopes = {name: twin.name for name, twin in twins.items() if is_nested}
-    own, followers = _by_scope(ours, scopes)
-    other, _ = _by_scope(theirs, {name: name for name in scopes.values()})
-    for key, calls in own.items():
-        if answers := other.get(key):
-            twins |= {calls[i].name: answers[j] for i, j in aligned(calls, answers)}
-    by_name = {record.name: record for record in theirs} if followers else {}
-    for name, forward in followers.items():
-        twin = twins.get(forward)
-        if twin and (twin := by_name.get(mirrored(twin.name, "forward", "backward"))):
-            twins[name] = twin
+    their_scopes = {name: name for name in scopes.values()}
+    parents = [{record.name: record.parent for record in side} for side in (ours, theirs)]
+
+    def pair(own: Iterable[OpRecord], other: Iterable[OpRecord]) -> None:
+        answers = _by_scope(other, parents[1], their_scopes)
+        for key, calls in _by_scope(own, parents[0], scopes).items():
+            if key in answers:
+                twins.update((calls[i].name, answers[key][j]) for i, j in aligned(calls, answers[key]))
+
+    pair(_functions(ours, "forward"), _functions(theirs, "forward"))
+    free, lone = {record.name: record for record in _functions(theirs, "backward")}, []
+    for record in _functions(ours, "backward"):
+        twin = twins.get(mirrored(record.name, "backward", "forward"))
+        if twin and (twin := free.pop(mirrored(twin.name, "forward", "backward"), None)):
+            twins[record.name] = twin
+        else:
+            lone.append(record)
+    pair(lone, free.values())
+
+
+def _functions(records: Sequence[OpRecord], phase: Phase) -> list[OpRecord]:
+    return [x for x in records if x.call and x.call.module is None and x.call.phase == phase]
 
 
 def _by_scope(
-    records: Sequence[OpRecord], scopes: Mapping[str, str]
-) -> tuple[Groups, dict[str, str]]:
-    """Also the backward calls that need no aligning, with the forward call that each follows."""
-    parents = {record.name: record.parent for record in records}
+    records: Iterable[OpRecord], parents: Mapping[str, str | None], scopes: Mapping[str, str]
+) -> Groups:
     groups: Groups = {}
-    followers = {}
     for record in records:
-        if (call := call_of(record)).module is not None:
-            continue
-        forward = mirrored(record.name, "backward", "forward")
-        if call.phase == "backward" and forward in parents:
-            followers[record.name] = forward
-            continue
         scope = record.parent
         for _ in range(limits.NESTING):
             if scope is None or scope in scopes:
                 break
             scope = parents.get(scope)
-        groups.setdefault((scopes.get(scope or ""), call.phase), []).append(record)
-    return groups, followers
+        groups.setdefault(scopes.get(scope or ""), []).append(record)
+    return groups

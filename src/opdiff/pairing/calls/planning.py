@@ -10,7 +10,7 @@ from itertools import islice
 from opdiff.core import thresholds
 from opdiff.core.calls import mirrored
 from opdiff.core.graph import Graph, Port
-from opdiff.core.messages import Message
+from opdiff.core.messages import Message, sentences
 from opdiff.core.options import Options
 from opdiff.core.run import OpRecord, Run
 from opdiff.pairing.calls import arguments
@@ -18,6 +18,7 @@ from opdiff.pairing.calls.alignment import Alignment, align
 from opdiff.pairing.calls.dataflow import Dataflow
 from opdiff.pairing.calls.mapping import as_told
 from opdiff.pairing.calls.records import call_of, calls_in, tensors
+from opdiff.pairing.calls.screening import LISTED, quiet_calls
 from opdiff.pairing.plan import Difference, Plan
 from opdiff.pairing.planning import Planned, narrowed
 
@@ -32,11 +33,15 @@ def plan_calls(actual: Run, reference: Run, options: Options) -> Planned | None:
     ours, told, notes = as_told(ours, options)
     found = align(ours, theirs, told)
     flow = Dataflow(found)
-    after = _absent_calls(found)
+    after, others = _absent_calls(found), _other_arguments(found)
+    # Beside itself, a run has no error by which to tell what matters.
+    quiet = set() if actual.path == reference.path else quiet_calls(found, others)
     absent = {flow.add_absent(x): x for x in after.get(None, ())}
     for record in found.ours:
-        flow.add(record)
-        absent |= {flow.add_absent(x): x for x in after.get(record.name, ())}
+        if record.name not in quiet:
+            flow.add(record)
+        for lone in after.get(record.name, ()):
+            absent[flow.add_absent(lone)] = lone
     extra = {x.name: x for x in found.ours if x.name not in found.twins}
     has_both = all(any(map(_is_backward, side)) for side in (found.ours, found.theirs))
     gradients = _lone_gradient(found, flow, extra, absent) if has_both else ()
@@ -46,6 +51,8 @@ def plan_calls(actual: Run, reference: Run, options: Options) -> Planned | None:
         for side in (extra, absent)
     )
     notes += [*found.notes, *islice(flow.guesses, 2), *_lone_calls(extra, absent)]
+    notes += [Message("calls.unlisted", count=len(quiet), most=LISTED)] if quiet else []
+    stated = (Difference(flow.first_rows[x], "argument", said) for x, said in others.items())
     plan = Plan(
         graph=Graph("", flow.ops),
         rows=flow.rows,
@@ -57,10 +64,12 @@ def plan_calls(actual: Run, reference: Run, options: Options) -> Planned | None:
         edges_guessed=True,
         absent=tuple(lacking) or _never_reached(found, absent),
         notes=(*notes, *actual.notes, *reference.notes),
-        differences=(*_other_arguments(found, flow), *gradients),
+        differences=(*stated, *gradients),
+        unlisted=sum(len(flow.records[name].outputs) for name in quiet),
     )
-    actual = replace(actual, ops=list(flow.records.values()))
-    reference = replace(reference, ops=[x for x in found.theirs if x.outputs])
+    actual = replace(actual, ops=[x for name, x in flow.records.items() if name not in quiet])
+    twins = {name for op in flow.ops.values() for name in op.originals or ()}
+    reference = replace(reference, ops=[x for x in found.theirs if x.outputs and x.name in twins])
     return Planned(actual, reference, narrowed(plan, options))
 
 
@@ -134,18 +143,20 @@ def _gradients(lone: dict[str, OpRecord], others: Sequence[OpRecord]) -> Iterato
             yield from [name] * (mirrored(record.name, "backward", "forward") not in names)
 
 
-def _other_arguments(found: Alignment, flow: Dataflow) -> Iterator[Difference]:
-    """Once for each function and pair of values, as every layer repeats it."""
+def _other_arguments(found: Alignment) -> dict[str, str]:
+    """By call. Once for each function and argument, as every layer repeats it."""
     usual = _usual_dtype(found.ours), _usual_dtype(found.theirs)
     calls: dict[tuple[str, str], list[tuple[str, object, object]]] = {}
     for record in found.ours:
         if twin := found.twins.get(record.name):
             for key, one, other in arguments.differing(record, twin, usual):
                 calls.setdefault((record.type, key), []).append((record.name, one, other))
+    said: dict[str, str] = {}
     for (_, key), each in calls.items():
         name, ours, theirs = each[0]
         evidence = Message("calls.argument", key=key, ours=ours, theirs=theirs, count=len(each))
-        yield Difference(flow.first_rows[name], "argument", evidence)
+        said[name] = sentences(said.get(name), evidence)
+    return said
 
 
 def _usual_dtype(records: Sequence[OpRecord]) -> str:
