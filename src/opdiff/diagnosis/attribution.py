@@ -188,7 +188,7 @@ class Attribution:
 
     def _choice_ruling(self, step: Step, reading: Reading) -> Ruling | None:
         tie = Excuse("tie", Message("excuse.likely_tie"))
-        if step.traits & Trait.SUPPRESSES:
+        if step.traits & Trait.SUPPRESSES and not reading.stats.summarised:
             is_valid = ties.is_valid_selection(self.flow, step, reading)
             return Ruling(step, "sound", "growth", None, tie) if is_valid else None
         if not growth.is_within_choice(step, reading):

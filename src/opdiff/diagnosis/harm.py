@@ -60,6 +60,8 @@ class Results:
             excuse = ruling and ruling.excuse
             if excuse and excuse.cause in ("wrong_reference", "zero_sum"):
                 continue
+            if result.stats.summarised:
+                continue  # statistics cannot say whose precision is at fault
             if op in self.attribution.after_fault or not (reason := self._judged(result)):
                 continue
             if op in self.attribution.after_choice:

@@ -43,17 +43,17 @@ def hidden_precision(steps: Sequence[Step], replayer: Replayer) -> Hidden | None
     if not rough:
         return None
     is_bare = replayer.flow.plan.edges_guessed  # a graph would show the quantiser's nodes
-    votes = Counter(
-        "int8" if is_bare and is_on_lattice(x.row) else _in_bits(x) for x in _spread(rough)
-    )
+    votes = Counter(_in_bits(x, is_bare) for x in _spread(rough))
     ((precision, count),) = votes.most_common(1)
     if precision and 2 * count > votes.total():
         return Hidden(precision)
     return _in_products([step for step, _ in wide if step.traits & Trait.MATRIX], replayer)
 
 
-def _in_bits(reading: Reading) -> str | None:
+def _in_bits(reading: Reading, is_bare: bool) -> str | None:
     assert reading.row.actual
+    if is_bare and not reading.stats.summarised and is_on_lattice(reading.row):
+        return "int8"
     return precision_in_bits(reading.row.actual, reading.stats)
 
 

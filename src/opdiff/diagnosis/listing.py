@@ -126,7 +126,8 @@ def coverage_of(flow: Flow, tensors: Sequence[TensorResult]) -> Coverage:
     hosts = {op.name for op in flow.graph.ops.values() if op.type == OUTPUT_TYPE}
     left_out = (x for x in tensors if x.skip and not (x.skip == "not_dumped" and x.op in hosts))
     skipped = Counter(tensor.skip for tensor in left_out if tensor.skip)
-    return Coverage(len(compared), sum(compared.values()), dict(skipped))
+    more = flow.plan.unlisted
+    return Coverage(len(compared) + more, sum(compared.values()) + more, dict(skipped))
 
 
 def op_results(

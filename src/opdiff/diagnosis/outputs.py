@@ -31,7 +31,7 @@ def measured_outputs(
     names = {each.number: _names(each, model) for each in readings}
     given = kinds.checked_kinds(stated, (name for each in names.values() for name in each))
     found = {}
-    for reading in readings:
+    for reading in (each for each in readings if not each.stats.summarised):
         own, tolerance = names[reading.number], flow.tolerances[reading.row.precision]
         kind = next((given[name] for name in (*own, "") if name in given), None)
         is_quantised = tolerance.precision == "int8"
