@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterable
 
@@ -10,7 +9,7 @@ from opdiff.core.codes import Scale
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike
 from opdiff.core.messages import Message
-from opdiff.formats.prototxt import read_network
+from opdiff.formats.prototxt import quoted, read_fields
 
 CONFIG = "amct_skip_layers.cfg"
 
@@ -18,7 +17,7 @@ CONFIG = "amct_skip_layers.cfg"
 def read_record(path: PathLike) -> dict[str, Scale]:
     """The scale of each quantised layer's input, by the layer's name."""
     scales = {}
-    for entry in read_network(path).root.each("record"):
+    for entry in read_fields(path).each("record"):
         if not (steps := entry.texts("value", "scale_d")):
             continue  # only its weights are quantised
         name, offsets = "".join(entry.texts("key")), entry.texts("value", "offset_d")
@@ -35,4 +34,4 @@ def read_record(path: PathLike) -> dict[str, Scale]:
 
 def encode_config(skipped: Iterable[str]) -> str:
     """The simplified configuration, in protobuf's text form."""
-    return "".join(f"skip_layers: {json.dumps(name, ensure_ascii=False)}\n" for name in skipped)
+    return "".join(f"skip_layers: {quoted(name)}\n" for name in skipped)

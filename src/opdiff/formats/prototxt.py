@@ -96,18 +96,31 @@ class Network:
 
 
 def read_network(path: PathLike) -> Network:
+    return parse_network(_content(path), str(path))
+
+
+def read_fields(path: PathLike) -> Field:
+    """Any file in protobuf's text form."""
+    return _parsed(_content(path), str(path))[1]
+
+
+def _content(path: PathLike) -> bytes:
     try:
         check_size(path, _FILE_BYTES)
-        return parse_network(Path(path).read_bytes(), str(path))
+        return Path(path).read_bytes()
     except OSError as error:
         raise OpdiffError(Message("core.unreadable", path=path, cause=error.strerror)) from error
 
 
-def parse_network(content: bytes, path: str) -> Network:
+def _parsed(content: bytes, path: str) -> tuple[str, Field]:
     if b"\0" in content:
         raise DamagedFile(Message("prototxt.not_utf8", path=path))
     source = content.decode("utf-8", "surrogateescape")
-    root = Field("", (0, len(source)), fields=_Parser(source, path).fields("", 0))
+    return source, Field("", (0, len(source)), fields=_Parser(source, path).fields("", 0))
+
+
+def parse_network(content: bytes, path: str) -> Network:
+    source, root = _parsed(content, path)
     layers = [
         Layer(
             "".join(block.texts("name")[-1:]),
