@@ -18,14 +18,14 @@ from typing import Any
 
 import opdiff
 from benchmarks import msprobe_dumps as dumps
-from benchmarks.msprobe_dumps import FAULTS, Job
+from benchmarks.msprobe_dumps import FAULTS, TEXTS, Job
 from benchmarks.timing import MIB, timed
 from benchmarks.workloads import SCRATCH
 from opdiff.core.calls import parsed_name
 
 ROOT = SCRATCH / "msprobe"
-DTYPES = ("float32", "bfloat16")
-_LAYERS, _TEXT = 30, 2
+DTYPES = ("bfloat16", "float32")
+_LAYERS = 30
 _NUMBER = re.compile(r"\d+(?=(\.forward|\.backward)?$)")
 
 
@@ -35,10 +35,10 @@ def index(folder: Path) -> Path:
 
 def pairs(seed: int) -> list[tuple[Job, Job]]:
     """Healthy runs at both levels, also against float32; and each fault in a random layer."""
-    layers, found = random.Random(seed), []
+    layers, text, found = random.Random(seed), seed % len(TEXTS), []
     for dtype in DTYPES:
-        healthy = [Job(dtype, level, _TEXT, "healthy") for level in ("L0", "mix")]
-        faulty = [Job(dtype, "L0", _TEXT, kind, layers.randrange(_LAYERS)) for kind in FAULTS]
+        healthy = [Job(dtype, "L0", text, "healthy"), Job(dtype, "mix", (text + 1) % len(TEXTS), "healthy")]
+        faulty = [Job(dtype, "L0", text, kind, layers.randrange(_LAYERS)) for kind in FAULTS]
         found += [(x, x._replace(kind="reference", layer=0)) for x in (*healthy, *faulty)]
         if dtype != "float32":
             found += [(x, x._replace(kind="reference", dtype="float32")) for x in healthy]
@@ -125,7 +125,7 @@ def _scaled(factor: float, entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def time_tools(entries: int, dtype: str, tools: list[str]) -> None:
-    jobs = [Job(dtype, "mix", _TEXT, kind) for kind in ("healthy", "reference")]
+    jobs = [Job(dtype, "mix", 2, kind) for kind in ("healthy", "reference")]
     dumps.make(jobs, ROOT)
     actual, reference = folders = [ROOT / f"{job.name}-times-{entries}" for job in jobs]
     for job, folder in zip(jobs, folders, strict=True):
@@ -157,7 +157,7 @@ def time_tools(entries: int, dtype: str, tools: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["faults", "speed"])
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--entries", type=int, default=100_000)
     parser.add_argument("--dtype", choices=DTYPES, default="float32")
     parser.add_argument("--tools", nargs="+", default=["opdiff", "msprobe"])

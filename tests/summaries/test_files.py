@@ -10,6 +10,7 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.tensor import Tensor
 from opdiff.emulation.planting import Fault
 from opdiff.formats.runs import find_runs, read_run
+from tests.report.results import emulator
 from tests.summaries.dumps import blamed
 
 HEADER = (
@@ -37,8 +38,8 @@ def as_statistics(dumps, folder):
 
 
 @pytest.mark.parametrize("is_faulty", [False, True])
-def test_a_compiled_model_is_checked_by_its_statistics(tmp_path, emulator, is_faulty):
-    emulator.write_run(run := tmp_path / "run", [Fault("scale", "conv2", 2.0)] * is_faulty)
+def test_a_compiled_model_is_checked_by_its_statistics(tmp_path, is_faulty):
+    emulator().write_run(run := tmp_path / "run", [Fault("scale", "conv2", 2.0)] * is_faulty)
     tables = as_statistics(find_runs(run / "npu")[0], tmp_path / "tables")
     result = opdiff.compare(tables, run / "reference", run / "graph.json", tmp_path / "out")
     assert blamed(result) == [("conv2relu2", "statistics")] * is_faulty

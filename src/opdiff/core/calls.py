@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 Phase = Literal["forward", "backward", "parameters_grad"]
 Scalar = bool | int | float | str
 
+BETWEEN_CALLS = "Functional"  # the type of the code that computes a call's input
 # Calls before a suspect that are suspects too: reordering values changes no summary of theirs.
 EARLIER = 3
 

@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
-from opdiff.core.calls import EARLIER
+from opdiff.core.calls import BETWEEN_CALLS, EARLIER
 from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Finding, Remedy
 from opdiff.core.run import OpRecord, Run
 from opdiff.diagnosis.flow import Flow
-from opdiff.formats.calls import BETWEEN_MODULES
 
 FILE = "msprobe_config.json"
 _CULPRITS = 3
@@ -37,7 +36,7 @@ def with_next_dump(findings: Sequence[Finding], flow: Flow, runs: tuple[Run, Run
 
 def _placed(finding: Finding, flow: Flow, actual: Run) -> Finding:
     reader = flow.graph.ops[finding.op].attrs.get("reader")
-    if finding.op_type != BETWEEN_MODULES or not reader:
+    if finding.op_type != BETWEEN_CALLS or not reader:
         return finding
     record = actual.find(finding.op)
     parent = (record and record.parent) or Message("calls.the_model")

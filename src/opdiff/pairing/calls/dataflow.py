@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from opdiff.core import limits
-from opdiff.core.calls import mirrored
+from opdiff.core.calls import BETWEEN_CALLS, mirrored
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Op, Port
 from opdiff.core.layouts import show
@@ -16,7 +16,6 @@ from opdiff.core.precision import PRECISIONS
 from opdiff.core.result import Direction, Skip
 from opdiff.core.run import OpRecord, Slots
 from opdiff.core.tensor import Tensor, Unreadable
-from opdiff.formats.calls import BETWEEN_MODULES
 from opdiff.metrics.copies import same_bytes
 from opdiff.pairing.calls.alignment import Alignment
 from opdiff.pairing.calls.records import call_of, sizes, split_inputs
@@ -93,7 +92,7 @@ class Dataflow:
             given = dict(list(given.items())[1:])
             expected = dict(list(expected.items())[1:])
         if new := self._link(given, expected, links):
-            kind = BETWEEN_MODULES if self.ops else "Data"
+            kind = BETWEEN_CALLS if self.ops else "Data"
             self._add_source(self._code_before(record), kind, record, twin, new, links)
         if weights and (new := self._link(weights, expected_weights, links)):
             name = self._free(f"{record.name.rpartition('.forward')[0]}.parameters")
@@ -121,7 +120,7 @@ class Dataflow:
         tensors: dict[int, tuple[Stored, Stored]],
         links: Links,
     ) -> None:
-        is_code = kind == BETWEEN_MODULES
+        is_code = kind == BETWEEN_CALLS
         self._add_op(name, kind, self._unpaired if is_code else (), None)
         self.ops[name] = self.ops[name]._replace(attrs={"reader": reader.name})
         parent = reader.parent if is_code else reader.name
