@@ -44,6 +44,20 @@ def test_a_new_list_holds_the_nodes_that_are_already_wide(tmp_path, model):
     assert {*kept, "b_grow"} <= set(remedy.content.split())
 
 
+def test_with_a_model_the_culprit_is_among_the_nodes_that_must_stay_wide(tmp_path):
+    """Both branches lose digits. The one that loses more hardly reaches the result."""
+    net = Builder()
+    idle, main = (
+        net.add("Sub", f"{name}_down", net.add("Add", f"{name}_up", "x", f32(lift)), f32(lift))
+        for name, lift in (("idle", 2000), ("main", 500))
+    )
+    output = net.add("Add", "sum", main, net.add("Mul", "faint", idle, f32(0.01)))
+    emulator_of(net, [output], x=X, _fusion="off").write_run(tmp_path)
+    (culprit,) = compared(tmp_path, model=True).culprits
+    assert (culprit.op, culprit.cause) == ("main_down", "cancellation")
+    assert culprit.remedy.content.split() == ["main_up", "main_down"]
+
+
 def saved(folder, net, output, x):
     onnx.save(model_of(net, [output], {"x": x}), folder / "model.onnx")
     return folder / "model.onnx"

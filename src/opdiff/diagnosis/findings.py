@@ -76,12 +76,14 @@ def harmful(
 ) -> list[Culprit]:
     found = []
     for harm in harms:
-        cause, evidence = name_harm(flow, harm.steepest, reference)
-        spoiled = Message("finding.spoiled", result=harm.result.op, reason=harm.reason)
-        error = harm.steepest.step.levels.error
-        rounder = harm.rounder
+        steepest, rounder = harm.steepest, harm.rounder
+        cause, evidence = name_harm(flow, steepest, reference)
         if mending and cause in PRECISION_CAUSES and mending.confirmed:
             rounder = _confirmed_rounder(flow, harm, set(mending.confirmed), rulings)
+        if rounder is not harm.rounder:
+            cause, evidence = name_harm(flow, steepest := rounder, reference)
+        spoiled = Message("finding.spoiled", result=harm.result.op, reason=harm.reason)
+        error = steepest.step.levels.error
         found.append(_culprit(flow, rounder, cause, sentences(evidence, spoiled), error))
     return list({each.finding.op: each for each in found}.values())
 

@@ -111,7 +111,10 @@ def name_harm(flow: Flow, steepest: Ruling, reference: Run) -> tuple[str, str]:
         return summaries.cause_of(flow, step)
     with suppress(OpdiffError, Declined):
         probe = _probe(flow, steepest) if step.diverges else None
-        found = probe and explain(probe, [values.overflow, values.underflow, values.coarse_step])
+        # A sound float operator's result lies on a lattice only because its inputs cancelled.
+        is_float = steepest.own and flow.own_tolerance(step.port).precision != "int8"
+        lattice = [] if is_float else [values.coarse_step]
+        found = probe and explain(probe, [values.overflow, values.underflow, *lattice])
         if found := found or ranges.out_of_range(flow, step.port, reference):
             return found.cause, found.evidence
     if step.reading and not step.diverges and not steepest.own:

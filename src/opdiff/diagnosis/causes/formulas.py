@@ -33,7 +33,7 @@ def overflowing_exp(probe: Probe) -> Iterator[Guess]:
         return
     wrong = ~(probe.local_error <= probe.noise.peak)
     if kind & Trait.IGNORES_MASK:  # one such value spoils its row
-        x, wrong = x.max(-1, keepdims=True), wrong.any(-1, keepdims=True)
+        x, wrong = x.max(-1, keepdims=True), wrong.max(-1, keepdims=True)
     for factor in (1, -1, 2, -2):
         beyond = factor * x > math.log(FLOAT16.largest)
         if 2 * np.count_nonzero(wrong[beyond]) > np.count_nonzero(beyond) and not beyond.all():
