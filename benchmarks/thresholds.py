@@ -13,21 +13,22 @@ from pathlib import Path
 
 from opdiff.core import thresholds
 
-TESTS = "tests/diagnosis/test_thresholds.py"
+ROOT = Path(__file__).resolve().parents[1]
+TESTS = sorted(map(str, ROOT.glob("tests/**/test_thresholds*.py")))
 # The change comes before any other import, which might compute something from the constant.
 CHILD = """
 import sys
 from opdiff.core import thresholds
 vars(thresholds).update({changes!r})
 import pytest
-sys.exit(pytest.main(["-qx", "--tb=no", "-rf", "-p", "no:cacheprovider", {tests!r}]))
+sys.exit(pytest.main(["-qx", "--tb=no", "-rf", "-p", "no:cacheprovider", *{tests!r}]))
 """
 
 
 def first_failure(changes: dict[str, float]) -> str | None:
     done = subprocess.run(
         [sys.executable, "-c", CHILD.format(changes=changes, tests=TESTS)],
-        cwd=Path(__file__).resolve().parents[1],
+        cwd=ROOT,
         capture_output=True,
         text=True,
         check=False,
@@ -41,7 +42,7 @@ def first_failure(changes: dict[str, float]) -> str | None:
 
 def main() -> int:
     if failure := first_failure({}):
-        sys.exit(f"{failure} fails with no change. Run pytest {TESTS}")
+        sys.exit(f"{failure} fails with no change. Run pytest {' '.join(TESTS)}")
     constants = {name: value for name, value in vars(thresholds).items() if name.isupper()}
     survivors = 0
     print("| Constant | Value | Doubled, this fails | Halved, this fails |\n|---|---|---|---|")
