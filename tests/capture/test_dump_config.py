@@ -12,6 +12,7 @@ from opdiff.emulation.emulator import Emulator
 from opdiff.formats.runs import read_run
 from opdiff.frameworks.onnx_model import OnnxModel
 from opdiff.tools.dump_config import check_dump_config, dump_config
+from tests.emulation.networks import demo
 from tests.support import DATA, needs_shared
 
 GRAPHS = sorted([*DATA.glob("graphs/*"), *DATA.glob("om/*")])
@@ -76,6 +77,13 @@ def test_layers_are_chosen_by_pattern_original_type_or_neighbourhood(
     run, tmp_path, choice, expected
 ):
     assert list(dump_config(run / "graph.json", tmp_path, **choice).layers) == expected
+
+
+def test_a_layer_is_listed_for_every_gear_and_the_largest_gives_the_size(tmp_path):
+    demo(gears=(1, 4)).write_graph(graph := tmp_path / "graph.json")
+    result = dump_config(graph, tmp_path, layers=["pool"], mode="output")
+    assert result.layers == ("pool_ascend_mbatch_batch_0", "pool_ascend_mbatch_batch_1")
+    assert result.size == (1, 4 * 32 * 16 * 16 * 2, 0)  # 24 channels are padded to 32
 
 
 def test_a_data_operator_brings_its_consumer(run, tmp_path):
@@ -216,7 +224,7 @@ def test_what_is_written_for_a_real_graph_passes_the_check(graph, tmp_path):
         ("configs/acl_handwrite.json", 1, '"dump_list" is empty'),
         ("configs/mindspore_data_dump.json", 0, "MindSpore's own format"),
         ("msprobe/tensor_L0.config.json", 0, "msprobe's format"),
-        ("msprobe/statistics_L1.config.json", 1, "saves no tensors"),
+        ("msprobe/statistics_L1.config.json", 0, "saves no tensors"),
     ],
 )
 def test_public_configurations_are_judged(cli, path, code, message):

@@ -19,6 +19,7 @@ from opdiff.formats import acl_config
 from opdiff.formats.acl_config import MODES as MODES
 from opdiff.formats.acl_config import acl_json
 from opdiff.formats.graphs import read_graph
+from opdiff.pairing.originals import bare
 from opdiff.tools.dump_config_acl import Remark, check_path
 from opdiff.tools.dump_config_check import check_file
 
@@ -149,7 +150,9 @@ def _named(graph: Graph, pattern: str) -> list[str]:
         op.name
         for op in graph.ops.values()
         if any(
-            pattern == name or fnmatchcase(name, pattern) for name in (op.name, *op.original_names)
+            pattern == spelled or fnmatchcase(spelled, pattern)
+            for name in (op.name, *op.original_names)
+            for spelled in (name, bare(name))
         )
     ]
     if not found:
@@ -165,6 +168,13 @@ def _named(graph: Graph, pattern: str) -> list[str]:
 def expected_size(graph: Graph, layers: Collection[str] | None, mode: str) -> Size:
     listed = graph.ops.values() if layers is None else [graph.ops[name] for name in layers]
     ops = [op for op in listed if op.type not in CONSTANT_TYPES | {OUTPUT_TYPE}]
+    gears = {op.subgraph for op in ops if bare(op.name) != op.name}
+    # A step runs only one gear, so this is the size of the largest.
+    choices = [[op for op in ops if op.subgraph not in gears - {gear}] for gear in gears] or [ops]
+    return max((_size(graph, each, mode) for each in choices), key=lambda size: size.nbytes)
+
+
+def _size(graph: Graph, ops: Sequence[Op], mode: str) -> Size:
     infos = [info for op in ops for info in op.outputs if mode != "input"]
     infos += [info for op in ops for info in _inputs(graph, op) if mode != "output"]
     sizes = [

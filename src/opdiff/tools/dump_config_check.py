@@ -97,13 +97,14 @@ def _check_mindspore(document: Mapping[str, Any], graph: Graph | None) -> Iterat
     if settings.get("dump_mode") == 0 and settings.get("kernels"):
         yield advice(Message("dump_config.kernels_ignored"))
     if settings.get("saved_data") == "statistic":
-        yield fault(Message("dump_config.statistic"))
+        yield advice(Message("dump_config.statistic"))
 
 
 def _check_msprobe(document: Mapping[str, Any], graph: Graph | None) -> Iterator[Remark]:
     yield advice(Message("dump_config.msprobe"))
     if document["task"] != "tensor":
-        yield fault(Message("dump_config.task", task=document["task"]))
+        is_compared = document["task"] == "statistics"
+        yield Remark(not is_compared, Message("dump_config.task", task=document["task"]))
 
 
 _DIALECTS: dict[str, Callable[[Mapping[str, Any], Graph | None], Iterator[Remark]]] = {
