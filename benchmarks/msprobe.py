@@ -37,7 +37,10 @@ def pairs(seed: int) -> list[tuple[Job, Job]]:
     """Healthy runs at both levels, also against float32; and each fault in a random layer."""
     layers, text, found = random.Random(seed), seed % len(TEXTS), []
     for dtype in DTYPES:
-        healthy = [Job(dtype, "L0", text, "healthy"), Job(dtype, "mix", (text + 1) % len(TEXTS), "healthy")]
+        healthy = [
+            Job(dtype, "L0", text, "healthy"),
+            Job(dtype, "mix", (text + 1) % len(TEXTS), "healthy"),
+        ]
         faulty = [Job(dtype, "L0", text, kind, layers.randrange(_LAYERS)) for kind in FAULTS]
         found += [(x, x._replace(kind="reference", layer=0)) for x in (*healthy, *faulty)]
         if dtype != "float32":

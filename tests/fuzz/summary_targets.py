@@ -12,8 +12,13 @@ from tests.summaries.dumps import network
 from tests.summaries.test_files import HEADER, NAME, ROW
 
 _CALL = "Module.layers.0.Block.forward.0"
-STACK = {"0": [[_CALL], ["File /app/net.py, line 7, in forward, \n x"]], _CALL: ["File a, line 1, in f"]}
-NAME_MAP = b"a.B: c.D\nBlock:\n  x: [y, z]\nTorch.add.0.forward.input.0: Torch.add.1.forward.input.0\n"
+STACK = {
+    "0": [[_CALL], ["File /app/net.py, line 7, in forward, \n x"]],
+    _CALL: ["File a, line 1, in f"],
+}
+NAME_MAP = (
+    b"a.B: c.D\nBlock:\n  x: [y, z]\nTorch.add.0.forward.input.0: Torch.add.1.forward.input.0\n"
+)
 BUNDLE = b"\x80\x02}q\x00(X\x01\0\0\0a" + PICKLE[2:-1] + b"X\x01\0\0\0b]q\x02h\x02au."
 
 

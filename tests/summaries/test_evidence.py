@@ -88,6 +88,8 @@ def test_one_tree_alone_shows_the_first_step_and_rank(tmp_path):
 
 
 def test_arrays_alone_show_their_first_nan(tmp_path):
-    for time, (name, values) in enumerate({"b": X, "c": holding(np.nan)(X), "a": X * np.nan}.items()):
+    for time, (name, values) in enumerate(
+        {"b": X, "c": holding(np.nan)(X), "a": X * np.nan}.items()
+    ):
         np.save(tmp_path / f"{name}.0.{10**15 + time}.npy", values)
     assert blamed(compare(tmp_path)) == [("c", "nan")]

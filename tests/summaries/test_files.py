@@ -86,7 +86,12 @@ def test_loose_files_hold_what_their_libraries_saved(tmp_path):
     torch, files = pytest.importorskip("torch"), pytest.importorskip("safetensors.torch")
     x = torch.arange(12.0).reshape(3, 4)
     layer = torch.nn.Linear(2, 2)
-    saved = {"part": x.t()[1:], "half": x.bfloat16(), "tiny": x.to(torch.float8_e4m3fn), "on": x > 3}
+    saved = {
+        "part": x.t()[1:],
+        "half": x.bfloat16(),
+        "tiny": x.to(torch.float8_e4m3fn),
+        "on": x > 3,
+    }
     for name, tensor in saved.items():
         torch.save(tensor, tmp_path / f"{name}.pt")
     torch.save({"w": layer.weight, "more": [x.long(), 3, None]}, tmp_path / "d.PT")

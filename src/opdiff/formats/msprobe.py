@@ -23,11 +23,9 @@ from opdiff.formats.dump import shape_fault
 from opdiff.formats.loose import read_npy, stray
 
 INDEX, _TENSORS = "dump.json", "dump_tensor_data"
-_FIGURES = frozenset({float, int, bool, type(None)})
 _SCALARS = (bool, int, float, str)
 _HEAD = re.compile(rb'"(?:level|dump_data_dir)"\s*:.*"data"\s*:\s*\{', re.DOTALL)
 _HEAD_BYTES = 1 << 13
-_NO_FIGURES = Summary()
 
 
 def holds_run(folder: Path, names: Collection[str]) -> bool:
@@ -113,14 +111,13 @@ def _leaf(path: str, files: Path, entry: dict[str, Any]) -> object:
     if type(kind) is not str:
         return entry
     if "shape" not in entry:
-        value = entry.get("value")
+        _figure(value := entry.get("value"))
         return value if isinstance(value, _SCALARS) and kind != "torch.device" else None
     get = entry.get
     top, low, mean, norm, checksum = get("Max"), get("Min"), get("Mean"), get("Norm"), get("md5")
-    if _FIGURES.issuperset((type(top), type(low), type(mean), type(norm))):
-        summary = Summary(top, low, mean, norm, checksum if type(checksum) is str else None)
-    else:
-        summary = _NO_FIGURES
+    if not type(top) is type(low) is type(mean) is type(norm) is float:
+        top, low, mean, norm = map(_figure, (top, low, mean, norm))
+    summary = Summary(top, low, mean, norm, checksum if type(checksum) is str else None)
     dtype, shape = _dtype(str(get("dtype"))), _shape(*entry["shape"])
     if dtype is None:
         return Unreadable(Message("msprobe.unknown_dtype", dtype=get("dtype")), damaged=False)
@@ -132,6 +129,11 @@ def _leaf(path: str, files: Path, entry: dict[str, Any]) -> object:
     if summary.max is None and not summary.checksum:
         return Unreadable(Message("msprobe.not_saved"), damaged=False)
     return Tensor(path, 0, dtype, shape, fetch=no_values, summary=summary)
+
+
+def _figure(value: object) -> float | None:
+    """Raises OverflowError for an integer that no tensor can hold."""
+    return float(value) if isinstance(value, (int, float)) else None
 
 
 @cache

@@ -15,6 +15,7 @@ from opdiff.metrics.measure import MASK_LEVEL, measure
 
 _FILL = -1e9  # no activation is this low, so it is a mask's
 _SPREADS = 8  # standard deviations from the least of many values to the largest
+_HUGE = 1e20  # errors stop here, so that they can be squared
 _UNKNOWN = Summary()
 
 Figures = tuple[float, float, float, float, int, int]  # the fields of a `Side`
@@ -103,7 +104,7 @@ def gap_between(ours: Summary, theirs: Summary, count: int, largest: float) -> G
     error = max(abs(drift), abs(mean - their_mean) / size * thresholds.PART, peak / thresholds.PART)
     if (reach := max(their_top, -their_low)) > size:
         count = max(int(count * (size / reach) ** 2), 1)
-    return Gap(error, count, *sides, 1 + drift, apart)
+    return Gap(min(error, _HUGE), count, *sides, min(1 + drift, _HUGE), apart)
 
 
 def compare_summaries(actual: View, reference: View) -> Stats | None:
@@ -154,7 +155,9 @@ def _leg(hypotenuse: float, other: float) -> float:
 def _is_padded(view: View) -> bool:
     """A device's summary covers the zeros that pad its layout."""
     tensor = view.tensor
-    return not tensor.has_values and tensor.layout != "ND" and tensor.size > math.prod(view.shape) > 0
+    return (
+        not tensor.has_values and tensor.layout != "ND" and tensor.size > math.prod(view.shape) > 0
+    )
 
 
 def _with_zero(summary: Summary) -> Summary:

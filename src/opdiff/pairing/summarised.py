@@ -51,7 +51,7 @@ def figures(row: Row) -> str:
         Summary._fields[:4], summary_of(row.actual), summary_of(row.reference), strict=False
     )
     listed = [
-        Message("summaries.figure", name=name.title(), ours=float(ours), theirs=float(theirs))
+        Message("summaries.figure", name=name.title(), ours=ours, theirs=theirs)
         for name, ours, theirs in pairs
         if isinstance(ours, float | int) and isinstance(theirs, float | int) and ours != theirs
     ]

@@ -154,7 +154,9 @@ def _add_functions(
         answers = _by_scope(other, parents[1], their_scopes)
         for key, calls in _by_scope(own, parents[0], scopes).items():
             if key in answers:
-                twins.update((calls[i].name, answers[key][j]) for i, j in aligned(calls, answers[key]))
+                twins.update(
+                    (calls[i].name, answers[key][j]) for i, j in aligned(calls, answers[key])
+                )
 
     pair(_functions(ours, "forward"), _functions(theirs, "forward"))
     free, lone = {record.name: record for record in _functions(theirs, "backward")}, []

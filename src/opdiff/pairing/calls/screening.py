@@ -52,7 +52,9 @@ class _Screen:
         ours = [*record.inputs.values(), *record.outputs.values()]
         pairs = [
             (one, other)
-            for one, other in zip(ours, (*twin.inputs.values(), *twin.outputs.values()), strict=True)
+            for one, other in zip(
+                ours, (*twin.inputs.values(), *twin.outputs.values()), strict=True
+            )
             if isinstance(one, Tensor) and isinstance(other, Tensor)
             if one.shape == other.shape or one.size == other.size
         ]
