@@ -171,7 +171,7 @@ def test_without_the_extra_compiled_replay_serves_and_a_note_gives_the_command(t
 def test_a_folder_of_several_steps_asks_for_one(here):
     for number in (1, 2):
         shutil.copytree(next(STEP.glob("run_*")), here / "steps" / f"run_{number}")
-    with pytest.raises(OpdiffError, match="several steps.*run_1"):
+    with pytest.raises(OpdiffError, match=r"several steps.*run_1"):
         opdiff.emulate("steps", "run")
 
 
