@@ -10,7 +10,7 @@ import dataclasses
 import math
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -45,27 +45,27 @@ def within(place: str, field: str) -> str:
 
 def _found(column: list[Any], kind: Any, place: str) -> Iterator[tuple[str, list[str]]]:
     """A whole column at a time, and only where text can be: a result may have 100,000 rows."""
-    if not column:
-        return
     if kind in (str, Message):
         if Message in set(map(type, column)):
             yield place, column
         return
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if dataclasses.is_dataclass(kind):
-        for name, hint in _text_fields(typing.cast(Any, kind)):
-            yield from _found(list(map(attrgetter(name), column)), hint, within(place, name))
-    elif origin is tuple:
-        yield from _found(list(chain.from_iterable(column)), parts[0], place)
-    elif origin is Mapping:
-        yield from _found([x for each in column for x in each.values()], parts[1], place)
-    elif type(None) in parts:
-        yield from _found(list(filter(None, column)), parts[0], place)
+    for take, part, name in _text_parts(kind):
+        if inner := list(take(column)):
+            yield from _found(inner, part, within(place, name) if name else place)
 
 
 @cache
-def _text_fields(kind: Any) -> list[tuple[str, Any]]:
-    return [(name, hint) for name, hint in _hints(kind).items() if _may_hold_text(hint)]
+def _text_parts(kind: Any) -> list[tuple[Callable[[list[Any]], Iterable[Any]], Any, str]]:
+    """How to get each part from a column of `kind`, the part's type, and its name if a field."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if dataclasses.is_dataclass(kind):
+        fields = [(name, hint) for name, hint in _hints(kind).items() if _may_hold_text(hint)]
+        return [(partial(map, attrgetter(name)), hint, name) for name, hint in fields]
+    if origin is tuple:
+        return [(chain.from_iterable, parts[0], "")]
+    if origin is Mapping:
+        return [(lambda column: (x for each in column for x in each.values()), parts[1], "")]
+    return [(partial(filter, None), parts[0], "")] if type(None) in parts else []
 
 
 def _may_hold_text(kind: Any, outer: tuple[Any, ...] = ()) -> bool:
