@@ -19,7 +19,9 @@ def leaf(value):
 
 
 class Dump:
-    def __init__(self):
+    def __init__(self, folder=None):
+        """With the rank's `folder`, tensors are saved too."""
+        self._files = folder and folder / "dump_tensor_data"
         self.data, self.parents, self.open, self._numbers = {}, {}, [None], Counter()
 
     def module(self, path, kind, work, *inputs):
@@ -32,7 +34,7 @@ class Dump:
         return self._add(f"{api}.{self._number(api)}.forward", inputs, result)
 
     def write(self, root, step=0, rank=0):
-        (folder := root / f"step{step}" / f"rank{rank}").mkdir(parents=True)
+        (folder := root / f"step{step}" / f"rank{rank}").mkdir(parents=True, exist_ok=True)
         head = {"task": "statistics", "level": "mix", "dump_data_dir": None}
         (folder / "dump.json").write_text(json.dumps(head | {"data": self.data}, indent=1))
         (folder / "construct.json").write_text(json.dumps(self.parents))
@@ -42,9 +44,16 @@ class Dump:
         self._numbers[key] += 1
         return self._numbers[key] - 1
 
+    def _leaf(self, value):
+        if not self._files:
+            return leaf(value)
+        self._files.mkdir(parents=True, exist_ok=True)
+        np.save(self._files / (file := f"{self._number('file')}.npy"), value)
+        return leaf(value) | {"data_name": file}
+
     def _add(self, name, inputs, result):
-        given = [*map(leaf, inputs)]
-        self.data[name] = {"input_args": given, "input_kwargs": {}, "output": [leaf(result)]}
+        given = [*map(self._leaf, inputs)]
+        self.data[name] = {"input_args": given, "input_kwargs": {}, "output": [self._leaf(result)]}
         self.parents[name] = self.open[-1]
         return result
 

@@ -24,7 +24,7 @@ def holding(value, dtype="f4"):
 def test_the_gap_is_as_computed_by_hand():
     # 100 values of rms 2. The mean moved by 0.5% of that, which counts four times.
     gap = gap_between(Summary(6, -6, 0.01, 20.2), Summary(6, -6, 0, 20), 100, 3e38)
-    assert (gap.gain, gap.error, gap.count) == pytest.approx((1.01, 0.02, 11))
+    assert (gap.gain, gap.error, gap.carriers) == pytest.approx((1.01, 0.02, 11))
 
 
 @pytest.mark.parametrize(("norm", "is_seen"), [(0.992, False), (0.982, True)])

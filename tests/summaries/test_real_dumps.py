@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from opdiff.api.compare import compare
+from opdiff.core.errors import OpdiffError
 from tests.summaries.dumps import blamed
 from tests.support import DATA, needs_shared
 
@@ -110,3 +111,10 @@ def test_a_dump_that_was_saved_again_on_windows_reads_the_same(tmp_path):
         path.write_bytes(b"\xef\xbb\xbf\r\n" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
     reference = LLAMA / "stat_mix_fp32_reference"
     assert compare(copy, reference).ops == compare(LLAMA / "stat_mix_fp32_eps", reference).ops
+
+
+def test_sorted_keys_are_refused(tmp_path):
+    document = json.loads(next((LLAMA / "stat_L0_fp32_eps").rglob("dump.json")).read_text())
+    (tmp_path / "dump.json").write_text(json.dumps(document, sort_keys=True))
+    with pytest.raises(OpdiffError, match="order of the calls"):
+        compare(tmp_path, LLAMA / "stat_L0_fp32_reference")

@@ -24,7 +24,7 @@ from opdiff.formats.loose import read_npy, stray
 
 INDEX, _TENSORS = "dump.json", "dump_tensor_data"
 _SCALARS = (bool, int, float, str)
-_HEAD = re.compile(rb'"(?:level|dump_data_dir)"\s*:.*"data"\s*:\s*\{', re.DOTALL)
+_HEAD = re.compile(rb'"dump_data_dir"|"data"\s*:\s*\{\s*"[^"]+\.(?:forward|backward|parameters)')
 _HEAD_BYTES = 1 << 13
 
 
@@ -60,6 +60,8 @@ def read_run(folder: Path, index: str = INDEX) -> Run:
         ]
     except (ValueError, TypeError, OverflowError, RecursionError, DamagedFile) as error:
         raise DamagedFile(Message("msprobe.damaged", path=path, error=error)) from error
+    if next(iter(document)) == "data" and len(calls) > 2 and list(calls) == sorted(calls):
+        raise DamagedFile(Message("msprobe.sorted", path=path))
     framework = "mindspore" if document.get("framework") == "mindspore" else "pytorch"
     return Run(str(folder), structure.with_backward_parents(records), False, framework=framework)
 

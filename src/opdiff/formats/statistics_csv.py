@@ -40,11 +40,10 @@ def read_op(file: Listed) -> OpRecord:
     sides: dict[str, dict[int, Tensor | Unreadable]] = {"input": {}, "output": {}}
     try:
         for row in _rows(path):
-            if (role := row[_ROLE].lower()) in sides:
-                slot = int(row["index"])
-                if not 0 <= slot < limits.HEADER_ENTRIES:
-                    raise ValueError(row["index"])
-                sides[role][slot] = _tensor(path, (role, slot), row)
+            role, slot = row[_ROLE].lower(), int(row["index"])
+            if role not in sides or not 0 <= slot < limits.HEADER_ENTRIES:
+                raise ValueError(f"{row[_ROLE]},{slot}")
+            sides[role][slot] = _tensor(path, (role, slot), row)
     except OpdiffError as error:
         return OpRecord(name.op, name.type, path, timestamp, {}, {}, damage=error.message)
     except (ValueError, csv.Error) as error:

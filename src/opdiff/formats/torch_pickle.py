@@ -104,5 +104,5 @@ def _found(value: object, place: tuple[str, ...], seen: set[int]) -> Iterator[tu
             yield ".".join(place), Strided(kind, key, first, shape, strides)
         case dict() | list() | tuple() if not isinstance(value, Called) and id(value) not in seen:
             seen.add(id(value))  # a pickle can hold a list within itself
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from _found(item, (*place, str(key)), seen)
+            for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from _found(item, (*place, str(name)), seen)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from operator import mul
 from typing import NamedTuple
 
 from opdiff.core import thresholds
@@ -26,7 +27,7 @@ class Gap(NamedTuple):
     """How far apart two summaries are."""
 
     error: float | None  # relative; None where no figure describes it
-    count: int  # the least number of elements that carry the norm
+    carriers: int  # the least number of elements that carry the norm
     ours: Figures = _NOTHING
     theirs: Figures = _NOTHING
     gain: float = 1.0
@@ -61,10 +62,10 @@ def joined_summary(parts: Sequence[Tensor]) -> Summary | None:
     if tops and any(map(math.isnan, tops)):
         return Summary(math.nan, math.nan)
     return Summary(
-        tops and max(tops),
-        lows and min(lows),
-        means and sum(mean * n for mean, n in zip(means, sizes, strict=True)) / sum(sizes),
-        norms and math.hypot(*norms),
+        max(tops) if tops else None,
+        min(lows) if lows else None,
+        sum(map(mul, means, sizes)) / sum(sizes) if means else None,
+        math.hypot(*norms) if norms else None,
     )
 
 
@@ -104,7 +105,7 @@ def gap_between(ours: Summary, theirs: Summary, count: int, largest: float) -> G
     error = max(abs(drift), abs(mean - their_mean) / size * thresholds.PART, peak / thresholds.PART)
     if (reach := max(their_top, -their_low)) > size:
         count = max(int(count * (size / reach) ** 2), 1)
-    return Gap(min(error, _HUGE), count, *sides, min(1 + drift, _HUGE), apart)
+    return Gap(min(error, _HUGE), count, *sides, min(abs(1 + drift), _HUGE), apart)
 
 
 def compare_summaries(actual: View, reference: View) -> Stats | None:
@@ -119,8 +120,8 @@ def compare_summaries(actual: View, reference: View) -> Stats | None:
     level, is_broken = gap.error or 0.0, not is_finite and gap.error is None
     absolute = level * other.rms
     return Stats(
-        count=gap.count,
-        finite=gap.count * is_finite,
+        count=gap.carriers,
+        finite=gap.carriers * is_finite,
         differing=int(gap.error != 0),
         nonfinite_mismatches=int(is_broken),
         first_nonfinite_mismatch=() if is_broken else None,

@@ -59,7 +59,7 @@ def align(
 def _recomputed(records: Sequence[OpRecord], paired: Container[str]) -> set[str]:
     """Forward calls in the midst of the backward pass, as activation checkpointing makes them."""
     found: set[str] = set()
-    pending, was_backward = [], False
+    pending, was_backward = list[str](), False
     for record in records:
         is_backward = call_of(record).phase != "forward"
         if record.name in paired:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 from functools import partial
 
@@ -84,7 +83,7 @@ def _joined_slots(is_ordered: bool, sides: Sequence[Slots], axis: int) -> Slots:
     for slot, first in tensors(sides[0]):
         parts = [x for side in sides if isinstance(x := side.get(slot), Tensor) and x.shape]
         rests = {(x.dtype, x.shape[1:] if axis == 0 else x.shape[:-1]) for x in parts}
-        if len(parts) == len(sides) and len(rests) == 1 and math.prod(first.shape):
+        if len(parts) == len(sides) and len(rests) == 1 and first.size:
             shape = list(first.shape)
             shape[axis] = sum(x.shape[axis] for x in parts)
             has_values = is_ordered and all(x.has_values for x in parts)

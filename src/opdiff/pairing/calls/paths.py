@@ -78,7 +78,8 @@ def guessed_paths(ours: Modules, theirs: Modules) -> tuple[dict[str, str], list[
     many on each side have tensors of the same sizes.
     """
     children = _children(ours), _children(theirs)
-    found, pending, guesses = {}, [("", "")], []
+    found: dict[str, str] = {}
+    pending, guesses = [("", "")], list[tuple[str, str]]()
     for here, there in pending:
         own, other = children[0].get(here, {}), children[1].get(there, {})
         pairs = [(own[name], other[name]) for name in own if name in other]

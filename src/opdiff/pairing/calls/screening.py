@@ -60,7 +60,8 @@ class _Screen:
         ]
         if len(pairs) < len(ours) or _holds_anything(record.type):
             return False
-        return all([self._is_quiet(*pair) for pair in pairs])
+        answers = [self._is_quiet(*pair) for pair in pairs]  # each may raise the limit
+        return all(answers)
 
     def _is_quiet(self, one: Tensor, other: Tensor) -> bool:
         ours, theirs = one.summary, other.summary
@@ -79,7 +80,7 @@ class _Screen:
             return bool(gap) and ours == theirs and not is_first
         is_wild = not (ours.max or 0) < one.dtype.largest  # which matters even on both sides
         is_quiet = gap.error <= self._limit and not (is_first or is_wild)
-        if gap.count >= thresholds.TELLING:
+        if gap.carriers >= thresholds.TELLING:
             self._limit = max(self._limit, _NEAR * gap.error)
         return is_quiet
 
