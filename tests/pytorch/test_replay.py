@@ -5,6 +5,7 @@ import copy
 import pytest
 
 from opdiff import OpdiffError, compare
+from opdiff.formats.runs import read_run
 from tests.pytorch.models import Net, after, nn, recorded, step, torch
 
 
@@ -150,6 +151,29 @@ def test_replay_leaves_the_model_its_optimiser_and_the_random_numbers_as_they_we
     assert model[0].weight.grad is gradient and model[0].bias.grad is None
     assert not model.training and not optimisers[model].state
     assert torch.equal(random, torch.get_rng_state())
+
+
+def test_dropout_inside_a_module_is_not_blamed(judged):
+    x = torch.randn(4, 6, 8)
+    device = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    reference = copy.deepcopy(device)
+    assert not judged(device, lambda model: (model(x) * x).sum().backward(), reference).culprits
+
+
+def test_a_compiled_model_pairs_with_its_original_and_says_what_is_not_seen(judged):
+    result = judged(torch.compile(Net(), backend="eager"))
+    assert result.verdict == "agree" and "torch.compile" in result.notes[0]
+
+
+def test_tensors_that_differ_in_one_element_do_not_share_a_file(tmp_path):
+    def work(model):
+        for place in (0, 1001, 1002, 1001):
+            model(torch.zeros(1 << 14).index_fill(0, torch.tensor(place), 1))
+
+    run = read_run(recorded(nn.Identity(), tmp_path, work))
+    saved = [run.find(f"model.forward.{number}").outputs[0] for number in range(4)]
+    assert [x.read().argmax() for x in saved] == [0, 1001, 1002, 1001]
+    assert len({x.path for x in saved}) == 3
 
 
 def test_a_model_without_its_step_is_refused(tmp_path):

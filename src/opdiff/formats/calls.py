@@ -16,6 +16,7 @@ TOTAL_GRADIENT = "TotalGradient"  # after accumulation, reduction and clipping
 OPTIMISER_STATE = "OptimizerState"
 UPDATE = "OptimizerStep"
 GATHERED = "AllGather"
+DRAWS = "draws_random_numbers"  # an attribute of a call
 AFTER_BACKWARD = (TOTAL_GRADIENT, OPTIMISER_STATE, UPDATE)
 
 # A call's tensors: its inputs and outputs, the gradients of those outputs and of those inputs.

@@ -5,9 +5,8 @@ This module imports torch, so import it only when recording.
 
 from __future__ import annotations
 
-import hashlib
 import itertools
-import threading
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,18 +19,17 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from opdiff.core.dtypes import Array, DType
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Port
-from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
 from opdiff.formats import notes
-from opdiff.formats.calls import BETWEEN_MODULES, ROOT
-from opdiff.formats.recording import Entry, Recording, unusable
+from opdiff.formats.calls import BETWEEN_MODULES, DRAWS, ROOT
+from opdiff.formats.recording import Recording
 from opdiff.frameworks import torch_values as values
 from opdiff.frameworks.torch_calls import Backward, Call, Gradient, Use, is_copy
 from opdiff.frameworks.torch_gradients import Gradients, Tap, next_node_number
 from opdiff.frameworks.torch_origins import Origin, Origins
+from opdiff.frameworks.torch_store import Store
 from opdiff.frameworks.torch_weights import Weights, plain
 
 
@@ -67,6 +65,8 @@ def hooked(
     """Hooks before and after each module call, and each step of any optimiser."""
     enter, leave = around_calls
     with ExitStack() as undo:
+        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+            undo.enter_context(torch.compiler.set_stance("force_eager"))  # it would trace the hooks
         for name, module in model.named_modules(prefix=ROOT):
             before = module.register_forward_pre_hook(partial(enter, name), with_kwargs=True)
             undo.callback(before.remove)
@@ -79,6 +79,8 @@ def hooked(
 @contextmanager
 def watching(model: Any, recording: Recording) -> Iterator[None]:
     check_model(model)
+    if any(hasattr(x, "_orig_mod") or x._compiled_call_impl for x in model.modules()):
+        recording.notes.append(Message("recordings.compiled"))
     recorder = _Recorder(recording)
     weights = recorder.weights
     with ExitStack() as undo:
@@ -95,8 +97,9 @@ class _Recorder:
     def __init__(self, recording: Recording) -> None:
         self.origins, self.gradients = Origins(), Gradients()
         self._recording, self._ticks = recording, itertools.count()
+        self._store = Store(recording)
+        self._save = self._store.save
         self.weights = Weights(recording, self._save, self._ticks, self.origins, self.gradients)
-        self._files: dict[bytes, Entry] = {}
         self._entries = self.weights.entries
         self._uses: dict[Port, list[Use]] = {}
         self._open: list[_Open | None] = []
@@ -105,7 +108,6 @@ class _Recorder:
         self._numbers: Counter[str] = Counter()
         self._without_graph: dict[str, list[Call]] = {}  # by module
         self._random: list[str] = []
-        self._saving = threading.Lock()  # autograd has a thread for each device
 
     def enter(self, name: str, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         tensors = list(values.tensors_in(values.in_order(args, kwargs)))
@@ -138,6 +140,7 @@ class _Recorder:
         self.gradients.watch_shares(opened.taps, taps, opened.first_node, report)
         if not opened.is_repeat and (self.origins.draws > opened.draws or _drops_within(module)):
             self._random.append(call.module)
+            self._recording.ops[call.forward]["attrs"][DRAWS] = True
             self.origins.draws = opened.draws  # so that the modules around it are not named too
 
     def finish(self) -> None:
@@ -172,7 +175,7 @@ class _Recorder:
         """Reentrant checkpointing builds a call's graph only now. The other kind has one."""
         if not (waiting := self._without_graph.get(name)):
             return None
-        entries = [self._files.get(_content(tensor)[0]) for tensor in tensors[:1]]
+        entries = [self._store.find(tensor) for tensor in tensors[:1]]
         same = (call for call in reversed(waiting) if [*call.inputs.values()][:1] == entries)
         if call := next(same, None):
             waiting.remove(call)
@@ -225,31 +228,6 @@ class _Recorder:
 
     def _arrive(self, gradients: dict[int, Gradient], name: str, slot: int, tensor: Any) -> None:
         gradients[slot] = Gradient(next(self._ticks), self._save(name, slot, tensor))
-
-    def _save(self, name: str, slot: int, tensor: Any) -> Entry:
-        """Written at once, before anything changes it in place. Equal tensors share a file."""
-        key, content = _content(tensor)
-        if content is None:
-            return unusable(Message("frameworks.not_plain_tensor", name=name))
-        with self._saving:
-            if key not in self._files:
-                self._files[key] = self._recording.save_bytes(name, slot, *content)
-        return self._files[key]
-
-
-def _content(tensor: Any) -> tuple[bytes, tuple[DType, Shape, Array] | None]:
-    """A digest of a tensor, and what its file would hold."""
-    with values.unwatched():
-        tensor = values.local(tensor)
-        if (dtype := values.dtype_of(tensor)) is None:
-            return b"", None
-        flat = values.on_host(tensor).reshape(-1)
-        if flat.stride() != (1,):
-            flat = flat.clone(memory_format=torch.contiguous_format)
-        raw, shape = values.as_array(flat.view(torch.uint8)), tuple(tensor.shape)
-    digest = hashlib.sha256(f"{dtype} {shape}".encode())
-    digest.update(raw.data)
-    return digest.digest(), (dtype, shape, raw)
 
 
 def _drops_within(module: Any) -> bool:

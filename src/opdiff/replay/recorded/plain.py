@@ -92,6 +92,8 @@ class Plain(Tree):
             return formula.traits
         if not calls.place_of(op.name) and op.type != calls.GRADIENT:
             return Trait.NONE
+        if self.draws(op):
+            return Trait.MATRIX | Trait.DROPS
         # Whole numbers that come from floats are a choice, such as a router's.
         record = self._actual.find(op.name)
         made = (Key(op.name, x) for x in (record.outputs if record else ()))

@@ -29,6 +29,12 @@ class Tree:
             return []
         return [name for home in homes for name in self._forward.get(home, ())]
 
+    def draws(self, op: Op) -> bool:
+        """Whether the code behind it drew random numbers."""
+        names = self.differentiated(op) or ([op.name] if calls.place_of(op.name) else [])
+        homes = (self.graph.ops.get(self._home(name) or "") for name in names)
+        return any(home and home.attrs.get(calls.DRAWS) for home in homes)
+
     def readers(self, gradient: Op) -> Iterator[str]:
         """The forward operators that read the weight whose gradient this is."""
         for name in self.graph.consumers[gradient.inputs[0].op] if gradient.inputs else ():
