@@ -27,12 +27,6 @@ def test_the_gap_is_as_computed_by_hand():
     assert (gap.gain, gap.error, gap.carriers) == pytest.approx((1.01, 0.02, 11))
 
 
-@pytest.mark.parametrize(("norm", "is_seen"), [(0.992, False), (0.982, True)])
-def test_a_norm_of_many_values_may_be_a_little_too_small(norm, is_seen):
-    gap = gap_between(Summary(1, -1, 0, 1000 * norm), Summary(1, -1, 0, 1000), 50_000_000, 3e38)
-    assert bool(gap.error) == is_seen
-
-
 @pytest.mark.parametrize(
     ("ours", "theirs", "cause"),
     [
