@@ -21,7 +21,7 @@ Status = Literal["agrees", "diverges", "not_compared"]
 Direction = Literal["input", "output"]
 Check = Literal["sound", "wrong", "unchecked"]
 # The evidence, best first: replay of the original nodes, of the compiled operator, or of a gap in
-# the dump; growth over the inputs' error; a tolerance alone; growth of the error that statistics show.
+# the dump; growth over the inputs' error; a tolerance alone; growth in statistics.
 Basis = Literal["model", "operator", "span", "growth", "tolerance", "summary"]
 REPLAYED: tuple[Basis, ...] = ("model", "operator", "span")
 OpState = Literal["agrees", "culprit", "inherits", "excused", "not_compared"]
