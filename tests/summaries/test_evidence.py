@@ -6,6 +6,7 @@ import pytest
 from opdiff.api.compare import compare, compare_any
 from opdiff.core.summaries import Summary
 from opdiff.metrics.summarised import gap_between
+from opdiff.pairing.calls import screening
 from tests.summaries.dumps import Dump, blamed, compared, network, one_call
 
 X = np.random.default_rng(0).normal(size=(8, 64)).astype("f4")
@@ -66,9 +67,14 @@ def test_one_run_alone_never_agrees(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("value", "cause"), [(np.nan, "nan"), (np.inf, "overflow"), (65504, "overflow")]
+    ("value", "cause"),
+    [(np.nan, "nan"), (np.inf, "overflow"), (-np.inf, "overflow"), (65504, "overflow")],
 )
-def test_one_run_alone_shows_where_a_wild_value_is_born(tmp_path, value, cause):
+@pytest.mark.parametrize("listed", [0, screening.LISTED])
+def test_one_run_alone_shows_where_a_wild_value_is_born(
+    tmp_path, monkeypatch, value, cause, listed
+):
+    monkeypatch.setattr(screening, "LISTED", listed)
     assert blamed(compare(network(inside=holding(value)).write(tmp_path))) == [(FAULTY, cause)]
 
 
@@ -87,3 +93,8 @@ def test_arrays_alone_show_their_first_nan(tmp_path):
     ):
         np.save(tmp_path / f"{name}.0.{10**15 + time}.npy", values)
     assert blamed(compare(tmp_path)) == [("c", "nan")]
+
+
+def test_nan_on_both_sides_is_no_agreement(tmp_path):
+    sides = [network(blocks=40, inside=holding(np.nan)) for _ in "ag"]
+    assert compared(tmp_path, *sides).verdict == "inconclusive"

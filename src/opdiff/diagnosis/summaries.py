@@ -60,6 +60,14 @@ def doubt(rulings: Iterable[Ruling]) -> str | None:
     return Message("summaries.noisy", error=error, names=json.dumps(list(dict.fromkeys(names))))
 
 
+def shared_nan(flow: Flow) -> str | None:
+    """One NaN hides all of a tensor's statistics."""
+    for row, (stats, _, _) in zip(flow.rows, flow.outcomes, strict=True):
+        if stats and stats.summarised and stats.is_void:
+            return Message("summaries.shared_nan", op=row.op)
+    return None
+
+
 def _rise(step: Step) -> float:
     assert step.reading
     before = max(step.inherited.error, thresholds.FLOORS * step.reading.tolerance.step)

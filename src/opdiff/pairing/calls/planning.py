@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -34,8 +35,7 @@ def plan_calls(actual: Run, reference: Run, options: Options) -> Planned | None:
     found = align(ours, theirs, told)
     flow = Dataflow(found)
     after, others = _absent_calls(found), _other_arguments(found)
-    # Beside itself, a run has no error by which to tell what matters.
-    quiet = set() if actual.path == reference.path else quiet_calls(found, others)
+    quiet = quiet_calls(found, others, os.path.samefile(actual.path, reference.path))
     absent = {flow.add_absent(x): x for x in after.get(None, ())}
     for record in found.ours:
         if record.name not in quiet:

@@ -11,6 +11,7 @@ from functools import cache
 
 from opdiff.core import thresholds
 from opdiff.core.calls import EARLIER
+from opdiff.core.dtypes import FLOAT16
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.run import OpRecord
 from opdiff.core.tensor import Tensor
@@ -21,11 +22,11 @@ LISTED = 10_000  # calls up to which every one is in the reports
 _NEAR = 0.75  # of the worst error so far: the least bound that `growth` gives
 
 
-def quiet_calls(found: Alignment, named: Collection[str]) -> set[str]:
+def quiet_calls(found: Alignment, named: Collection[str], is_alone: bool) -> set[str]:
     """Never the last, the `named`, those with no twin, or those around or just before these."""
     if len(found.ours) <= LISTED:
         return set()
-    screen, parents = _Screen(), {record.name: record.parent for record in found.ours}
+    screen, parents = _Screen(is_alone), {record.name: record.parent for record in found.ours}
     quiet, named = set(parents), {*named, found.ours[-1].name}
     for place, record in enumerate(found.ours):
         twin = found.twins.get(record.name)
@@ -40,7 +41,8 @@ def quiet_calls(found: Alignment, named: Collection[str]) -> set[str]:
 
 
 class _Screen:
-    def __init__(self) -> None:
+    def __init__(self, is_alone: bool) -> None:
+        self._is_alone = is_alone
         self._limit = 0.0
         self._seen: set[object] = set()  # pairs of dtypes, and of summaries
         self._has_other_bits = False
@@ -78,8 +80,11 @@ class _Screen:
         gap = gap_between(ours, theirs, one.size or 1, other.dtype.largest)
         if not gap or gap.error is None or one.dtype.kind != "float":
             return bool(gap) and ours == theirs and not is_first
-        is_wild = not (ours.max or 0) < one.dtype.largest  # which matters even on both sides
-        is_quiet = gap.error <= self._limit and not (is_first or is_wild)
+        # With no reference, what matters is any value that may be out of range.
+        largest = min(one.dtype.largest, FLOAT16.largest)
+        is_wild = self._is_alone and not max(ours.max or 0, -(ours.min or 0)) < largest
+        is_void = any(gap.theirs[4:])  # NaN or inf on both sides: it counts as not compared
+        is_quiet = gap.error <= self._limit and not (is_first or is_wild or is_void)
         if gap.carriers >= thresholds.TELLING:
             self._limit = max(self._limit, _NEAR * gap.error)
         return is_quiet
