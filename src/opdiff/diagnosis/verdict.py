@@ -157,7 +157,7 @@ def _obstacle(
         op, precision = inquiry.hidden.doubted, inquiry.hidden.precision
         return Message("verdict.doubted_precision", op=op, precision=precision)
     other_bits = summaries.first_other_bits(flow)
-    if doubt := summaries.doubt(inquiry.rulings.values()):
+    if doubt := summaries.shared_nan(flow) or summaries.doubt(inquiry.rulings.values()):
         return sentences(other_bits, doubt)
     return other_bits and sentences(other_bits, Message("summaries.only_bits"))
 
