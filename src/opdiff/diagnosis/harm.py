@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -18,7 +19,7 @@ from opdiff.core.result import REPLAYED
 from opdiff.core.view import View
 from opdiff.diagnosis.attribution import CHOICES, Attribution, Ruling
 from opdiff.diagnosis.flow import Reading
-from opdiff.diagnosis.levels import NO_ERROR
+from opdiff.diagnosis.levels import NO_ERROR, Levels
 from opdiff.diagnosis.outputs import Output
 from opdiff.diagnosis.results import judge_result
 from opdiff.metrics.measure import measure
@@ -141,7 +142,9 @@ class Results:
         ruling = self.rulings.get(result.row.port)
         while ruling and ruling.step.port not in path:
             path[ruling.step.port] = ruling
-            source = max(ruling.step.inputs, key=lambda each: each.levels, default=None)
+            is_sum = bool(ruling.step.traits & Trait.GENTLE)  # where a faint term counts for little
+            sizes = {x.number: _size(x, is_sum) for x in ruling.step.inputs}
+            source = max(ruling.step.inputs, key=lambda each: sizes[each.number], default=None)
             ruling = self.rulings.get(source.row.port) if source else None
         computing = [x for x in path.values() if x.step.inputs and not self._follows_choice(x)]
         if result.divergence:
@@ -175,6 +178,13 @@ class Results:
             if self.flow.position[earlier.step.op.name] >= self.flow.position[step.op.name]:
                 return ruling  # a loop
             ruling = earlier
+
+
+def _size(reading: Reading, is_absolute: bool) -> tuple[float, Levels]:
+    stats = reading.stats
+    return (
+        math.inf if stats.nonfinite_mismatches else stats.rms_error
+    ) if is_absolute else 0, reading.levels
 
 
 def _is_vouched_for(ruling: Ruling) -> bool:

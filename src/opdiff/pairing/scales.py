@@ -157,6 +157,15 @@ def _shared_scale(actual: View, reference: View, stated: Scale | None) -> Scale:
     return scale._replace(shift=shift)
 
 
+def _hides_relu(steps: Array, below_zero: float, count: int) -> bool:
+    """Noise bends the line where only positive values have a code, and leaves zero a little high.
+
+    Many values then lie far below the least code. After SiLU and the like, none do.
+    """
+    is_near = 2 * thresholds.CLEARLY * below_zero < count
+    return bool(is_near and thresholds.TELLING * np.mean(steps < -2 * below_zero) > 1)
+
+
 def _fitted(actual: View, reference: View) -> Scale:
     """The line through most of the codes. Those at either end may have been clipped."""
     codes, values = _samples(actual, reference)
@@ -174,7 +183,7 @@ def _fitted(actual: View, reference: View) -> Scale:
         noise, zero = max(float(np.median(off[inside])), 1), np.rint(line[1])
         if np.count_nonzero(values == 0) >= thresholds.TELLING:
             zero = np.rint(np.median(codes[values == 0]))
-        elif zero <= low + noise:  # only positive values have a code, which bends the line
+        elif zero <= low + noise or _hides_relu(values * line[0], zero - low, high - low):
             zero = low
         if (moment := (ours - zero) @ theirs) > 0:
             found = Scale(float(theirs @ theirs / moment), float(zero))

@@ -38,6 +38,9 @@ class IntegerKernels(NamedTuple):
         codings = [each for each in map(coding_of, given) if each]
         if any(x.tensor.dtype.kind == "int" for x in (site.result.actual, *given[:1])):
             return  # codes whose scale nothing gives
+        is_fitted = any(each and each.provenance == "fitted" for each in (result, *codings))
+        if is_fitted and op.type in _CONVERTERS:
+            return  # its scale is all that it has, so a replay would only test the fit
         is_product = bool(traits(op.type) & Trait.MATRIX)
         is_alone = len(set(op.original_names)) <= 1 and op.type not in _CONVERTERS
         if result and codings and is_alone and not is_product:
