@@ -9,6 +9,7 @@ import numpy as np
 
 from opdiff.core import boxes, thresholds
 from opdiff.core.codes import coding_of
+from opdiff.core.optypes import Trait, traits
 from opdiff.core.stats import Stats
 from opdiff.diagnosis.tolerances import Settings, Tolerance
 from opdiff.pairing.plan import Plan, Row
@@ -22,12 +23,15 @@ class CodeNoise:
 
     def __init__(self, plan: Plan, settings: Settings) -> None:
         self._is_tight = plan.against_codes and settings.tolerance is None
+        self._ops = plan.graph.ops
         self._errors: list[float] = []  # of the earlier outputs, sorted
 
     def tolerance(self, row: Row, stats: Stats, usual: Tolerance) -> Tolerance:
         if usual.precision != "int8":
             return usual
-        if self._is_tight:
+        op = self._ops.get(row.port.op) if row.port else None
+        # Between the layers, an operator that rescales channels can multiply the noise freely.
+        if self._is_tight and (coding_of(row.actual) or (op and traits(op.type) & Trait.MATRIX)):
             # Both sides have the same losses. They differ where float16 tips a code, and that
             # noise soon settles at a level that each network has for itself.
             level = self._errors[len(self._errors) // 2] if self._errors else 0.0
@@ -40,7 +44,7 @@ class CodeNoise:
             # Two roundings differ by this much. The bound on growth allows GROWTH steps.
             noise = coding.scale.step / math.sqrt(6) / stats.reference.rms
             step = min(noise, 1) * thresholds.FLOORS / thresholds.GROWTH
-            usual = usual._replace(step=max(usual.step, step))
+            usual = usual._replace(step=max(usual.step, step), code_step=coding.scale.step)
         return usual
 
 

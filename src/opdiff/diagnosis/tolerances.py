@@ -18,10 +18,11 @@ class Tolerance(NamedTuple):
     error: float  # the relative error that a whole network may accumulate
     bias: float  # the same, for a gain or an offset
     step: float  # what one rounding may add
+    code_step: float = 0.0  # of a quantised tensor, in which smaller values are lost
 
     def faint(self, size: float) -> float:
         """The absolute error that means nothing in a tensor of this rms, as in a Sigmoid's tail."""
-        return max(self.step * min(size, 1.0), self.flushed(size))
+        return max(self.step * min(size, 1.0), self.flushed(size), self.code_step)
 
     def flushed(self, size: float) -> float:
         """Devices may flush float16's subnormal values to zero, harmlessly beside larger ones."""
