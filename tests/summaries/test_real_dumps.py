@@ -1,6 +1,7 @@
 """Dumps that msprobe itself wrote, of a two-layer Llama."""
 
 import json
+import random
 import shutil
 
 import pytest
@@ -118,3 +119,18 @@ def test_sorted_keys_are_refused(tmp_path):
     (tmp_path / "dump.json").write_text(json.dumps(document, sort_keys=True))
     with pytest.raises(OpdiffError, match="order of the calls"):
         compare(tmp_path, LLAMA / "stat_L0_fp32_reference")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_calls_that_one_dump_lacks_blame_no_other(tmp_path, seed):
+    def drop(calls):
+        functions = [name for name in calls if name.endswith(".forward")]
+        for name in random.Random(seed).sample(functions, 6):
+            del calls[name]
+
+    level = ("L1", "mix")[seed % 2]
+    sides = [
+        edited(tmp_path, f"stat_{level}_fp32_healthy", drop),
+        LLAMA / f"stat_{level}_fp32_reference",
+    ]
+    assert blamed(compare(*sides[:: -1 if seed < 4 else 1])) == []

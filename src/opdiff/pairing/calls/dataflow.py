@@ -51,7 +51,7 @@ class Dataflow:
         links, within = self._links[name], self._within.pop(name, [])
         inputs = [links[k][0] if k in links else UNKNOWN for k in range(max(links, default=-1) + 1)]
         forward = call.phase == "backward" and mirrored(name, "backward", "forward")
-        if forward and forward in self.ops:
+        if forward and forward in self.records and forward in self.ops:
             inputs += [Port(forward, slot) for slot in self.records[forward].outputs]
             inputs += self.ops[forward].inputs
         elif call.phase == "parameters_grad":
