@@ -40,7 +40,8 @@ class CodeNoise:
             usual = usual._replace(error=error, step=step)
             if row.direction == "output" and stats.differing and stats.relative_error:
                 bisect.insort(self._errors, stats.relative_error)
-        if (coding := coding_of(row.actual)) and stats.reference.rms:
+        coding = coding_of(row.actual) or coding_of(row.reference)  # also after a lone dequantiser
+        if coding and stats.reference.rms:
             # Two roundings differ by this much. The bound on growth allows GROWTH steps.
             noise = coding.scale.step / math.sqrt(6) / stats.reference.rms
             step = min(noise, 1) * thresholds.FLOORS / thresholds.GROWTH
