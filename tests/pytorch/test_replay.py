@@ -176,6 +176,14 @@ def test_tensors_that_differ_in_one_element_do_not_share_a_file(tmp_path):
     assert len({x.path for x in saved}) == 3
 
 
+def test_weights_that_are_a_little_off_are_not_hidden_by_the_replay(tmp_path):
+    device = Net().bfloat16()
+    device.head.weight.data *= 1.03
+    result = compare(recorded(device, tmp_path), model=Net(), step=step, jobs=1)
+    assert blamed(result) == ["model.head.weight"]
+    assert "state_dict" in result.culprits[0].remedy.advice
+
+
 def test_a_model_without_its_step_is_refused(tmp_path):
     with pytest.raises(OpdiffError, match="step="):
         compare(tmp_path, model=Net())

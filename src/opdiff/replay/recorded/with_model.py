@@ -95,6 +95,8 @@ class WithModel(Tree):
         self._wanted: set[Port | None] = set()
 
     def traits_of(self, op: Op, slot: int) -> Trait:
+        if op.type == "Variable":  # the replay takes the device's, so they may only be rounded
+            return Trait.INPUT
         found = self._exact.stored.get(Port(op.name, slot))
         return found.traits if found else Trait.NONE
 
