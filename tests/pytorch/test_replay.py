@@ -184,6 +184,12 @@ def test_weights_that_are_a_little_off_are_not_hidden_by_the_replay(tmp_path):
     assert "state_dict" in result.culprits[0].remedy.advice
 
 
+def test_a_weight_is_blamed_well_within_the_tolerance_of_a_whole_network(judged):
+    device = Net().bfloat16()
+    device.head.weight.data += 0.1 * device.head.weight.data.roll(1)
+    assert blamed(judged(device)) == ["model.head.weight"]
+
+
 def test_a_model_without_its_step_is_refused(tmp_path):
     with pytest.raises(OpdiffError, match="step="):
         compare(tmp_path, model=Net())

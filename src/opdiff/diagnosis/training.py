@@ -1,11 +1,14 @@
-"""The results of a recorded training step."""
+"""The weights and the results of a recorded PyTorch step."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from opdiff.core.graph import Graph
+from opdiff.core import thresholds
+from opdiff.core.graph import CONSTANT_TYPES, Graph, Op
+from opdiff.diagnosis.judge import judge
 from opdiff.formats import calls
 
 if TYPE_CHECKING:
@@ -21,7 +24,9 @@ def step_results(outputs: Sequence[Reading], graph: Graph) -> list[Reading]:
     by_type: dict[str, list[Reading]] = {}
     for each in outputs:
         place = calls.place_of(each.op)
-        if (place and place.side == "forward") or each.stats.nonfinite_mismatches:
+        if place and place.side == "forward":
+            results.append(_by_rows(each))
+        elif each.stats.nonfinite_mismatches:
             results.append(each)
         else:
             by_type.setdefault(graph.ops[each.op].type, []).append(each)
@@ -32,3 +37,18 @@ def step_results(outputs: Sequence[Reading], graph: Graph) -> list[Reading]:
         )
         results += [x for x in parts if x.divergence and error > allowed]
     return results
+
+
+def is_other_weight(op: Op, reading: Reading) -> bool:
+    """The tolerance is for a whole network's error. A weight has only drifted, over some steps."""
+    drift = max(thresholds.GROWTH * reading.tolerance.step, thresholds.FLOAT32_TOLERANCE)
+    return op.type in CONSTANT_TYPES and reading.levels.error > drift
+
+
+def _by_rows(output: Reading) -> Reading:
+    """A normalisation gives each token one gain, so a gain rests on the rows, not the elements."""
+    if not (output.divergence and output.is_float):
+        return output
+    usual, rows = output.tolerance, math.prod(output.shape[:-1])
+    tolerance = usual._replace(bias=min(usual.bias * thresholds.by_chance(rows), usual.error))
+    return output._replace(tolerance=tolerance, divergence=judge(output.stats, tolerance))
