@@ -11,7 +11,7 @@ from opdiff.core.graph import Port
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.result import Basis, Check
-from opdiff.diagnosis import growth, references, ties
+from opdiff.diagnosis import growth, references, ties, training
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.replaying import is_exact_copy
 from opdiff.diagnosis.steps import Step
@@ -126,7 +126,10 @@ class Attribution:
         smallest = thresholds.FLOORS * own.floor if is_float else None
         if own.misfits and len(step.inputs) >= len(self.flow.upstream(step.op).readings):
             return Ruling(step, "wrong", basis, own)
-        if _has_chosen(step, own) and not self._inherits(step):
+        # A few gradients hold most of the size, so a few ties can change any share of it.
+        is_gradient = self._recorded and self._recorded.differentiated(step.op)
+        is_rerouted = is_gradient and step.diverges and step.traits & Trait.CHOOSES
+        if (is_rerouted or _has_chosen(step, own)) and not self._inherits(step):
             return Ruling(step, "sound", basis, own, Excuse("tie", Message("excuse.tie")), smallest)
         if _sums_to_zero(step):
             excuse = Excuse("zero_sum", Message("excuse.zero_sum"))
@@ -178,7 +181,8 @@ class Attribution:
     def _first_ruling(self, step: Step, reading: Reading) -> Ruling:
         """With no input to set it beside, there is only the tolerance. An input is only rounded."""
         if not step.traits & Trait.INPUT:
-            check: Check = "wrong" if reading.divergence else "sound"
+            is_off = self._recorded and training.is_other_weight(step.op, reading)
+            check: Check = "wrong" if reading.divergence or is_off else "sound"
             return Ruling(step, check, "tolerance", smallest_fault=reading.tolerance.error)
         allowed = self.flow.input_allowance
         is_wrong = reading.divergence or reading.levels.over(allowed) > 1
