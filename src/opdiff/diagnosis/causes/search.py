@@ -67,7 +67,10 @@ def _tested(guess: Guess, probe: Probe, before: Levels) -> Explanation | None:
     left = guess.left
     if guess.predicted is not None:
         predicted = np.asarray(guess.predicted, probe.actual.dtype)
-        after = Levels.of(measure_arrays(probe.actual, predicted))
+        # Noise is relative to the whole, so what rightly overflowed still counts in its size.
+        hit = np.isinf(predicted) & (predicted == probe.actual)
+        sides = (np.where(hit, probe.expected, x) for x in (probe.actual, predicted))
+        after = Levels.of(measure_arrays(*sides))
         if after.over(probe.noise) > min(1, thresholds.BETTER**2 * before.over(probe.noise)):
             return None
         left = after.error
