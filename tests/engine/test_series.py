@@ -259,3 +259,19 @@ def test_helper_processes_beside_a_steps_ranks_are_no_runs():
 def test_a_tree_against_itself_never_agrees(trees, tmp_path):
     series = opdiff.compare_series(trees[1], trees[1], tmp_path, steps=[0])
     assert (series.verdict, series.summary[:10]) == ("inconclusive", "All 8 runs")
+
+
+def test_a_models_results_are_summed_over_its_inferences(tmp_path):
+    from opdiff.formats.runs import find_runs
+    from tests.diagnosis.runs import compared, demo_emulator
+
+    demo_emulator().write_run(tmp_path)
+    (one,) = compared(tmp_path).outputs
+    for side, step in np.ndindex(2, 3):
+        (run,) = find_runs(tmp_path / ("npu", "reference")[side])
+        shutil.copytree(run, tmp_path / f"side{side}/step{step}")
+    sides = tmp_path / "side0", tmp_path / "side1"
+    for _ in ("compared", "resumed"):
+        series = opdiff.compare_series(*sides, tmp_path / "out", tmp_path / "graph.json")
+        (note,) = (note for note in series.notes if note.startswith(one.name))
+        assert f"{3 * one.count} rows" in note

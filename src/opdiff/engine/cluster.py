@@ -23,6 +23,10 @@ class ClusterLost(OpdiffError):
     """No further task can run, whatever it is."""
 
 
+async def _result(remote: Any) -> Any:
+    return await remote
+
+
 class Cluster(Executor):
     def __init__(self, address: str) -> None:
         self._dask, self._address = import_extra("distributed", "dask"), address
@@ -32,7 +36,6 @@ class Cluster(Executor):
         except (OSError, ValueError) as error:
             message = Message("engine.no_scheduler", address=address, error=error)
             raise OpdiffError(message) from error
-        self._executor = self._client.get_executor(pure=False)
         self.threads = self._count_threads(CONNECT_SECONDS) or 0
         if not self.threads:
             self.shutdown()
@@ -42,11 +45,15 @@ class Cluster(Executor):
         if self._loss:
             self._give_up(self._loss)
         try:
-            return self._executor.submit(fn, *args, **kwargs)
+            remote = self._client.submit(fn, *args, pure=False, **kwargs)
         except Exception:  # a closed client raises no class of its own
             if self._client.status == "running":
                 raise
             self._give_up(Message("engine.scheduler_lost", address=self._address))
+        import asyncio
+
+        # Dask's own executor logs a traceback for each result that is lost with its worker.
+        return asyncio.run_coroutine_threadsafe(_result(remote), self._client.loop.asyncio_loop)
 
     def wait(self, future: Future[T]) -> T:
         """A task may take any time, as long as the cluster still has a worker."""
@@ -61,15 +68,24 @@ class Cluster(Executor):
                 self._give_up(
                     Message("engine.workers_lost", address=self._address, seconds=seconds)
                 )
-        if future.cancelled():  # as Dask does with every task once its scheduler has gone
+        # Once its scheduler has gone, Dask cancels every task or fails to fetch its result.
+        gone = futures.CancelledError, self._dask.comm.CommClosedError
+        if future.cancelled() or isinstance(future.exception(), gone):
             self._give_up(Message("engine.scheduler_lost", address=self._address))
         if isinstance(future.exception(), self._dask.KilledWorker):
             self._give_up(Message("engine.workers_killed", address=self._address))
         return future.result()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        import logging
+
+        def is_news(record: logging.LogRecord) -> bool:
+            return not self._loss  # closing a client that is reconnecting logs a traceback
+
+        (log := logging.getLogger("distributed.client")).addFilter(is_news)
         with suppress(Exception):  # a scheduler that is gone cannot answer the goodbye
             self._client.close(timeout=_POLL_SECONDS if self._loss else CONNECT_SECONDS)
+        log.removeFilter(is_news)
 
     def _count_threads(self, seconds: float) -> int | None:
         """None if the scheduler does not answer in that time."""
