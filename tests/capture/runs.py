@@ -27,7 +27,8 @@ def assert_same_files(folder, golden):
     ours, expected = files(folder), files(golden)
     assert ours.keys() == expected.keys()
     for name, array in expected.items():
-        np.testing.assert_allclose(ours[name], array, 1e-5, 1e-6, err_msg=name, strict=True)
+        assert (ours[name].shape, ours[name].dtype) == (array.shape, array.dtype), name
+        np.testing.assert_allclose(ours[name], array, 1e-5, 1e-6, err_msg=name)
 
 
 def dump(folder, kind, name, inputs=(), outputs=()):

@@ -124,7 +124,8 @@ def test_pads_are_top_bottom_left_right(attrs, pads):
 
 def test_shapes_that_depend_on_values_follow_the_device(tmp_path):
     proto = parser.parse_model("""<ir_version: 8, opset_import: ["" : 15]>
-        g (float[3] x) => (int64[2] s) { y = Neg (x)  [where] i = NonZero (y)  s = Shape (i) }""")
+        g (float[3] x) => (int64[2] s) { y = Neg (x)  i = NonZero (y)  s = Shape (i) }""")
+    proto.graph.node[1].name = "where"
     emulator = Emulator(OnnxModel(proto), {"x": n.f32([1, 1e-10, 2])})
     assert emulator.expected["s"].tolist() == [1, 3]
     assert emulator.write_dumps(tmp_path).outputs["s"].tolist() == [1, 2]

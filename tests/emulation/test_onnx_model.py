@@ -25,8 +25,10 @@ def parsed(text):
 
 
 def test_unnamed_nodes_share_one_counter_and_repeated_names_are_made_unique():
-    model = parsed("""g (float[1] x) => (float[1] d) {
-        a = Relu (x)  [n] b = Neg (a)  c = Abs (b)  [n] d = Neg (c) }""")
+    graph = "g (float[1] x) => (float[1] d) { a = Relu(x) b = Neg(a) c = Abs(b) d = Neg(c) }"
+    proto = parser.parse_model(HEADER + graph)
+    proto.graph.node[1].name = proto.graph.node[3].name = "n"
+    model = OnnxModel(proto)
     assert [node.name for node in model.nodes] == ["Relu_0", "n", "Abs_1", "n_1"]
     assert model.producers["c"] == ("Abs_1", 0)
 

@@ -12,7 +12,8 @@ def record(folder, payload, tail=f"7.1.{TIME}"):
 
 
 def operator(folder, tail=f"7.1.{TIME + 1}", name="add"):
-    inputs = [np.float16([1, 60000]), np.int32([[1, 2]]), np.float32([np.nan, 1])]
+    # From 1,000 on, NumPy's versions print a float16 differently, and the vendor has its own.
+    inputs = [np.float16([1, 600]), np.int32([[1, 2]]), np.float32([np.nan, 1])]
     return dump(folder / f"Add.{name}.{tail}", f"net/{name}", inputs, [np.float16([2, np.inf])])
 
 
