@@ -204,6 +204,7 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
         MaxPool MaxPool2d MaxPoolV3 Mean Min Minimum Neg Pooling ReduceMax ReduceMaxD ReduceMean
         ReduceMeanD ReduceMin ReduceMinD ReLU ReLU6 Relu Relu6 Select SelectV2 Sub Where""",
     ),
+    (_T.GENTLE, "AscendAntiQuant AscendQuant DequantizeLinear QuantizeLinear"),
     (_T.GENTLE | _T.SUMS, "BiasAddGrad CumSum Cumsum CumsumD ReduceSum ReduceSumD Sum"),
     (_T.SUMS, "Gradient"),
     (
