@@ -67,7 +67,8 @@ def test_a_run_ends_with_a_message_and_resumes(
 
     with pytest.raises(opdiff.OpdiffError, match=said):
         opdiff.compare_series(*trees, tmp_path / "out", scheduler=address, progress=lose)
-    assert "Traceback" not in caplog.text
+    # Dask itself may note a closed connection, with its traceback, but not as an error.
+    assert not [x for x in caplog.records if x.exc_info and x.levelname == "ERROR"]
     assert not (tmp_path / "out/report.json").exists()
     resumed = opdiff.compare_series(*trees, tmp_path / "out")
     assert resumed.verdict == "agree" and 5 <= int(resumed.notes[0].split()[0]) < STEPS

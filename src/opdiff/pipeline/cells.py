@@ -36,6 +36,7 @@ _PATH_OPTIONS = (
     "graph",
     "quant_rules",
     "quant_record",
+    "name_map",
     "reference_graph",
     "model",
     "weights",
