@@ -8,7 +8,6 @@ import threading
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
 import torch
 
 from opdiff.core.dtypes import Array, DType
@@ -53,9 +52,7 @@ class Store:
         with (self._recording.folder / entry["file"]).open("rb") as stream:
             stream.seek(-len(raw), os.SEEK_END)
             chunks = (raw[start : start + _CHUNK] for start in range(0, len(raw), _CHUNK))
-            return all(
-                np.array_equal(np.frombuffer(stream.read(len(x)), np.uint8), x) for x in chunks
-            )
+            return all(stream.read(len(x)).startswith(x.data) for x in chunks)
 
 
 def _content(tensor: Any) -> tuple[DType, Shape, Array] | None:
