@@ -202,6 +202,8 @@ def _agreement(inquiry: Inquiry, certainty: Certainty, reference: Run) -> str:
     parts.append(
         Message("verdict.evidence", replayed=replayed, weak=weak, unchecked=certainty.unchecked)
     )
+    if certainty.sampled:
+        parts.append(Message("verdict.on_samples", count=certainty.sampled))
     if certainty.smallest_fault:
         typical, anywhere = certainty.smallest_fault, certainty.smallest_fault_anywhere
         parts.append(Message("verdict.smallest_fault", typical=typical, anywhere=anywhere))
