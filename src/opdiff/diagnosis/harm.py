@@ -86,8 +86,10 @@ class Results:
         """By its precision's tolerance: a tighter one only serves to find faults."""
         row, tolerance = result.row, self.flow.tolerances[result.row.precision]
         assert row.actual and row.reference
-        if result.divergence and result.tolerance.error == tolerance.error:
-            return result.divergence
+        if result.tolerance.error == tolerance.error:
+            if result.divergence:
+                return result.divergence
+            tolerance = result.tolerance
         output = self.outputs.get(result.number)
         reason = output.spoiled if output else None
         return reason or judge_result(row.actual, row.reference, result.stats, tolerance)
