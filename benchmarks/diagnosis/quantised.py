@@ -47,7 +47,7 @@ class Fault:
         if is_coded:
             limits = np.iinfo(sound.values.dtype)
             y = np.rint(y).clip(limits.min, limits.max)
-        self.steps = _rms((y - x)[part]) / unit
+        self.steps = _rms((y - x)[part]) / float(unit)
         return y.astype(sound.values.dtype)
 
 
