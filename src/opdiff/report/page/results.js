@@ -5,7 +5,7 @@ const LOSSES_OPEN = 10;
 function resultsSection() {
   const lines = data.outputs.map((words) => h("li", said(words)));
   const hint = t("The model's outputs on the device, against those of the reference.");
-  return lines.length > 0 && section("results", t("Results"), hint, h("ul.notes", lines));
+  return lines.length > 0 && section("results", t("Results"), hint, h("ul.results", lines));
 }
 
 function lossTable(losses) {
