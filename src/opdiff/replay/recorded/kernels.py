@@ -18,6 +18,9 @@ from opdiff.replay.rounding import Rounding
 _INHERITED = Trait.MATRIX | Trait.APPROXIMATED | Trait.NEAR_ONE | Trait.CHOOSES | Trait.RANDOM
 
 
+_LARGE = 1 << 16  # elements
+
+
 def type_of(function: Any) -> str:
     """Such as "aten.add", for all its overloads and its in-place form."""
     return str(function.overloadpacket).removesuffix("_")
@@ -101,8 +104,8 @@ class Rounder(TorchDispatchMode):  # type: ignore[misc]
         return self._made_by.get(tensor.untyped_storage(), Trait.NONE) if is_dense else Trait.NONE
 
     def _is_weight(self, tensor: Any) -> bool:
-        is_matrix = tensor.layout is torch.strided and tensor.ndim > 1
-        return is_matrix and tensor.untyped_storage().data_ptr() in self._weights
+        is_large = tensor.layout is torch.strided and tensor.numel() > _LARGE
+        return is_large and tensor.untyped_storage().data_ptr() in self._weights
 
     def forget(self, tensor: Any) -> None:
         self._made_by.pop(tensor.untyped_storage(), None)
@@ -121,7 +124,7 @@ class Rounder(TorchDispatchMode):  # type: ignore[misc]
         # An absolute error means nothing once the values are scaled, as a gradient is.
         passed = _INHERITED if kind & Trait.MOVES else _INHERITED & ~Trait.NEAR_ONE
         history = reduce(Trait.__or__, before, Trait.NONE) & passed | kind & _INHERITED
-        # Rounding one factor shows a product's floor. Rounding large weights would take most time.
+        # Large weights would take most of the time. In long sums the other factor shows the floor.
         factors = tensors_in(args) if kind & Trait.MATRIX else ()
         kept = [*changed, *(x for x in factors if self._is_weight(x))]
         args, kwargs = rounded((args, kwargs), self._rounding, kind, kept)
