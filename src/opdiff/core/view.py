@@ -14,6 +14,8 @@ from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Dim, Recipe, Shape
 from opdiff.core.tensor import Stream, Tensor
 
+_READ_COST = 1 << 13  # bytes that take as long to copy as one more read takes
+
 
 class Region(NamedTuple):
     """The stored elements that cover a box: equal runs, which join into a smaller array."""
@@ -72,6 +74,26 @@ def _region_at_origin(
         if dim.axis >= 0 and dim.step == block(dims, dim.axis)
     ]
     return steps, Region(0, runs, math.prod(dim.extent for dim in covering[cut:]), covering)
+
+
+@lru_cache(maxsize=1024)
+def _spans(
+    dims: tuple[Dim, ...], covering: tuple[Dim, ...], width: int
+) -> tuple[Region, list[int]]:
+    """The cheapest reads that hold `covering`, gaps included, and its strides in their bytes."""
+    full, extents = strides(dims), [dim.extent for dim in covering]
+
+    def span(cut: int) -> int:
+        return 1 + sum((n - 1) * step for n, step in zip(extents[cut:], full[cut:], strict=True))
+
+    def cost(cut: int) -> int:
+        return math.prod(extents[:cut]) * (_READ_COST + span(cut) * width)
+
+    cut = min(range(len(dims) + 1), key=cost)
+    offsets = [range(0, extents[d] * full[d], full[d]) for d in range(cut)]
+    outer = [span(cut) * math.prod(extents[d + 1 : cut]) for d in range(cut)]
+    runs = tuple(map(sum, itertools.product(*offsets)))
+    return Region(0, runs, span(cut), covering), [x * width for x in (*outer, *full[cut:])]
 
 
 class View(NamedTuple):
@@ -142,9 +164,7 @@ class View(NamedTuple):
         """A region's runs, joined and decoded."""
         tensor, dtype = self.tensor, self.tensor.dtype
         if dtype.bits >= 8:
-            raw = np.empty(dtype.nbytes(part.size), np.uint8)
-            self.read_bytes(stream, part, raw.data)
-            return dtype.decode(raw, part.size, tensor.big_endian)
+            return dtype.decode(self._joined(stream, part), part.size, tensor.big_endian)
         pieces = []
         for run in part.runs:
             octets, skip = divmod(part.first + run, 8)  # 8 elements always fill whole bytes
@@ -152,6 +172,20 @@ class View(NamedTuple):
             tensor.read_into(stream, octets * dtype.bits, raw.data)
             pieces.append(dtype.decode(raw, skip + part.run_length)[skip:])
         return np.concatenate(pieces)
+
+    def _joined(self, stream: Stream, part: Region) -> Array:
+        """A region's bytes. Runs that lie close together are read as one, and cut out after."""
+        width = self.tensor.dtype.bits // 8
+        wider, steps = part, None
+        if len(part.runs) > 1:
+            spans, steps = _spans(self.recipe.dims, part.dims, width)
+            wider = spans._replace(first=part.first)
+        raw = np.empty(wider.size * width, np.uint8)
+        self.read_bytes(stream, wider, raw.data)
+        if wider.size == part.size:
+            return raw
+        shape = [dim.extent for dim in part.dims]
+        return np.ndarray(shape, f"V{width}", raw, 0, steps).copy().reshape(-1).view(np.uint8)
 
     def _computed(self, shape: Shape, fetch: partial[bytes]) -> View:
         source = self.tensor

@@ -16,11 +16,13 @@ from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.optypes import Trait
 from opdiff.core.view import View
+from opdiff.replay import reading
 from opdiff.replay.floor import Arithmetic, Weight, weigh
 from opdiff.replay.protocol import Backend, Contract, Declined, Replay, Site
 from opdiff.replay.rounding import Rounding
 
 _CONTRACT_DRAWS = 4
+_FAR = 0.1  # relative error. It orders the guesses, and rejects none
 
 
 class Question(NamedTuple):
@@ -64,7 +66,8 @@ def examine(question: Question, backends: Sequence[Backend]) -> OwnError | None:
     result = question.site.result.actual
     if result.tensor.dtype.kind == "complex":
         return None
-    with np.errstate(all="ignore"):  # NaN and overflow are what we are looking into
+    # NaN and overflow are what we are looking into.
+    with np.errstate(all="ignore"), reading.keeping_reads():
         answers = (next(_trusted(question, backend), None) for backend in backends)
         best = next(filter(None, answers), None)
         if best and best.weight.is_wrong and not best.broken_rule:
@@ -76,7 +79,7 @@ def examine(question: Question, backends: Sequence[Backend]) -> OwnError | None:
 
 def _trusted(question: Question, backend: Backend) -> Iterator[OwnError]:
     """A replay accuses nobody unless, fed the reference's inputs, it gives the reference."""
-    for replay in backend.replays(question.site):
+    for replay in _near_ones_first(question, backend.replays(question.site)):
         with suppress(Declined, OpdiffError):
             misfit = _misfit(replay, question, question.centre) if replay.is_guess else None
             if misfit is not None and misfit > thresholds.FLOORS:
@@ -97,6 +100,28 @@ def _trusted(question: Question, backend: Backend) -> Iterator[OwnError]:
                 yield found._replace(misfits=misfits, is_confirmed=is_confirmed)
             elif _stands_alone(found, question) if misfit is None else misfit <= thresholds.FLOORS:
                 yield found
+
+
+def _near_ones_first(question: Question, replays: Iterator[Replay]) -> Iterator[Replay]:
+    """To reject a guess takes many draws. One that is far from the reference can wait for them."""
+    far = []
+    for replay in replays:
+        if replay.is_guess and replay.basis == "operator" and _is_far(replay, question):
+            far.append(replay)
+        else:
+            yield replay
+    yield from far
+
+
+def _is_far(replay: Replay, question: Question) -> bool:
+    sound, (view, reference, *_) = replay.on_reference(), question.site.result
+    with suppress(Declined, OpdiffError):
+        if sound and reference and reference.shape == view.shape and not replay.contract():
+            box = sound.sample(question.centre)
+            truth = reading.read(reference, box).astype(np.float32, copy=False)
+            error = sound.run(box) - truth
+            return bool(np.vdot(error, error) > _FAR**2 * np.vdot(truth, truth))
+    return False
 
 
 def _own_error(replay: Replay, question: Question) -> OwnError:
@@ -122,7 +147,7 @@ def _own_error(replay: Replay, question: Question) -> OwnError:
 
 
 def weight_of(replay: Replay, view: View, box: Box, known: Arithmetic) -> Weight:
-    expected, actual = replay.run(box), boxes.read(view, box)
+    expected, actual = replay.run(box), reading.read(view, box)
 
     def typed(values: Array) -> Array:
         """A Cast's truncation happens here. Whole numbers that are stored as floats stay exact."""

@@ -132,10 +132,23 @@ def _meanings(call: Call) -> Iterator[Guess]:
     if _is_one_node(call.op) or call.op.type in (*_SPELLED_OUT, *choices.CONTRACTS):
         yield from guesses(call)
         return
-    readings = list(itertools.islice(fusions.readings(call), _MOST_GUESSES)) or [{}]
-    pairs = itertools.product(enumerate(guesses(call)), enumerate(readings))
-    ranked = sorted(pairs, key=lambda pair: (pair[0][0] + 1) * (pair[1][0] + 1))
-    yield from ({**guess, **reading} for (_, guess), (_, reading) in ranked[:_MOST_GUESSES])
+    readings = fusions.readings(call)
+    pairs = _by_ranks(guesses(call), itertools.chain([next(readings, {})], readings))
+    yield from itertools.islice(pairs, _MOST_GUESSES)
+
+
+def _by_ranks(*series: Iterator[Guess]) -> Iterator[Guess]:
+    """One of each of two series, by the product of their ranks. Most are never needed."""
+    ours: list[Guess] = []
+    theirs: list[Guess] = []
+    for product in itertools.count(1):
+        for seen, rest in zip((ours, theirs), series, strict=True):
+            seen.extend(itertools.islice(rest, 1))
+        if product > len(ours) * len(theirs):
+            return
+        for rank, first in enumerate(ours, 1):
+            if product % rank == 0 and product // rank <= len(theirs):
+                yield {**first, **theirs[product // rank - 1]}
 
 
 def _is_one_node(op: Op) -> bool:

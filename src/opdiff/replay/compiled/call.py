@@ -12,6 +12,7 @@ from opdiff.core.graph import Op
 from opdiff.core.layouts import Shape
 from opdiff.core.optypes import traits
 from opdiff.core.view import View
+from opdiff.replay import reading
 from opdiff.replay.protocol import Declined
 from opdiff.replay.rounding import EXACT, Rounding
 
@@ -93,7 +94,7 @@ class Call(NamedTuple):
         box = boxes.whole(view.shape) if box is None else box
         if any(x.start < 0 or x.stop > n for x, n in zip(box, view.shape, strict=True)):
             raise Declined
-        values = boxes.read(view, box)
+        values = reading.read(view, box)
         if self.rounding is EXACT:
             return values
         return self.rounding(values, traits(self.op.type), self.inputs.constant[slot])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 
 from opdiff.replay.compiled import products
 from opdiff.replay.compiled.call import Call, Guess
@@ -12,6 +13,7 @@ from opdiff.replay.compiled.windows import POOLS, Sweep, spatial
 _DILATIONS = (1, 2, 4, 3, 6, 8, 12, 16, 18, 24, 32, 36)
 _WIDEST_STRIDE = 32  # a vision transformer's patches
 _POOL_SIZES = (2, 3, 1, 5)
+_Ends = tuple[int, int, int]  # along one axis: places, windows, and the size of each
 
 
 def _sweeps(large: int, small: int, size: int, is_pool: bool) -> Iterator[Sweep]:
@@ -35,13 +37,19 @@ def _sweeps(large: int, small: int, size: int, is_pool: bool) -> Iterator[Sweep]
                     yield Sweep(size, stride, dilation, before, after)
 
 
+@lru_cache(maxsize=256)
+def _sweep_pairs(height: _Ends, width: _Ends, is_pool: bool) -> list[tuple[Sweep, Sweep]]:
+    rows, columns = ([*enumerate(_sweeps(*each, is_pool))] for each in (height, width))
+    pairs = itertools.product(rows, columns)
+    ranked = sorted(pairs, key=lambda p: (p[0][1] != p[1][1], p[0][0] + p[1][0]))
+    return [(y, x) for (_, y), (_, x) in ranked]
+
+
 def _windows(
     call: Call, large: Sequence[int], small: Sequence[int], kernel: Sequence[int]
 ) -> Iterator[Guess]:
-    ends = zip(spatial(call, large), spatial(call, small), kernel, strict=True)
-    rows, columns = ([*enumerate(_sweeps(*each, call.op.type in POOLS))] for each in ends)
-    pairs = itertools.product(rows, columns)
-    for (_, y), (_, x) in sorted(pairs, key=lambda p: (p[0][1] != p[1][1], p[0][0] + p[1][0])):
+    height, width = zip(spatial(call, large), spatial(call, small), kernel, strict=True)
+    for y, x in _sweep_pairs(height, width, call.op.type in POOLS):
         pads = [y.before, y.after, x.before, x.after]
         yield {"strides": [y.stride, x.stride], "dilations": [y.dilation, x.dilation], "pads": pads}
 
