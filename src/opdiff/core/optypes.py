@@ -7,12 +7,20 @@ that is not listed has no traits, and is treated with the most caution.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from enum import Flag, auto
+from enum import IntFlag, auto
 from functools import cache, reduce
 from operator import or_
+from typing import TYPE_CHECKING
 
 
-class Trait(Flag):
+class Trait(IntFlag):
+    """Test with `&`. Combined, traits are plain integers: an enum's operators are far slower."""
+
+    if not TYPE_CHECKING:
+        __and__ = __rand__ = int.__and__
+        __or__ = __ror__ = int.__or__
+        __invert__ = int.__invert__
+
     NONE = 0
     INPUT = auto()  # it stands for a model input
     SOURCE = auto()  # its result is not fixed by its inputs, which may be a mere shape or handle
@@ -55,7 +63,7 @@ def _aten(names: str) -> str:
     return " ".join(f"aten.{name}" for name in names.split())
 
 
-_T = Trait
+_T, _NONE = Trait, Trait.NONE
 _ROWS: tuple[tuple[Trait, str], ...] = (
     (_T.INPUT, "Data AippData RefData Aipp Placeholder Input"),
     (_T.INPUT | _T.SOURCE, "GetNext DynamicGetNext DynamicGetNextV2 IteratorGetNext"),
@@ -298,7 +306,7 @@ def _table() -> dict[str, Trait]:
 
 
 def traits(type_name: str) -> Trait:
-    return _table().get(type_name, Trait.NONE)
+    return _table().get(type_name, _NONE)
 
 
 def traits_of_any(type_names: Iterable[str]) -> Trait:

@@ -1,7 +1,4 @@
-"""The result of a comparison. `report.json` holds these fields under these names.
-
-They have no `__slots__`, as orjson writes such classes several times slower.
-"""
+"""The result of a comparison. `report.json` holds these fields under these names."""
 
 from __future__ import annotations
 
@@ -10,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from opdiff.core.compact import Slotted
 from opdiff.core.plots import Plots
 from opdiff.core.quality import LayerLoss, OutputQuality
 from opdiff.core.stats import Stats
@@ -37,8 +35,8 @@ Skip = Literal[
 ]
 
 
-@dataclass(frozen=True)
-class Source:
+@dataclass(frozen=True, slots=True)
+class Source(Slotted):
     """Where one side's tensor is, and how it is stored."""
 
     path: str
@@ -47,8 +45,8 @@ class Source:
     address: int = 0
 
 
-@dataclass(frozen=True)
-class TensorResult:
+@dataclass(frozen=True, slots=True)
+class TensorResult(Slotted):
     """One input or output. An operator with no tensors has one result, without a direction."""
 
     op: str
@@ -85,8 +83,8 @@ class TensorResult:
         return stats.relative_error
 
 
-@dataclass(frozen=True)
-class OpResult:
+@dataclass(frozen=True, slots=True)
+class OpResult(Slotted):
     name: str
     type: str
     id: int

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,12 +13,10 @@ from opdiff.core.tensor import Tensor, Unreadable
 
 Slots = Mapping[int, Tensor | Unreadable]
 
-_MANGLED = re.compile(r"[ ./\\]")
-
 
 def mangle(name: str) -> str:
     """An operator's name as file names spell it."""
-    return _MANGLED.sub("_", name)
+    return name.replace("/", "_").replace(".", "_").replace(" ", "_").replace("\\", "_")
 
 
 class OpRecord(NamedTuple):

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from opdiff.core.compact import Slotted
 
-@dataclass(frozen=True)
-class Side:
+
+@dataclass(frozen=True, slots=True)
+class Side(Slotted):
     """One tensor's values, over the positions where both sides are finite."""
 
     mean: float
@@ -22,15 +24,15 @@ class Side:
         return math.hypot(self.mean, self.std)
 
 
-@dataclass(frozen=True)
-class Element:
+@dataclass(frozen=True, slots=True)
+class Element(Slotted):
     index: tuple[int, ...]
     actual: float
     reference: float
 
 
-@dataclass(frozen=True)
-class Slice:
+@dataclass(frozen=True, slots=True)
+class Slice(Slotted):
     """The `count` elements at one `index` of one `axis`: a channel, a row or a column."""
 
     axis: int
@@ -40,8 +42,8 @@ class Slice:
     reference_rms: float
 
 
-@dataclass(frozen=True)
-class Stats:
+@dataclass(frozen=True, slots=True)
+class Stats(Slotted):
     count: int
     finite: int  # positions that the numbers below cover
     differing: int

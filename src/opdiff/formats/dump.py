@@ -4,10 +4,10 @@ import math
 import os
 from collections.abc import Sequence
 from functools import lru_cache
-from types import MappingProxyType
 from typing import NamedTuple
 
 from opdiff.core import limits
+from opdiff.core.compact import NO_SLOTS
 from opdiff.core.dtypes import UNDEFINED, DType
 from opdiff.core.errors import DamagedFile
 from opdiff.core.graph import Port
@@ -30,7 +30,6 @@ LAYOUTS = (  # noqa: SIM905
     "RESERVED ALL NULL ND_RNN_BIAS FRACTAL_ZN_RNN YUV YUV_A NCL FRACTAL_Z_WINO C1HWC0 "
     "FRACTAL_NZ_C0_16 FRACTAL_NZ_C0_32 FRACTAL_NZ_C0_2 FRACTAL_NZ_C0_4 FRACTAL_NZ_C0_8"
 ).split()
-_NONE: Slots = MappingProxyType({})
 
 
 class Dump(NamedTuple):
@@ -39,8 +38,8 @@ class Dump(NamedTuple):
     container: str
     inputs: Slots
     outputs: Slots
-    buffers: Slots = _NONE
-    workspaces: Slots = _NONE
+    buffers: Slots = NO_SLOTS
+    workspaces: Slots = NO_SLOTS
     op_name: str = ""
     slicing: Slicing | None = None
 

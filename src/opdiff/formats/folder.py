@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
+from opdiff.core.compact import NO_SLOTS, with_slot
 from opdiff.core.errors import DamagedFile, OpdiffError
 from opdiff.core.files import PathLike
 from opdiff.core.messages import Message
@@ -119,10 +120,9 @@ def run_of(path: str, kind: Kind, ops: list[OpRecord], notes: tuple[str, ...] = 
 
 def _array_ops(files: list[Listed]) -> Iterable[OpRecord]:
     """Operators from files of one tensor each."""
-    newest = {(name.op, name.is_input, name.slot): (path, name) for _, path, name in files}
+    newest = {(file.name.op, file.name.is_input, file.name.slot): file for file in files}
     ops: dict[str, OpRecord] = {}
-    slots: dict[str, tuple[dict[int, Tensor | Unreadable], ...]] = {}
-    for (op, is_input, slot), (path, name) in sorted(newest.items(), key=lambda item: item[0][2]):
+    for timestamp, path, name in sorted(newest.values(), key=attrgetter("name.slot")):
         try:
             tensor = read_dump(path).outputs.get(0) or Unreadable(
                 Message("formats.no_output", path=path)
@@ -131,10 +131,11 @@ def _array_ops(files: list[Listed]) -> Iterable[OpRecord]:
             tensor = Unreadable(error.message)
         if name.layout != "ND" and isinstance(tensor, Tensor):
             tensor = tensor._replace(layout=name.layout)
-        if op not in ops:
-            inputs, outputs = slots[op] = {}, {}
-            ops[op] = OpRecord(op, name.type, path, name.timestamp, inputs, outputs)
-        slots[op][not is_input][slot] = tensor
+        op = ops.get(name.op)
+        slots = [op.inputs, op.outputs] if op else [NO_SLOTS, NO_SLOTS]
+        slots[not name.is_input] = with_slot(slots[not name.is_input], name.slot, tensor)
+        first = (op.type, op.path, op.timestamp) if op else (name.type, path, timestamp)
+        ops[name.op] = OpRecord(name.op, *first, slots[0], slots[1])
     return _told_apart(ops)
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
+from sys import intern
 from typing import Any
 
 from opdiff.core import limits
@@ -63,6 +64,15 @@ class Attributes(Mapping[str, Any]):
         return repr(self._values)
 
 
+_NO_ATTRIBUTES = Attributes([])
+
+
+@lru_cache(maxsize=4096)
+def _shared(infos: tuple[TensorInfo, ...]) -> tuple[TensorInfo, ...]:
+    """The first of those that are equal, as most operators' are."""
+    return infos
+
+
 def read_op(message: Fields) -> Op:
     try:
         return _op(message)
@@ -104,7 +114,7 @@ def _op(message: Fields) -> Op:
                 continue
             if not (producer and slot.isdigit()):
                 raise ValueError(Message("graph_files.bad_edge", edge=edge))
-            ports.append(Port(producer, int(slot)))
+            ports.append(Port(intern(producer), int(slot)))
             connected.append(position)
         position += 1
     inputs = message.get("input_desc") or ()
@@ -119,17 +129,17 @@ def _op(message: Fields) -> Op:
     if kind == OUTPUT_TYPE:
         entries = [*entries, *_parent_slots(inputs)]
     return Op(
-        _text(message["name"]),
-        kind,
+        intern(_text(message["name"])),
+        intern(kind),
         int(message.get("id", 0)),
         tuple(ports),
-        tuple(outputs),
-        input_infos,
+        _shared(tuple(outputs)),
+        _shared(input_infos),
         originals,
         original_types,
         is_multiop,
         l1_group,
-        Attributes(entries),
+        Attributes(entries) if entries else _NO_ATTRIBUTES,
         subgraphs=tuple(filter(None, map(_text, message.get("subgraph_name") or ()))),
     )
 

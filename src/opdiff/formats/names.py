@@ -4,6 +4,7 @@ import os
 import re
 from functools import lru_cache
 from pathlib import Path
+from sys import intern
 from typing import Literal, NamedTuple
 
 from opdiff.core.errors import OpdiffError
@@ -82,7 +83,7 @@ def _parse_device(name: str) -> FileName | None:
         op,
         int(time),
         0,
-        op_type,
+        intern(op_type),
         int(task),
         int(stream) if stream else None,
         int(context) if context else None,

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from opdiff.core.compact import NO_SLOTS
 from opdiff.core.dtypes import BFLOAT16, BY_NAME, DTYPES
 from opdiff.core.errors import DamagedFile
 from opdiff.core.messages import Message
@@ -28,7 +29,7 @@ def read(source: Source) -> Dump:
     tensor = place(source, ("output", 0), form, start + length, size)
     if (big_endian or fortran) and isinstance(tensor, Tensor):
         tensor = tensor._replace(big_endian=big_endian, fortran=fortran)
-    return Dump("npy", {}, {0: tensor})
+    return Dump("npy", NO_SLOTS, {0: tensor})
 
 
 @lru_cache(maxsize=4096)

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from sys import intern
 from typing import Any, BinaryIO
 
+from opdiff.core.compact import NO_SLOTS, with_slot
 from opdiff.core.errors import DamagedFile
 from opdiff.core.files import PathLike, publishing
 from opdiff.core.messages import Message
-from opdiff.core.tensor import Tensor, Unreadable
+from opdiff.core.run import Slots
+from opdiff.core.tensor import Tensor
 from opdiff.formats import dump_data, slices
 from opdiff.formats.dump import LAYOUTS, Dump, Form, Source
 
@@ -36,16 +39,16 @@ def read(source: Source) -> Dump:
     if sum(sizes) != source.size - offset or is_json:
         sizes = _true_sizes(inputs + outputs, sizes, source.size - offset)
 
-    parts: tuple[dict[int, Tensor | Unreadable], ...] = ({}, {}, {}, {})
+    parts: list[Slots] = [NO_SLOTS] * len(dump_data.ROLES)
     at = 0
-    for part, role, listed in zip(
-        parts, dump_data.ROLES, (inputs, outputs, buffers, workspaces), strict=True
-    ):
+    for kind, listed in enumerate((inputs, outputs, buffers, workspaces)):
         for slot in range(len(listed)):
-            part[slot] = dump_data.tensor(source, (role, slot), entries[at], offset, sizes[at])
+            label = dump_data.ROLES[kind], slot
+            tensor = dump_data.tensor(source, label, entries[at], offset, sizes[at])
+            parts[kind] = with_slot(parts[kind], slot, tensor)
             offset += sizes[at]
             at += 1
-    return Dump("v2", parts[0], parts[1], parts[2], parts[3], header.op_name, slicing)
+    return Dump("v2", parts[0], parts[1], parts[2], parts[3], intern(header.op_name), slicing)
 
 
 def _narrow_to_slice(

@@ -40,7 +40,8 @@ class Matcher:
         op = self._graph.ops.get(port.op)
         # A guessed edge is no basis for more.
         if op and (self._guessed or not is_conversion(op)):
-            return Traced(port, self._origins.own(op, port.slot))
+            origin = self._origins.own(op, port.slot)
+            return Traced(port, port if origin == port else origin)  # one object fewer to keep
         return self._origins.trace(port, self._references.has)
 
     def reference(self, tensor: Tensor, port: Port, traced: Traced) -> Tensor:
