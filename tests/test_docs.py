@@ -16,7 +16,7 @@ from opdiff.formats.tfdbg_listing import read_listing
 from tests.capture.boards import TINY, board_run
 from tests.support import DATA, ROOT, extra, needs_shared
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*/*.md")])
 
 
 def blocks(page, fence):
@@ -55,7 +55,7 @@ def test_the_caffe_walk_through_runs(tmp_path):
     names = {"tiny.prototxt": "deploy.prototxt", "tiny.caffemodel": "net.caffemodel"}
     for name in (*names, "input.npy"):
         shutil.copy(TINY / name, tmp_path / names.get(name, name))
-    assert run_transcript("docs/caffe-hi3403.md", tmp_path, r"\S+") == 4
+    assert run_transcript("docs/guides/caffe-hi3403.md", tmp_path, r"\S+") == 4
 
 
 @needs_shared
@@ -64,12 +64,12 @@ def test_the_tfdbg_commands_run(tmp_path):
     row = next(x for x in read_listing(tmp_path / "listing").tensors if x.type == "Relu")
     size = int(row.size) - 2 * len(row.port.op) - 170  # the listing counts an event's header too
     np.save(tmp_path / reference_name(*row.port, 1_700_000_000_000_000), np.zeros(size, np.uint8))
-    assert run_transcript("docs/capture.md", tmp_path, "tfdbg") == 3
+    assert run_transcript("docs/reference/capture.md", tmp_path, "tfdbg") == 3
 
 
 def test_the_api_pages_examples_run(tmp_path):
     assert run(["opdiff", "demo"], tmp_path).returncode == 0
-    done = run([sys.executable, "-c", "".join(blocks(ROOT / "docs/api.md", "python"))], tmp_path)
+    done = run([sys.executable, "-c", "".join(blocks(ROOT / "docs/reference/api.md", "python"))], tmp_path)
     assert done.returncode == 0, done.stderr
     assert "conv2relu2 tail" in done.stdout
 

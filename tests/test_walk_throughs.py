@@ -16,7 +16,7 @@ from tests.capture import cnn
 from tests.capture.boards import write_board
 from tests.support import extra
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+DOCS = Path(__file__).resolve().parents[1] / "docs" / "guides"
 FILTER_GRADIENT = "gradients/block1/Conv2D_grad/Conv2DBackpropFilter"
 
 

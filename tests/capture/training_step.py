@@ -1,4 +1,4 @@
-"""One training step, recorded with the lines of docs/tensorflow-training.md.
+"""One training step, recorded with the lines of docs/guides/tensorflow-training.md.
 
 It runs on TensorFlow 1.15 too: `python training_step.py` writes tf_reference here.
 """
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-GUIDE = Path(__file__).resolve().parents[2] / "docs" / "tensorflow-training.md"
+GUIDE = Path(__file__).resolve().parents[2] / "docs/guides/tensorflow-training.md"
 SEEDED = np.random.RandomState(0)
 IMAGES = SEEDED.randn(2, 4, 4, 2).astype("f4")
 KERNEL = SEEDED.randn(3, 3, 2, 3).astype("f4")

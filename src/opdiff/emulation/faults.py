@@ -162,7 +162,7 @@ def _ranks(step: Step, trace: Trace) -> bool:
 _CHIPS: tuple[Overflow, ...] = ("saturate", "inf")
 _SHARES = (1e-4, 0.3)
 
-# Kinds are named for their causes. docs/emulation.md says what each strength measures.
+# Kinds are named for their causes. docs/guides/emulation.md says what each strength measures.
 KINDS: dict[str, dict[str, Variant]] = {
     "channel_order": {"bgr": Variant(does.swapped_channels, _is_picture)},
     "normalisation": {
