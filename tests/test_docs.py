@@ -1,5 +1,7 @@
-"""The manual's commands run, its links lead somewhere, and every command has an example."""
+"""The manual's commands run, its links lead somewhere, and it keeps up with the product."""
 
+import dataclasses
+import inspect
 import os
 import re
 import shutil
@@ -10,13 +12,33 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import opdiff
 from opdiff.cli.main import COMMANDS
+from opdiff.core import quality, result, series, stats
+from opdiff.diagnosis.remedies import CAUSES
 from opdiff.formats.names import reference_name
 from opdiff.formats.tfdbg_listing import read_listing
 from tests.capture.boards import TINY, board_run
 from tests.support import DATA, ROOT, extra, needs_shared
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*/*.md")])
+CHINESE = [page for page in PAGES if page.name.endswith(".zh.md")]
+ENGLISH = [page for page in PAGES if page not in CHINESE]
+FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
+
+
+def text(name):
+    return next(ROOT.glob(f"docs/*/{name}.md")).read_text("utf-8")
+
+
+def prose(page):
+    return FENCED.sub("", page.read_text("utf-8"))
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def blocks(page, fence):
@@ -29,7 +51,7 @@ def run(command, folder):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "sh")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [x for x in ENGLISH if blocks(x, "sh")], ids=lambda x: x.name)
 def test_a_pages_commands_run_in_order(page, tmp_path):
     for command in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         stated = re.search(r"# exits (\d)", command)
@@ -69,15 +91,91 @@ def test_the_tfdbg_commands_run(tmp_path):
 
 def test_the_api_pages_examples_run(tmp_path):
     assert run(["opdiff", "demo"], tmp_path).returncode == 0
-    done = run([sys.executable, "-c", "".join(blocks(ROOT / "docs/reference/api.md", "python"))], tmp_path)
+    done = run(
+        [sys.executable, "-c", "".join(blocks(ROOT / "docs/reference/api.md", "python"))], tmp_path
+    )
     assert done.returncode == 0, done.stderr
     assert "conv2relu2 tail" in done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), (path, anchor)
+
+
+def test_the_readme_links_to_every_page():
+    readme = prose(ROOT / "README.md")
+    paths = [x.relative_to(ROOT).as_posix() for x in ENGLISH if x.parent != ROOT]
+    assert [path for path in paths if f"({path})" not in readme] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    sources = [*ROOT.glob("src/**/*.py"), *ROOT.glob("src/**/*.json")]
+    named = {x for f in sources for x in re.findall(r"docs/[\w/.-]+\.md", f.read_text("utf-8"))}
+    assert named
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
+def outline(page):
+    """What a translation shares with its original: all but the words."""
+    words = prose(page)
+    return {
+        "blocks": FENCED.findall(page.read_text("utf-8")),
+        "headings, rows and items": re.findall(r"^(?:#+ |\||- )", words, re.MULTILINE),
+        "inline code": {" ".join(x.split()) for x in re.findall(r"`([^`]+)`", words)},
+    }
+
+
+@pytest.mark.parametrize("chinese", CHINESE, ids=lambda page: page.name)
+def test_a_chinese_page_is_in_step_with_the_english_one_whose_commands_are_run(chinese):
+    english = chinese.with_name(chinese.name.replace(".zh", ""))
+    assert f"[中文]({chinese.name})" in prose(english)
+    assert f"[English]({english.name})" in prose(chinese)
+    ours, theirs = outline(chinese), outline(english)
+    assert theirs.pop("inline code") - ours.pop("inline code") == set()
+    assert ours == theirs
+
+
+def test_the_first_pages_and_the_walk_throughs_exist_in_chinese():
+    first_screen = prose(ROOT / "README.md").partition("## ")[0]
+    wanted = [*re.findall(r"\((docs/\S+)\.md\)", first_screen), "docs/start/guide"]
+    assert [name for name in wanted if ROOT / f"{name}.zh.md" not in CHINESE] == []
+
+
+@pytest.mark.parametrize("verb", [name for name in opdiff.__all__ if name.islower()])
+def test_the_api_page_has_every_verb_and_keyword(verb):
+    row = re.search(rf"^\| `{verb}\((.*?)\)`.*", text("api"), re.MULTILINE)
+    parameters = inspect.signature(getattr(opdiff, verb)).parameters.values()
+    assert row[1].split(", ") == [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
+    keywords = [x.name for x in parameters if x.kind is x.KEYWORD_ONLY]
+    assert [name for name in keywords if f"`{name}`" not in text("api")] == []
+
+
+def test_the_reference_has_every_option_cause_and_key_of_a_report():
+    kinds = [
+        kind
+        for module in (result, series, quality)
+        for kind in vars(module).values()
+        if dataclasses.is_dataclass(kind) and kind.__module__ == module.__name__
+    ]
+    keys = {field.name for kind in (*kinds, stats.Stats) for field in dataclasses.fields(kind)}
+    names = {*opdiff.Options._fields, *keys} - {"files"}  # which report.json does not hold
+    assert {x for x in names if f"`{x}`" not in text("api") + text("verdicts")} == set()
+    assert [cause for cause in CAUSES if f"`{cause}`" not in text("diagnosis")] == []
+
+
+def test_the_modules_that_the_architecture_names_exist():
+    source = ROOT / "src/opdiff"
+    paths = re.findall(r"`(\w+/[\w/.]*)`", text("architecture"))
+    rows = re.findall(r"^\| (`.*?) \|", text("architecture"), re.MULTILINE)
+    bare = [name for row in rows for name in re.findall(r"`(\w+)`", row)]
+    known = [x.as_posix().removesuffix(".py") for x in source.rglob("*")]
+    for name in (*paths, *bare):
+        ending = "/" + name.removesuffix(".py").rstrip("/")
+        assert (ROOT / name).exists() or any(x.endswith(ending) for x in known), name
 
 
 @pytest.mark.parametrize("command", COMMANDS)
