@@ -24,8 +24,8 @@ FLOAT32_STEP = 2.0**-16
 # The step of int8 codes, relative to a tensor's usual values.
 INT8_STEP = 2.0**-6
 
-# The relative error that a whole healthy network may accumulate. docs/internals/benchmarks.md has the
-# worst that was measured.
+# The relative error that a whole healthy network may accumulate. docs/internals/benchmarks.md has
+# the worst that was measured.
 FLOAT32_TOLERANCE = 2e-3
 FLOAT16_TOLERANCE = 0.03
 BFLOAT16_TOLERANCE = 0.15
