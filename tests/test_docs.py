@@ -89,6 +89,17 @@ def test_the_tfdbg_commands_run(tmp_path):
     assert run_transcript("docs/reference/capture.md", tmp_path, "tfdbg") == 3
 
 
+def test_the_pytorch_walk_through_finds_its_wrong_epsilon(cli, tmp_path, monkeypatch):
+    extra("torch")
+    monkeypatch.chdir(tmp_path)
+    page, made = ROOT / "docs/guides/pytorch.md", {}
+    exec("import torch\ntorch.manual_seed(0)\n" + "".join(blocks(page, "python")), made)
+    assert [culprit.op for culprit in made["result"].culprits] == ["model.1.forward.0"]
+    assert made["run"].result.verdict == "agree"
+    done = cli(*blocks(page, "console")[0].split()[2:])
+    assert (done.code, "1. model.1.forward.0" in done.out) == (1, True), done.out
+
+
 def test_the_api_pages_examples_run(tmp_path):
     assert run(["opdiff", "demo"], tmp_path).returncode == 0
     done = run(
