@@ -1,7 +1,9 @@
-"""The commands of the TensorFlow and Caffe pages, as printed, from the model to the culprit."""
+"""The commands of the TensorFlow, Caffe and msprobe pages, as printed, up to the culprit."""
 
+import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from opdiff.emulation.foreign import load
 from opdiff.emulation.planting import Fault
 from tests.capture import cnn
 from tests.capture.boards import write_board
-from tests.support import extra
+from tests.support import DATA, extra, needs_shared
 
 DOCS = Path(__file__).resolve().parents[1] / "docs" / "guides"
 FILTER_GRADIENT = "gradients/block1/Conv2D_grad/Conv2DBackpropFilter"
@@ -89,3 +91,18 @@ def test_the_caffe_trial_names_the_fault_that_it_plants(cli, here):
     for command in ("capture", "emulate"):
         assert cli(*printed("caffe-hi3403.md", command)).code == 0
     assert culprits(cli(*printed("caffe-hi3403.md", "compare -m trial"))) == ["pool1"]
+
+
+@needs_shared
+def test_msprobes_dumps_agree_until_a_result_is_nan_which_needs_no_reference(cli, here):
+    for name in ("npu_dump", "gpu_dump"):
+        shutil.copytree(DATA / "msprobe/statistics_L0", here / name)
+    (here / "dumps").symlink_to("npu_dump")
+    both, alone = (printed("msprobe.md", f"compare -m {name}") for name in ("npu_dump", "dumps"))
+    assert (cli(*both).code, cli(*alone).code) == (0, 2)
+
+    call, file = "Module.relu.ReLU.forward.0", min(here.glob("npu_dump/**/dump.json"))
+    dump = json.loads(file.read_text())
+    dump["data"][call]["output"][0].update(dict.fromkeys(("Max", "Min", "Mean", "Norm"), np.nan))
+    file.write_text(json.dumps(dump))
+    assert culprits(cli(*both)) == culprits(cli(*alone)) == [call]

@@ -193,7 +193,7 @@ start(() => [
     "steps",
     t("Step against rank"),
     t(
-      "Click a cell for its own report. The ring marks where the runs first part, and deeper red is larger error.",
+      "Click a cell for its own report. The ring marks where the runs first diverge, and deeper red is larger error.",
     ),
     graphs.map(graphView),
     fill(offer),
