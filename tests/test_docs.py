@@ -77,7 +77,8 @@ def test_the_caffe_walk_through_runs(tmp_path):
     names = {"tiny.prototxt": "deploy.prototxt", "tiny.caffemodel": "net.caffemodel"}
     for name in (*names, "input.npy"):
         shutil.copy(TINY / name, tmp_path / names.get(name, name))
-    assert run_transcript("docs/guides/caffe-hi3403.md", tmp_path, r"\S+") == 4
+    for_a_board = r"(?!emulate|compare -m trial)\S+"  # test_walk_throughs.py runs the trial
+    assert run_transcript("docs/guides/caffe-hi3403.md", tmp_path, for_a_board) == 4
 
 
 @needs_shared
