@@ -78,8 +78,7 @@ def emulate(
     graph and the reference. Of these, only `int8` adds to the prediction: which layers cost the
     most, and which to skip. An input may be a folder of samples.
     `model` is one that `capture` takes, or the folder of a recorded TensorFlow step.
-    graph and the reference. These do not affect the prediction. `keep_dtype` is a list of
-    your own, to be tried; a longer one is written if it is not enough.
+    `keep_dtype` is a list of your own, to be tried; a longer one is written if it is not enough.
     """
     from opdiff.diagnosis.kinds import checked_kinds
     from opdiff.diagnosis.sampled import judge_samples

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opdiff.core.dtypes import Array
-from opdiff.core.layouts import Shape
-from opdiff.emulation.stand_ins import Operator, StandIn
+from opdiff.emulation.kernel import Layouts, Lowered
+from opdiff.emulation.stand_ins import ShapeOf, StandIn
 from opdiff.replay.network import Foreign, Node
 
 _ROLES = {"Dropout": "Identity", "Flatten": "Flatten", "Reshape": "Flatten"}
@@ -31,11 +30,11 @@ def stand_in(node: Node, network: Foreign) -> StandIn:
     return StandIn(role or f"caffe.{node.type}", partial(_operator, node))
 
 
-def _operator(node: Node, shape: Callable[[str], Shape]) -> Operator:
+def _operator(node: Node, shape: ShapeOf) -> Lowered:
     attrs = {k.partition(".")[2]: v if v[1:] else v[0] for k, v in node.attrs.items()}
     are_images = all(len(shape(name)) == 4 for name in (*node.inputs[:1], *node.outputs))
-    layouts = "image" if node.type in _ON_IMAGES and are_images else "plain"
-    return Operator(_TYPES.get(node.type, node.type), attrs, layouts)
+    layouts: Layouts = "image" if node.type in _ON_IMAGES and are_images else "plain"
+    return Lowered(_TYPES.get(node.type, node.type), attrs, layouts)
 
 
 def _stated(node: Node, name: str, default: Any = None) -> Any:

@@ -8,8 +8,9 @@ from opdiff.core.dtypes import BY_NAME, FLOAT32, DType
 from opdiff.core.graph import OUTPUT_TYPE, Op, Port, TensorInfo
 from opdiff.core.layouts import Shape
 from opdiff.emulation.fusion import VIEW
-from opdiff.emulation.operators import ELEMENTWISE, Kernel, lower
-from opdiff.emulation.trace import Trace, input_op
+from opdiff.emulation.kernel import Kernel
+from opdiff.emulation.operators import ELEMENTWISE, lower
+from opdiff.emulation.trace import Trace
 
 
 class Step(NamedTuple):
@@ -89,7 +90,7 @@ class _Program:
         shape = self.trace[name].shape
         form = Form(axes, axes) if len(shape) == 4 else _PLAIN
         info = self._info(name, self._dtype(name), form)._replace(origin=None)
-        op = Op(input_op(self.trace.model, name), "Data", outputs=(info,), attrs={"index": index})
+        op = Op(self.trace.model.input_name(name), "Data", outputs=(info,), attrs={"index": index})
         self.made[name] = _Held(Port(self._append(Step(op, value=name)), 0), info)
 
     def add_kernel(self, kernel: Kernel, precision: DType) -> None:
@@ -224,7 +225,7 @@ class _Program:
     def _origin(self, name: str) -> Port:
         if name in self.trace.inner:
             return Port(self.trace.inner[name].name, 0)
-        return self.trace.model.producers.get(name, Port(input_op(self.trace.model, name), 0))
+        return self.trace.model.producers.get(name, Port(self.trace.model.input_name(name), 0))
 
 
 def _untiled(info: TensorInfo) -> TensorInfo:

@@ -24,8 +24,8 @@ from opdiff.emulation.faults import KINDS
 from opdiff.emulation.foreign import ForeignModel
 from opdiff.emulation.fusion import Fusion, fuse
 from opdiff.emulation.gears import Gears, geared
+from opdiff.emulation.kernel import Kernel
 from opdiff.emulation.listing import listed_ops
-from opdiff.emulation.operators import Kernel
 from opdiff.emulation.planting import Fault, Planted, Planter
 from opdiff.emulation.quantisation import Calibration, quantise
 from opdiff.emulation.recording import DumpMode

@@ -8,7 +8,8 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from opdiff.emulation.foreign import ForeignModel
-from opdiff.emulation.operators import Kernel, Node, lower
+from opdiff.emulation.kernel import Kernel
+from opdiff.emulation.operators import Node, lower
 from opdiff.emulation.trace import Trace
 
 _EXPANDED = frozenset(

@@ -10,7 +10,7 @@ from opdiff.core.optypes import Trait, traits_of_any
 from opdiff.emulation import corruptions as does
 from opdiff.emulation import miscomputing, rescaling
 from opdiff.emulation.compiler import Step
-from opdiff.emulation.operators import Kernel
+from opdiff.emulation.kernel import Kernel
 from opdiff.emulation.storage import Overflow
 from opdiff.emulation.trace import Trace
 from opdiff.frameworks.onnx_model import attributes
@@ -75,7 +75,7 @@ def _untiles(step: Step, trace: Trace) -> bool:
 
 
 def _resizes(step: Step, trace: Trace) -> bool:
-    return step.op.type.startswith("Resize") and _computes(step, trace) and trace.model.opset > 10
+    return _body(step, trace) == ["Resize"] and trace.model.opset > 10
 
 
 def _normalises(step: Step, trace: Trace) -> bool:

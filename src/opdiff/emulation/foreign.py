@@ -6,17 +6,17 @@ model's own framework still runs it, unless a pass has rewritten it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 from onnx import NodeProto, TensorProto, helper
 
 from opdiff.core.dtypes import Array
-from opdiff.core.layouts import Shape
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.run import ModelFiles
 from opdiff.emulation import caffe_stand_ins, tensorflow_stand_ins
-from opdiff.emulation.stand_ins import Operator, StandIn
+from opdiff.emulation.kernel import Lowered
+from opdiff.emulation.stand_ins import ShapeOf, StandIn
 from opdiff.frameworks.onnx_model import ModelInput, OnnxModel, outside_values
 from opdiff.replay.loading import load_network
 from opdiff.replay.network import Foreign, Network, Node
@@ -62,7 +62,7 @@ class ForeignModel(OnnxModel):
     def constant(self, value: str) -> Array | None:
         return self._derived[value] if value in self._derived else self.network.constant(value)
 
-    def operator(self, node: str, shape: Callable[[str], Shape]) -> Operator:
+    def lowered(self, node: str, shape: ShapeOf) -> Lowered:
         lower = self.stand_ins[node].lower
         assert lower
         return lower(shape)

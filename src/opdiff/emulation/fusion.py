@@ -9,7 +9,8 @@ from onnx import NodeProto
 
 from opdiff.core.dtypes import Array
 from opdiff.emulation import requantisation
-from opdiff.emulation.operators import Kernel, Node, gelu, kernel_of, layer_norm, lower
+from opdiff.emulation.kernel import Kernel, kernel_of
+from opdiff.emulation.operators import Node, gelu, layer_norm, lower
 from opdiff.emulation.patterns import Match, Pattern, matches, scalar
 from opdiff.emulation.trace import Trace
 from opdiff.frameworks.onnx_model import attributes, reads

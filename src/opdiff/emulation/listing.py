@@ -6,7 +6,7 @@ from typing import Any
 from opdiff.core.graph import Op, Port
 from opdiff.emulation.compiler import Step
 from opdiff.emulation.expansion import is_expanded
-from opdiff.emulation.operators import Kernel
+from opdiff.emulation.kernel import Kernel
 from opdiff.emulation.trace import Trace
 
 

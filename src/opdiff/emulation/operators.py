@@ -1,38 +1,17 @@
 """ONNX nodes as Ascend IR operators: their types, attributes, inputs and layouts."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from onnx import NodeProto
 
 from opdiff.emulation.foreign import ForeignModel
-from opdiff.emulation.stand_ins import DOMAIN, Forms
+from opdiff.emulation.kernel import Kernel, Lowered, kernel_of
+from opdiff.emulation.stand_ins import DOMAIN
 from opdiff.emulation.trace import Trace
 from opdiff.frameworks.onnx_model import attributes, outside_values, reads
-
-# Which layouts an operator takes. "any" works in whichever its first input has.
-Layouts = Literal["plain", "any", "image", "convolution", "matrix"]
-
-
-class Kernel(NamedTuple):
-    """One compiled operator, before dtypes and layouts are chosen."""
-
-    name: str
-    type: str
-    originals: tuple[NodeProto, ...]
-    body: tuple[NodeProto, ...]  # what it computes. Constants outside `inputs` are attributes
-    inputs: tuple[str, ...]
-    attrs: Mapping[str, Any]
-    layouts: Layouts = "plain"
-    passes: tuple[str, ...] = ()  # the graph fusions that made it
-    ub_pass: str = ""  # the fusion in the buffer that came after them
-    forms: Forms = ()  # where `layouts` does not say enough
-
-    @property
-    def outputs(self) -> list[str]:
-        return [name for name in (self.body or self.originals)[-1].output if name]
 
 
 class Node:
@@ -50,14 +29,6 @@ class Node:
         if slot is not None and any(self.proto.input[slot : slot + 1]):
             return self.trace.array(self.proto.input[slot]).tolist()
         return self.attrs.get(name, default)
-
-
-class Lowered(NamedTuple):
-    type: str
-    attrs: Mapping[str, Any]
-    layouts: Layouts = "plain"
-    inputs: Sequence[str] | None = None  # None: the node's own
-    forms: Forms = ()
 
 
 _UNCHANGED = (
@@ -275,7 +246,7 @@ def lower(proto: NodeProto, trace: Trace) -> Kernel:
     values = {*reads(proto), *proto.output}
     lowered = None
     if proto.domain == DOMAIN and isinstance(trace.model, ForeignModel):
-        lowered = Lowered(*trace.model.operator(proto.name, lambda name: trace[name].shape))
+        lowered = trace.model.lowered(proto.name, lambda name: trace[name].shape)
         if not values.isdisjoint(trace.dynamic):
             lowered = lowered._replace(layouts="plain", forms=())
     elif values.isdisjoint(trace.dynamic) and values.isdisjoint(trace.sequences):
@@ -290,13 +261,6 @@ def lower(proto: NodeProto, trace: Trace) -> Kernel:
         inputs = [name for name in direct + indirect if name not in trace.sequences]
         lowered = Lowered(proto.op_type, attrs, inputs=inputs)
     return kernel_of(proto.name, lowered, body)
-
-
-def kernel_of(name: str, lowered: Lowered, nodes: Sequence[NodeProto]) -> Kernel:
-    inputs = filter(None, nodes[-1].input) if lowered.inputs is None else lowered.inputs
-    body = tuple(nodes)
-    kernel = Kernel(name, lowered.type, body, body, tuple(inputs), lowered.attrs, lowered.layouts)
-    return kernel._replace(forms=lowered.forms)
 
 
 def _has_constant_parameters(proto: NodeProto, trace: Trace) -> bool:

@@ -48,14 +48,14 @@ class Planted(NamedTuple):
         return self.changed > 0 or self.error > thresholds.FLOORS * self.rounding > 0
 
 
-def places(device: Device, kind: str, quantised: bool = False) -> dict[str, list[Step]]:
+def places(device: Device, kind: str, is_fixed: bool) -> dict[str, list[Step]]:
     """For each variant of `kind` that fits this model, the operators that it fits."""
     if kind not in KINDS:
         raise OpdiffError(Message("emulation.unknown_fault", kind=kind, kinds=list(KINDS)))
     found = {
         name: [step for step in device.steps if variant.fits(step, device.trace)]
         for name, variant in KINDS[kind].items()
-        if not (quantised and variant.rescale)  # it would be calibrated anew
+        if not (is_fixed and variant.rescale)
     }
     return {name: steps for name, steps in found.items() if steps}
 

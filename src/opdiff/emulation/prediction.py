@@ -12,7 +12,7 @@ from opdiff.core.optypes import Trait, traits_of_any
 from opdiff.diagnosis.results import judge_arrays
 from opdiff.emulation.emulator import Emulator
 from opdiff.emulation.fusion import VIEW
-from opdiff.emulation.operators import Kernel
+from opdiff.emulation.kernel import Kernel
 from opdiff.emulation.trace import Trace
 
 Judge = Callable[[Emulator], bool]
@@ -115,7 +115,6 @@ def _nodes(kernels: Sequence[Kernel]) -> tuple[str, ...]:
 
 
 def _hazards(kernel: Kernel, trace: Trace, precision: DType) -> Iterator[str]:
-    least_normal = precision.smallest / (2 * precision.roundoff)
     for name in (*kernel.outputs, *kernel.inputs):
         role = (
             _RESULT if name in kernel.outputs else _CONSTANT if trace.is_constant(name) else _INPUT
@@ -129,11 +128,11 @@ def _hazards(kernel: Kernel, trace: Trace, precision: DType) -> Iterator[str]:
                 precision=precision,
                 largest=precision.largest,
             )
-        elif 0 < value.rms < least_normal:
+        elif 0 < value.rms < precision.least_normal:
             yield Message(
                 "emulation.too_small",
                 role=role,
                 rms=value.rms,
                 precision=precision,
-                least=least_normal,
+                least=precision.least_normal,
             )

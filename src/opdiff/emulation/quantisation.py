@@ -10,7 +10,7 @@ from opdiff.core.dtypes import FLOAT16, INT8, INT32, Array
 from opdiff.core.graph import Graph, Op, Port, TensorInfo
 from opdiff.emulation.builder import Builder
 from opdiff.emulation.fusion import fuse
-from opdiff.emulation.operators import Kernel
+from opdiff.emulation.kernel import Kernel
 from opdiff.emulation.trace import Trace
 from opdiff.frameworks.onnx_model import OnnxModel, attributes, reads
 

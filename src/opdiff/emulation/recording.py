@@ -13,7 +13,7 @@ from opdiff.core.run import mangle
 from opdiff.core.tensor import Tensor
 from opdiff.emulation.device import Executed
 from opdiff.emulation.storage import Buffer
-from opdiff.emulation.trace import evaluate, input_op
+from opdiff.emulation.trace import evaluate
 from opdiff.formats import names
 from opdiff.formats.recording import Recording
 from opdiff.formats.v2 import write_dump
@@ -48,7 +48,7 @@ def write_reference(model: OnnxModel, inputs: Mapping[str, Array], folder: Path)
     """Bare .npy files, as the vendor's recipes make them: there is no manifest."""
     save = Recording(folder, names.reference_name).save
     for name, array in inputs.items():
-        save(input_op(model, name), 0, array)
+        save(model.input_name(name), 0, array)
     for node, outputs in evaluate(model, inputs):
         for slot, name in enumerate(node.output):
             save(node.name, slot, outputs.get(name))

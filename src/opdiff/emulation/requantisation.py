@@ -2,19 +2,20 @@
 
 from collections.abc import Callable
 
-from opdiff.emulation.operators import Kernel, lower
+from opdiff.emulation.kernel import Kernel
+from opdiff.emulation.operators import lower
 from opdiff.emulation.patterns import Match, Pattern
 from opdiff.emulation.trace import Trace
 
-_PRODUCTS = ("Conv", "Gemm", "MatMul")
+PRODUCTS = ("Conv", "Gemm", "MatMul")
 
 
 def _fused(match: Match, trace: Trace) -> Kernel | None:
     """As in ATC's graphs, the quantiser's scale is not among the operator's attributes."""
     nodes = tuple(match.nodes.values())
-    head = next((node for node in nodes if node.op_type in _PRODUCTS), nodes[0])
+    head = next((node for node in nodes if node.op_type in PRODUCTS), nodes[0])
     kernel = lower(head, trace)
-    if head.op_type in _PRODUCTS and kernel.layouts == "plain":
+    if head.op_type in PRODUCTS and kernel.layouts == "plain":
         return None
     inputs = [match.values.get("codes", head.input[0]), *kernel.inputs[1:]]
     inputs += [node.input[1] for node in nodes if node.op_type == "AscendDequant"]
@@ -47,10 +48,10 @@ def _ended(cores: list[Pattern]) -> list[Pattern]:
     return [*(("Relu", each) for each in summed), *summed]
 
 
-_AMCT = _ended([("AscendDequant", (kind,)) for kind in _PRODUCTS])
+_AMCT = _ended([("AscendDequant", (kind,)) for kind in PRODUCTS])
 _POOLS: list[Pattern] = [("MaxPool",), ("GlobalAveragePool",)]
-_QDQ: list[Pattern] = [(kind, ("DequantizeLinear", "codes")) for kind in _PRODUCTS]
-_SHARING: list[Pattern] = [(kind,) for kind in _PRODUCTS]  # their dequantiser has other readers
+_QDQ: list[Pattern] = [(kind, ("DequantizeLinear", "codes")) for kind in PRODUCTS]
+_SHARING: list[Pattern] = [(kind,) for kind in PRODUCTS]  # their dequantiser has other readers
 RULES: list[tuple[Pattern, Callable[[Match, Trace], Kernel | None]]] = [
     *((("AscendQuant", each), _fused) for each in (*_AMCT, *_POOLS)),
     *((each, _fused) for each in _AMCT),

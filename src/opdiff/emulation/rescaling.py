@@ -13,7 +13,7 @@ from onnx import ModelProto, NodeProto, helper
 from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.emulation.builder import Builder
 from opdiff.emulation.fusion import rewired
-from opdiff.emulation.operators import Kernel
+from opdiff.emulation.kernel import Kernel
 from opdiff.emulation.patterns import scalar
 from opdiff.emulation.trace import Trace
 

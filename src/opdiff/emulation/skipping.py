@@ -13,6 +13,7 @@ from opdiff.core.quality import LayerLoss, OutputKind, OutputQuality
 from opdiff.diagnosis.results import relative_error
 from opdiff.diagnosis.sampled import Findings, judge_samples
 from opdiff.emulation.quantisation import Calibration, Layer, Range, quantise
+from opdiff.emulation.requantisation import PRODUCTS
 from opdiff.emulation.trace import Trace, evaluate
 from opdiff.frameworks.onnx_model import OnnxModel, reads
 
@@ -78,7 +79,7 @@ def _calibrated(model: OnnxModel, sample: Values, ranges: dict[str, Range]) -> V
     """The float model's outputs. `ranges` widen to hold this sample's values."""
     trace = Trace(model, sample)
     for node in trace.nodes:
-        if node.op_type in ("Conv", "Gemm", "MatMul"):
+        if node.op_type in PRODUCTS:
             value, (low, high) = trace[node.input[0]], ranges.get(node.input[0], (0.0, 0.0))
             ranges[node.input[0]] = min(low, value.low), max(high, value.high)
     return trace.outputs

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -10,20 +10,11 @@ from onnx import NodeProto, helper
 
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Shape
+from opdiff.emulation.kernel import Lowered
 from opdiff.replay.network import Node
 
 DOMAIN = "opdiff.foreign"
-Forms = tuple[tuple[str, str], ...]  # a layout and its axes: for the result, then for each input
-
-
-class Operator(NamedTuple):
-    """A node as an Ascend IR operator. The fields are those of `operators.Lowered`."""
-
-    type: str
-    attrs: Mapping[str, Any]
-    layouts: Any = "plain"
-    inputs: Sequence[str] | None = None
-    forms: Forms = ()
+ShapeOf = Callable[[str], Shape]  # by a value's name
 
 
 class StandIn(NamedTuple):
@@ -34,7 +25,7 @@ class StandIn(NamedTuple):
     """
 
     role: str
-    lower: Callable[[Callable[[str], Shape]], Operator] | None = None
+    lower: Callable[[ShapeOf], Lowered] | None = None
     attrs: Mapping[str, Any] = MappingProxyType({})
     constants: Mapping[str, Array] = MappingProxyType({})  # if any, all inputs but the first
 

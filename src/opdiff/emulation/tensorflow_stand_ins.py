@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from opdiff.core.layouts import Shape
 from opdiff.core.optypes import Trait, traits
-from opdiff.emulation.stand_ins import Operator, StandIn
+from opdiff.emulation.kernel import Lowered
+from opdiff.emulation.stand_ins import ShapeOf, StandIn
 from opdiff.replay.network import Foreign, Node
-
-Shapes = Callable[[str], Shape]
 
 _ALIKE = ("Abs", "Add", "Erf", "Exp", "Log", "Mul", "Neg", "Pow", "Relu", "Sigmoid", "Sqrt", "Sub")
 _AS_ONNX = {name: name for name in (*_ALIKE, "Tanh")} | {"AddV2": "Add", "RealDiv": "Div"}
@@ -61,21 +59,21 @@ def stand_in(node: Node, _: Foreign) -> StandIn:
     return StandIn(role or f"tensorflow.{node.type}", partial(_operator, node))
 
 
-def _operator(node: Node, shape: Shapes) -> Operator:
+def _operator(node: Node, shape: ShapeOf) -> Lowered:
     kind = _TYPES.get(node.type, node.type)
     attrs = {k: v for k, v in node.attrs.items() if not isinstance(v, float) or math.isfinite(v)}
     if node.type in _CONVOLUTIONS:
         return _convolution(node, shape)
     if node.type == "MatMul":
         flags = {f"transpose_x{n}": attrs[f"transpose_{x}"] for n, x in enumerate("ab", 1)}
-        return Operator("MatMulV2", flags, "matrix")
+        return Lowered("MatMulV2", flags, "matrix")
     if kind in _ON_IMAGES and len(shape(node.inputs[0])) == 4:
         image = ("NC1HWC0", attrs["data_format"])
-        return Operator(kind, attrs, "image", forms=(image,) * (4 if kind == "MaxPoolGrad" else 2))
-    return Operator(kind, attrs, "any" if kind in _IN_ANY_LAYOUT else "plain")
+        return Lowered(kind, attrs, "image", forms=(image,) * (4 if kind == "MaxPoolGrad" else 2))
+    return Lowered(kind, attrs, "any" if kind in _IN_ANY_LAYOUT else "plain")
 
 
-def _convolution(node: Node, shape: Shapes) -> Operator:
+def _convolution(node: Node, shape: ShapeOf) -> Lowered:
     kind, image_slot, filter_slot, kept = _CONVOLUTIONS[node.type]
     values, axes = (*node.inputs, node.outputs[0]), node.attrs["data_format"]
     image, weights = shape(values[image_slot]), shape(values[filter_slot])
@@ -86,7 +84,7 @@ def _convolution(node: Node, shape: Shapes) -> Operator:
         attrs["input_size" if image_slot == -1 else "filter_size"] = list(shape(values[-1]))
     filters = _FILTER if attrs["groups"] == 1 else ("HWCN", "HWCN")
     forms = tuple(filters if slot == filter_slot else ("NC1HWC0", axes) for slot in (-1, *kept))
-    return Operator(kind, attrs, "convolution", [values[slot] for slot in kept], forms)
+    return Lowered(kind, attrs, "convolution", [values[slot] for slot in kept], forms)
 
 
 def _pads(node: Node, axis: int, image: Shape, size: int) -> list[Any]:

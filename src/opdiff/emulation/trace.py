@@ -68,11 +68,6 @@ def evaluate(
                 held.pop(name, None)
 
 
-def input_op(model: OnnxModel, name: str) -> str:
-    """The operator that stands for a model input. ONNX lets a node have the same name."""
-    return f"{name}_input" if name in model.by_name else name
-
-
 class Trace:
     """Shapes are those of the given inputs, as they are under ATC's --input_shape."""
 
