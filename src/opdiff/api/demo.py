@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from opdiff.api.compare import compare
-from opdiff.core.files import PathLike, publishing
+from opdiff.core.files import PathLike
 
 if TYPE_CHECKING:
     from opdiff.core.result import Comparison
@@ -35,13 +33,13 @@ def demo(out: PathLike = "opdiff-demo", *, healthy: bool = False) -> Demo:
     from opdiff.emulation import demo_network
     from opdiff.emulation.emulator import Emulator
     from opdiff.emulation.planting import Fault
+    from opdiff.formats.npy_writing import publish_array
 
     folder, picture = Path(out), demo_network.picture()
     emulator = Emulator(demo_network.network(), {demo_network.INPUT: picture})
     faults = [] if healthy else [Fault("tail", "conv2", 0.1, "zero")]
     planted = emulator.write_run(folder, faults).planted
-    with publishing(folder / "input.npy") as draft, draft.open("wb") as file:
-        np.save(file, picture)
+    publish_array(folder / "input.npy", picture)
     result = compare(
         folder / "npu", folder / "reference", graph=folder / "graph.json", out=folder / "result"
     )

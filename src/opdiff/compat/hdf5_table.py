@@ -6,15 +6,14 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from opdiff.compat import csv_file
 from opdiff.compat.csv_file import Call
 from opdiff.compat.hdf5 import Hdf5Run
-from opdiff.core.files import output_folder, publish, publish_timed, publishing
+from opdiff.core.files import output_folder, publish, publish_timed
 from opdiff.core.result import Comparison, TensorResult
 from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor
+from opdiff.formats.npy_writing import publish_array
 from opdiff.pairing.lone_files import slots_of
 
 _LOW_COSINE = 0.95
@@ -61,8 +60,7 @@ def _save(call: Call, runs: Sequence[Run], folder: Path) -> None:
         if dataset and isinstance(tensor, Tensor):
             *parents, last = map(_folder_name, dataset.strip("/").split("/"))
             path = output_folder(folder.joinpath(side, *parents)) / f"{last}.npy"
-            with publishing(path) as draft, draft.open("wb") as file:
-                np.save(file, tensor.read())
+            publish_array(path, tensor.read())
 
 
 def _folder_name(part: str) -> str:

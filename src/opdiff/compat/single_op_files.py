@@ -9,14 +9,14 @@ import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
-
 from opdiff.compat.element_files import Table
+from opdiff.compat.file_names import fits, safe_name
 from opdiff.core.elements import Elements
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import output_folder, publish, publishing, read_text, stamp
 from opdiff.core.messages import Message
 from opdiff.core.view import View
+from opdiff.formats.npy_writing import write_header
 
 EARLIER = "earlier"
 _LONG_NAMES = "simple_op_mapping.csv"
@@ -27,12 +27,8 @@ _ENDINGS = r"(\.npy|_summary\.txt|_([0-9]+|(absolute|relative)_error_topn)\.csv)
 class SingleOpFiles:
     def __init__(self, folder: Path, tensor_name: str) -> None:
         self._folder = folder
-        self._intended = self._prefix = re.sub(r'[\x00-\x1f\x7f/\\:*?"<>|]', "_", tensor_name)
-        try:
-            fits = len(os.fsencode(self._prefix)) <= _LONGEST_PREFIX
-        except UnicodeEncodeError:  # under a locale that lacks its characters
-            fits = False
-        if not fits:
+        self._intended = self._prefix = safe_name(tensor_name)
+        if not fits(self._prefix, _LONGEST_PREFIX):
             import uuid
 
             self._prefix = uuid.uuid3(uuid.NAMESPACE_DNS, ascii(tensor_name)).hex
@@ -57,10 +53,8 @@ class SingleOpFiles:
 
     def saving_array(self, pieces: Iterable[Elements], view: View) -> Iterator[Elements]:
         """Pass the pieces on, and save their actual values as they go by."""
-        descr = np.dtype(view.tensor.dtype.decoded).str
-        header = {"descr": descr, "fortran_order": False, "shape": view.shape or (1,)}
         with publishing(self._path(".npy")) as draft, draft.open("wb") as file:
-            np.lib.format.write_array_header_1_0(file, header)
+            write_header(file, view.tensor.dtype, view.shape or (1,))
             for piece in pieces:
                 file.write(piece.actual.data)
                 yield piece

@@ -1,6 +1,5 @@
 """GE's ModelDef, in the plain form of ATC's JSON, as a graph. Each graph file is read into it."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from sys import intern
@@ -12,6 +11,7 @@ from opdiff.core.errors import DamagedFile
 from opdiff.core.graph import OUTPUT_TYPE, Op, Port, TensorInfo
 from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
+from opdiff.formats.escapes import unescaped
 from opdiff.formats.subgraphs import PARENT_SLOT
 
 Fields = dict[str, Any]
@@ -27,8 +27,6 @@ ORIGIN_LAYOUT = "_datadump_origin_format"
 
 _OP_KEYS = frozenset({ORIGINALS, ORIGINAL_TYPES, IS_MULTIOP, L1_GROUP})
 _EMPTY: Fields = {}
-_ESCAPE = re.compile(rb"\\([0-7]{1,3}|x[0-9a-fA-F]{1,2}|.)", re.DOTALL)
-_CONTROLS = dict(zip(b"abfnrtv", b"\a\b\f\n\r\t\v", strict=True))
 
 
 class NotAGraph(DamagedFile):
@@ -233,14 +231,7 @@ def unescape(text: str) -> str:
     """Undo C escapes, in which GE writes each byte outside ASCII as an octal number."""
     if "\\" not in _text(text):
         return text
-    return _ESCAPE.sub(_unescaped, text.encode("utf-8", "replace")).decode("utf-8", "replace")
-
-
-def _unescaped(found: re.Match[bytes]) -> bytes:
-    code = found[1]
-    if code[0] in b"01234567":
-        return bytes([int(code, 8) & 0xFF])
-    return bytes([int(code[1:], 16) if code[1:] else _CONTROLS.get(code[0], code[0])])
+    return unescaped(text.encode("utf-8", "replace")).decode("utf-8", "replace")
 
 
 _ITEMS: dict[str, Any] = {"s": _text, "i": int, "f": float, "b": bool, "dt": int}

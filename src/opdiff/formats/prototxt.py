@@ -13,6 +13,7 @@ from opdiff.core.errors import DamagedFile, OpdiffError
 from opdiff.core.files import PathLike, check_size
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message
+from opdiff.formats.escapes import unescaped
 
 _TOKEN = re.compile(
     r"""(?P<skip>[\s,;\ufeff]+|\#[^\r\n]*)
@@ -22,7 +23,6 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _CLOSERS = {"{": "}", "<": ">"}
-_ESCAPE = re.compile(rb"\\(?:([0-3]?[0-7]{1,2})|x([0-9a-fA-F]{1,2})|(.))")
 _FILE_BYTES = 16 * limits.MIB  # the deepest published networks take under 1 MiB
 
 Span = tuple[int, int]
@@ -212,14 +212,7 @@ class _Parser:
 
 
 def _unquoted(token: str) -> str:
-    return _ESCAPE.sub(_escaped_byte, _encoded(token[1:-1])).decode("utf-8", "surrogateescape")
-
-
-def _escaped_byte(found: re.Match[bytes]) -> bytes:
-    octal, hexadecimal, letter = found.groups()
-    if letter:
-        return {b"n": b"\n", b"r": b"\r", b"t": b"\t"}.get(letter, letter)
-    return bytes([int(octal, 8) if octal else int(hexadecimal, 16)])
+    return unescaped(_encoded(token[1:-1])).decode("utf-8", "surrogateescape")
 
 
 def _encoded(text: str) -> bytes:

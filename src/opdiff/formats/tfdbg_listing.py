@@ -18,7 +18,7 @@ _HEADER_LINES = 3
 _UNITS = {"": 1, "k": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
-class Listed(NamedTuple):
+class ListedTensor(NamedTuple):
     port: Port
     type: str
     number: int  # its line in a listing as tfdbg wrote it, which is what awk counts
@@ -31,7 +31,7 @@ class Listed(NamedTuple):
 
 
 class Listing(NamedTuple):
-    tensors: list[Listed]
+    tensors: list[ListedTensor]
     commands: list[tuple[Port, str]]  # each tensor, and the name of the file it was sent to
 
 
@@ -46,7 +46,7 @@ def parse_listing(text: str, path: str) -> Listing:
         if row := _ROW.fullmatch(line):
             place = len(listing.tensors) + 1 + (0 if stated is None else _HEADER_LINES)
             size = float(row[1]) * _UNITS[row[2]]
-            listing.tensors.append(Listed(Port(row[4], int(row[5])), row[3], place, size))
+            listing.tensors.append(ListedTensor(Port(row[4], int(row[5])), row[3], place, size))
         elif command := _COMMAND.match(line):
             file = re.split(r"[/\\]", command[3].strip("\"'"))[-1]
             listing.commands.append((Port(command[1], int(command[2])), file))

@@ -93,7 +93,9 @@ class CaffeModel:
         with self._lock:
             if self._worker is None:
                 pipe, command = subprocess.PIPE, [sys.executable, opencv_worker.__file__]
-                self._worker = subprocess.Popen(command, -1, None, pipe, pipe, subprocess.DEVNULL)
+                self._worker = subprocess.Popen(
+                    command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+                )
                 weakref.finalize(self, _stop, self._worker)
             try:
                 assert self._worker.stdin

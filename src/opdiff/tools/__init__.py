@@ -1,1 +1,1 @@
-"""The small jobs, which know nothing of each other."""
+"""The small jobs, which need no diagnosis of a whole run."""

@@ -2,13 +2,13 @@
 
 import io
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from opdiff.compat.file_names import fits, safe_name
 from opdiff.core import cancel
 from opdiff.core.boxes import read_boxes
 from opdiff.core.dtypes import Array
@@ -17,9 +17,9 @@ from opdiff.core.files import publishing
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import region
 from opdiff.formats import names, overflow_records
+from opdiff.formats.npy_writing import write_header
 from opdiff.tools.relayout import Relayout
 
-_UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|]')
 _TEXT_ELEMENTS = 1 << 16
 
 
@@ -30,20 +30,21 @@ class FileType(NamedTuple):
 
 
 def save(folder: Path, stem: str, plan: Relayout, file_type: str, is_converted: bool) -> Path:
-    write, *endings = TYPES[file_type]
-    ending = endings[is_converted].format(
+    kind = TYPES[file_type]
+    ending = (kind.converted_ending if is_converted else kind.ending).format(
         x="x".join(map(str, plan.shape)),
         _="_".join(map(str, plan.shape)),
         dtype=plan.source.tensor.dtype.decoded,
         layout=plan.layout,
     )
-    return save_with(folder, stem + ending, lambda file: write(plan, file))
+    return save_with(folder, stem + ending, lambda file: kind.write(plan, file))
 
 
 def save_with(folder: Path, name: str, write: Callable[[BinaryIO], object]) -> Path:
     """`name` may hold a stranger's text. It stays one name, and mapping.csv lists a long one."""
-    short = name = _UNSAFE.sub("_", name)
-    if len(encoded := name.encode("utf-8", "replace")) >= names.NAME_BYTES or not _fits(name):
+    short = name = safe_name(name)
+    encoded = name.encode("utf-8", "replace")
+    if len(encoded) >= names.NAME_BYTES or not fits(name, names.NAME_BYTES - 1):
         import uuid
 
         short = uuid.uuid3(uuid.NAMESPACE_DNS, encoded.decode()).hex + os.path.splitext(name)[1]
@@ -64,13 +65,6 @@ def save_record(tensor: Tensor, slot: int, folder: Path) -> tuple[Path, overflow
     return save_with(folder, name, lambda file: file.write(text)), record
 
 
-def _fits(name: str) -> bool:
-    try:
-        return len(os.fsencode(name)) < names.NAME_BYTES
-    except UnicodeEncodeError:  # under a locale that lacks its characters
-        return False
-
-
 def write_raw(plan: Relayout, file: BinaryIO) -> None:
     target, base = plan.target, file.tell()
     for starts, values in read_boxes(plan.source, target):
@@ -87,9 +81,7 @@ def write_raw(plan: Relayout, file: BinaryIO) -> None:
 
 
 def _write_npy(plan: Relayout, file: BinaryIO) -> None:
-    descr = np.dtype(plan.source.tensor.dtype.decoded).str
-    header = {"descr": descr, "fortran_order": False, "shape": plan.shape}
-    np.lib.format.write_array_header_1_0(file, header)
+    write_header(file, plan.source.tensor.dtype, plan.shape)
     write_raw(plan, file)
 
 

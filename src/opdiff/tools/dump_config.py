@@ -69,11 +69,9 @@ def dump_config(
         raise OpdiffError(Message("dump_config.depth", depth=depth))
     if not acl_config.steps_are_valid(steps, least_span=1):
         raise OpdiffError(Message("dump_config.steps", steps=steps, most=acl_config.MOST_STEPS))
-    for is_fault, reason in (
-        () if dump_path is None else check_path("dump_path", os.fspath(dump_path))
-    ):
-        if is_fault:
-            raise OpdiffError(reason)
+    remarks = () if dump_path is None else check_path("dump_path", os.fspath(dump_path))
+    if fault := next((each for each in remarks if each.is_fault), None):
+        raise OpdiffError(fault.text)
     if graph is None and (target != "tensorflow" or layers or types or around):
         raise OpdiffError(Message("dump_config.no_graph"))
     compiled = None if graph is None else read_graph(graph)
@@ -166,8 +164,8 @@ def _named(graph: Graph, pattern: str) -> list[str]:
 
 
 def expected_size(graph: Graph, layers: Collection[str] | None, mode: str) -> Size:
-    listed = graph.ops.values() if layers is None else [graph.ops[name] for name in layers]
-    ops = [op for op in listed if op.type not in CONSTANT_TYPES | {OUTPUT_TYPE}]
+    chosen = graph.ops.values() if layers is None else [graph.ops[name] for name in layers]
+    ops = [op for op in chosen if op.type not in CONSTANT_TYPES | {OUTPUT_TYPE}]
     gears = {op.subgraph for op in ops if bare(op.name) != op.name}
     # A step runs only one gear, so this is the size of the largest.
     choices = [[op for op in ops if op.subgraph not in gears - {gear}] for gear in gears] or [ops]

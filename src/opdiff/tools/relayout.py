@@ -10,6 +10,7 @@ from opdiff.core.layouts import PLAIN, TILED, UNTILED, Recipe, Shape, show
 from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
+from opdiff.pairing.shapes import stored_view
 
 
 class Relayout(NamedTuple):
@@ -23,8 +24,7 @@ class Relayout(NamedTuple):
 
 
 def as_stored(tensor: Tensor) -> Relayout:
-    source = View(tensor, layouts.plain(tensor.shape, fortran=tensor.fortran))
-    return Relayout(source, layouts.plain(tensor.shape), tensor.layout)
+    return Relayout(stored_view(tensor), layouts.plain(tensor.shape), tensor.layout)
 
 
 def plan(tensor: Tensor, layout: str, shape: Shape | None, plugin: Plugin | None) -> Relayout:

@@ -7,17 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError, nearest
-from opdiff.core.files import PathLike, output_folder, publish, publishing, vacated
+from opdiff.core.files import PathLike, output_folder, publish, vacated
 from opdiff.core.graph import Op
 from opdiff.core.messages import Message, sentences
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.replaying import Replayer
 from opdiff.diagnosis.steps import walk
 from opdiff.diagnosis.tolerances import Settings
+from opdiff.formats.npy_writing import publish_array
 from opdiff.metrics.jobs import Outcome
 from opdiff.pairing.plan import Row
 from opdiff.pairing.planning import Planned
@@ -67,17 +65,12 @@ def _find(planned: Planned, name: str) -> Op:
 
 def _save(row: Row, folder: Path, name: str) -> dict[str, Any]:
     assert row.actual
-    _save_array(folder / f"{name}.actual.npy", row.actual.read())
+    publish_array(folder / f"{name}.actual.npy", row.actual.read())
     if row.reference and not row.skip:
-        _save_array(folder / f"{name}.reference.npy", row.reference.read())
+        publish_array(folder / f"{name}.reference.npy", row.reference.read())
     stored = row.actual.tensor
     storage = {"dtype": stored.dtype.name, "layout": stored.layout, "stored_shape": stored.shape}
     return {"name": name, "shape": row.actual.shape, **storage}
-
-
-def _save_array(path: Path, values: Array) -> None:
-    with publishing(path) as draft, draft.open("wb") as file:
-        np.save(file, values, allow_pickle=False)
 
 
 def _save_subgraph(flow: Flow, op: Op, model: Model, folder: Path) -> bool:
@@ -91,7 +84,7 @@ def _save_subgraph(flow: Flow, op: Op, model: Model, folder: Path) -> bool:
     cut = network.model.submodel(network.protos(replay.nodes), feeds, [replay.target])
     publish(folder / "subgraph.onnx", cut.SerializeToString())
     for number, given in enumerate(cut.graph.input):
-        _save_array(folder / f"subgraph_input_{number}.npy", feeds[given.name])
+        publish_array(folder / f"subgraph_input_{number}.npy", feeds[given.name])
     return True
 
 

@@ -21,7 +21,7 @@ from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats import notes, tf_nodes
 from opdiff.formats.loose import read_npy
 from opdiff.formats.recording import Entry, file_name, recording, unusable
-from opdiff.formats.tfdbg_listing import Listed, Listing, read_listing
+from opdiff.formats.tfdbg_listing import ListedTensor, Listing, read_listing
 from opdiff.formats.tree import list_folder, numeric_order
 
 _NO_TYPES = Message("tfdbg.no_types")
@@ -133,7 +133,7 @@ def _notes(listing: Listing) -> tuple[str, ...]:
     return tuple(tf_nodes.notes_about([(row.port.op, row.type) for row in listing.tensors]))
 
 
-def commands(tensors: Sequence[Listed], timestamp: int) -> Commands:
+def commands(tensors: Sequence[ListedTensor], timestamp: int) -> Commands:
     names = [file_name(*tf_nodes.true_port(each.port), timestamp) for each in tensors]
     counts = Counter(name.casefold() for name in names)
     lines, skipped, numbered = [], [], 0
@@ -170,7 +170,7 @@ def namings(listing: Listing, folder: Path, files: Sequence[str]) -> list[Naming
 
 
 def _naming(
-    folder: Path, file: str, candidates: Sequence[Port], listed: Mapping[Port, Listed]
+    folder: Path, file: str, candidates: Sequence[Port], listed: Mapping[Port, ListedTensor]
 ) -> Naming:
     if len(candidates) != 1:
         rivals = notes.some(list(map(str, candidates)))
