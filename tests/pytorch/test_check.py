@@ -57,6 +57,15 @@ def test_later_calls_are_passed_over_unless_they_make_the_first_nan(
     assert run.result.verdict == verdict
 
 
+def test_a_block_that_fails_leaves_no_earlier_answer(tmp_path):
+    with opdiff.check(tmp_path) as run:
+        torch.ones(4).tanh()
+    assert run.result.verdict == "agree"
+    with pytest.raises(ZeroDivisionError), opdiff.check(tmp_path):
+        raise ZeroDivisionError
+    assert not (tmp_path / "report.json").exists() and any(tmp_path.glob("report_*.json"))
+
+
 def test_a_nan_that_the_cpu_makes_too_is_only_noted():
     with opdiff.check() as run:
         torch.tensor([-1.0, 1.0]).log()

@@ -11,6 +11,7 @@ from opdiff.core.files import PathLike, output_folder
 from opdiff.core.messages import Message
 from opdiff.core.options import Options
 from opdiff.core.result import Comparison
+from opdiff.pipeline.checks import replacing_answer
 from opdiff.report import writing
 
 
@@ -47,9 +48,10 @@ def check(
 
     if calls is not None and calls < 1:
         raise OpdiffError(Message("check.bad_calls"))
-    run, folder = CheckedRun(), None if out is None else output_folder(out)
-    with checking(folder, calls, references or {}) as conclude:
-        yield run
-    result = conclude()
-    files = writing.write_whole(result, folder) if folder else {}
-    run._result = writing.finished(result, files, Options())
+    with replacing_answer(out, None):
+        run, folder = CheckedRun(), None if out is None else output_folder(out)
+        with checking(folder, calls, references or {}) as conclude:
+            yield run
+        result = conclude()
+        files = writing.write_whole(result, folder) if folder else {}
+        run._result = writing.finished(result, files, Options())
