@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import onnx
@@ -88,6 +89,21 @@ def test_a_series_compares_again_when_the_model_changes(project, loads):
     flip_last_bit(project / "模 型/w.bin")
     opdiff.compare_series(*SIDES[:2], "out", SIDES[2])
     assert loads == [True, False]
+
+
+def test_a_series_compares_again_when_the_weights_beside_a_given_model_change(project, loads):
+    again = partial(opdiff.compare_series, *SIDES[:2], "out", SIDES[2], model="模 型/net.onnx")
+    again()
+    again()
+    assert loads == [True]
+    flip_last_bit(project / "模 型/w.bin")
+    again()
+    assert loads == [True, True]
+
+
+def test_a_series_refuses_a_bad_output_kind_at_once(project):
+    with pytest.raises(opdiff.OpdiffError, match="nonesuch"):
+        opdiff.compare_series(*SIDES[:2], "out", SIDES[2], output_kinds={"": "nonesuch"})
 
 
 def test_a_manifest_of_the_first_release_has_no_model_and_needs_no_note(project, loads):

@@ -167,6 +167,17 @@ def test_without_the_extra_compiled_replay_serves_and_a_note_gives_the_command(t
         assert any('pip install ".[tensorflow]"' in note for note in result.notes)
 
 
+def test_a_series_of_recorded_steps_is_not_forked_as_tensorflow_would_hang(tf, here, monkeypatch):
+    cnn.record_step()
+    (step,) = (here / "tf_reference").glob("run_*")
+    for number in range(4):
+        shutil.copytree(step, here / "steps" / f"run_1_{number}")
+    monkeypatch.setattr("opdiff.pipeline.series._TINY_FILE", 1 << 30)
+    monkeypatch.setattr("opdiff.engine.forks.can_fork", lambda: pytest.fail("it would fork"))
+    shutil.copytree("steps", "copy")
+    assert opdiff.compare_series("copy", "steps", "out", jobs=2).verdict == "agree"
+
+
 @needs_shared
 def test_a_folder_of_several_steps_asks_for_one(here):
     for number in (1, 2):

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from opdiff.core import limits
 from opdiff.core.errors import OpdiffError
+from opdiff.core.files import check_size
 from opdiff.core.messages import Message
 from opdiff.core.run import ModelFiles
 from opdiff.formats import tf_debug_dump
@@ -45,26 +47,38 @@ def caffe_files(path: Path, weights: Path | None) -> tuple[Path, Path]:
 
 def model_files(framework: str, path: Path, weights: Path | None) -> ModelFiles:
     """Of a model that has just been loaded, with their checksums."""
+    checksums = {str(file): checksum(str(file)) for file in parts_of(framework, path, weights)}
     if framework == "caffe":
         path, weights = caffe_files(path, weights)
-        files = [path, weights]
-    elif framework == "onnx":
-        files = [path, *_external_weights(path)]
-    elif path.is_dir() or path.name == "saved_model.pb":
-        path = path if path.is_dir() else path.parent
-        parts = [*path.glob("variables/**/*"), *path.glob("assets/**/*")]
-        files = [path / "saved_model.pb", *sorted(filter(Path.is_file, parts))]
-    else:
-        files = [path]
-    checksums = {str(file): checksum(str(file)) for file in dict.fromkeys(files)}
+    elif path.name == "saved_model.pb":
+        path = path.parent
     return ModelFiles(str(path), str(weights) if weights else None, checksums)
 
 
+def parts_of(framework: str, path: Path, weights: Path | None) -> list[Path]:
+    """The file that was named, and those that it leads to."""
+    if framework == "caffe":
+        return list(caffe_files(path, weights))
+    if framework == "onnx":
+        return list(dict.fromkeys([path, *_external_weights(path)]))
+    if path.is_dir() or path.name == "saved_model.pb":
+        folder = path if path.is_dir() else path.parent
+        parts = [*folder.glob("variables/**/*"), *folder.glob("assets/**/*")]
+        return [folder / "saved_model.pb", *sorted(filter(Path.is_file, parts))]
+    return [path]
+
+
 def _external_weights(path: Path) -> Iterator[Path]:
+    from google.protobuf.message import DecodeError
     from onnx import ModelProto, TensorProto
 
     from opdiff.frameworks.onnx_weights import stored_tensors
 
-    for tensor in stored_tensors(ModelProto.FromString(path.read_bytes()).graph):
+    try:
+        check_size(path, limits.GRAPH_BYTES)
+        graph = ModelProto.FromString(path.read_bytes()).graph
+    except DecodeError:
+        return  # loading the model reports it
+    for tensor in stored_tensors(graph):
         if tensor.data_location == TensorProto.EXTERNAL:
             yield from (path.parent / x.value for x in tensor.external_data if x.key == "location")

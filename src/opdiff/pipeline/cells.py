@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -75,9 +76,15 @@ class Finished(NamedTuple):
 
 
 def compare_pair(
-    pool: Workers, root: Path, options: Options, is_brief: bool, match: Match, known: Any
+    pool: Workers,
+    root: Path,
+    options: Options,
+    given: Sequence[PathLike],
+    is_brief: bool,
+    match: Match,
+    known: Any,
 ) -> Finished:
-    """`known` is what an earlier call stored of this pair, if anything."""
+    """`given` are the options' files. `known` is what an earlier call stored of this pair."""
     (step, graph, rank), actual, reference = match
     failed = partial(
         Cell, rank, graph, step, "inconclusive", op=None, cause=None, error=None, folder=""
@@ -87,7 +94,7 @@ def compare_pair(
             failed(Message("trees.only_actual") if actual else Message("trees.only_reference"))
         )
     folder = root / folder_of(match.place)
-    sources = [actual, reference, *paths_in(options).values(), *model_files(reference, options)]
+    sources = [actual, reference, *given, *model_files(reference, options)]
     inputs = checkpoints.fingerprint(sources, (__version__, _spelled(options)))
 
     def key(has_page: bool) -> str:
@@ -129,6 +136,17 @@ def folder_of(place: Place) -> str:
 def paths_in(options: Options) -> dict[str, PathLike]:
     given = {name: getattr(options, name) for name in _PATH_OPTIONS}
     return {name: x for name, x in given.items() if x and not isinstance(x, Graph)}
+
+
+def files_in(options: Options) -> list[PathLike]:
+    """Those that the options name, and the weights that lie beside a model."""
+    files = list(paths_in(options).values())
+    if options.model:
+        from opdiff.frameworks.model_files import framework_of, parts_of
+
+        model, weights = Path(options.model), Path(options.weights) if options.weights else None
+        files += parts_of(framework_of(model, weights), model, weights)
+    return files
 
 
 def model_files(reference: Path, options: Options) -> list[str]:

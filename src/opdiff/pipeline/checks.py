@@ -13,6 +13,7 @@ from opdiff.core.graph import Graph
 from opdiff.core.messages import Message, sentences
 from opdiff.core.options import TOOLCHAINS, Keywords, Options
 from opdiff.diagnosis import remedies
+from opdiff.diagnosis.tolerances import Settings
 from opdiff.report.earlier import superseding
 
 
@@ -61,6 +62,12 @@ def checked_options(
     if not reference and out and Path(out).resolve().is_relative_to(Path(actual).resolve()):
         raise OpdiffError(Message("checks.out_inside_actual", out=out, actual=actual))
     return options
+
+
+def settings_of(options: Options) -> Settings:
+    return Settings(
+        options.precision, options.tolerance, options.min_coverage, options.output_kinds
+    ).checked()
 
 
 def replacing_answer(out: PathLike | None, junit: PathLike | None) -> AbstractContextManager[None]:

@@ -14,11 +14,20 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.options import Options
 from opdiff.core.quality import OutputQuality, combined
 from opdiff.core.series import Series
-from opdiff.diagnosis.tolerances import Settings
 from opdiff.engine import checkpoints, forks
 from opdiff.engine.workers import Progress, Workers
+from opdiff.formats import tf_debug_dump
 from opdiff.pairing.trees import Match
-from opdiff.pipeline.cells import Finished, compare_pair, folder_of, graphs, model_files, paths_in
+from opdiff.pipeline.cells import (
+    Finished,
+    compare_pair,
+    files_in,
+    folder_of,
+    graphs,
+    model_files,
+    paths_in,
+)
+from opdiff.pipeline.checks import settings_of
 from opdiff.pipeline.selection import Selection
 from opdiff.report import json_file, writing
 
@@ -37,7 +46,7 @@ def compare_runs(
     chosen: Options,
     progress: Progress | None,
 ) -> Series:
-    Settings(chosen.precision, chosen.tolerance, chosen.min_coverage).checked()
+    settings_of(chosen)  # refused once, and not for each pair
     # Workers on other machines have another current folder.
     paths: dict[str, Any] = {name: os.path.abspath(x) for name, x in paths_in(chosen).items()}
     each = chosen._replace(junit=None, **paths)
@@ -46,7 +55,7 @@ def compare_runs(
     known, is_brief = checkpoints.recalled(journal), len(matches) > MOST_PAGES and not each.advisor
     # Many pairs keep every worker busy. A few are better shared, tensor by tensor.
     outer, inner = (pool, Workers()) if len(matches) >= 2 * pool.size else (Workers(), pool)
-    task = partial(compare_pair, inner, folder.absolute(), each, is_brief)
+    task = partial(compare_pair, inner, folder.absolute(), each, files_in(each), is_brief)
     tasks: list[Callable[[], Finished]] = [
         partial(task, match, known.get(folder_of(match.place))) for match in matches
     ]
@@ -81,7 +90,8 @@ def _run(tasks: list[Callable[[], Finished]], pool: Workers, tiny_files: int) ->
 def _tiny_files(matches: list[Match], options: Options) -> int:
     """How many files a run has, if they are tiny and no code runs that a fork could upset."""
     actual, reference = next((x.actual, x.reference) for x in matches if x.actual and x.reference)
-    if options.plugins or options.model or model_files(reference, options):
+    is_recorded_step = options.use_model and tf_debug_dump.graph_files(reference)
+    if options.plugins or options.model or is_recorded_step or model_files(reference, options):
         return 0
     sizes = [path.stat().st_size for path in actual.rglob("*") if path.is_file()]
     return len(sizes) if sum(sizes) < _TINY_FILE * len(sizes) else 0
