@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 # After a culprit, the reference no longer shows where to look. This many elements are replayed
 # whole in NumPy; a larger run keeps to its samples, and the result says so.
 _AFTER_A_CULPRIT = 1 << 25
+_LARGE_RUN = 1 << 26  # elements, from which the model replays fewer items of a batch
 _LOOK = 1 << 12  # elements
 
 
@@ -69,7 +70,7 @@ class Replayer:
         known = () if flow.has_unknown_inputs(op) else step.inputs
         near = filter(None, (*(self._dumped(each.row) for each in known), *inputs))
         sources = ChainMap({x.origin: x for x in near if x.origin}, self._by_origin)
-        return Site(op, step.port.slot, result, inputs, sources, bool(step.span))
+        return Site(op, step.port.slot, result, inputs, sources, bool(step.span), self._is_large)
 
     def _can_replay(self, step: Step) -> bool:
         is_known = step.op.type in TYPES or step.op.name in self.flow.plan.quantised
@@ -173,6 +174,11 @@ class Replayer:
         has_reference = not row.skip or (row.skip == "shape_mismatch" and row.direction == "output")
         origin = None if row.skip in ("quantised", "internal") else row.origin
         return Dumped(row.actual, row.reference if has_reference else None, origin, is_constant)
+
+    @cached_property
+    def _is_large(self) -> bool:
+        views = (self.flow.rows[number].actual for number in self.flow.witness.values())
+        return sum(math.prod(view.shape) for view in views if view) > _LARGE_RUN
 
     @cached_property
     def _by_origin(self) -> dict[Port, Dumped]:

@@ -70,13 +70,14 @@ def parts_of(framework: str, path: Path, weights: Path | None) -> list[Path]:
 
 def _external_weights(path: Path) -> Iterator[Path]:
     from google.protobuf.message import DecodeError
-    from onnx import ModelProto, TensorProto
+    from onnx import TensorProto
 
+    from opdiff.frameworks.onnx_file import read_outline
     from opdiff.frameworks.onnx_weights import stored_tensors
 
     try:
         check_size(path, limits.GRAPH_BYTES)
-        graph = ModelProto.FromString(path.read_bytes()).graph
+        graph = read_outline(path)[0].graph
     except DecodeError:
         return  # loading the model reports it
     for tensor in stored_tensors(graph):

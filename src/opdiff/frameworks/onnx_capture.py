@@ -29,7 +29,7 @@ class OnnxCapture:
     framework = "onnx"
 
     def __init__(self, path: Path) -> None:
-        self._model = OnnxModel.load(path)
+        self._model = OnnxModel.load(path, is_outline=True)
         self.inputs = self._model.inputs
 
     def write(self, feeds: Mapping[str, Array], recording: Recording) -> None:

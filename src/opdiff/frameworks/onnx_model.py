@@ -26,7 +26,8 @@ from opdiff.core.files import PathLike, check_size
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message, sentences
 from opdiff.frameworks import onnx_amct
-from opdiff.frameworks.onnx_weights import array_of, load_external
+from opdiff.frameworks.onnx_file import Place, read_outline
+from opdiff.frameworks.onnx_weights import array_at, array_of, load_external
 
 _THREADED = frozenset({"Conv", "ConvInteger", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger"})
 
@@ -38,10 +39,12 @@ class ModelInput(NamedTuple):
 
 
 class OnnxModel:
-    """Takes over `proto`: its nodes are given unique names."""
+    """Takes over `proto`: its nodes are given unique names. `places` has the weights it lacks."""
 
-    def __init__(self, proto: ModelProto, path: str = "model") -> None:
-        self.proto, self.path = proto, path
+    def __init__(
+        self, proto: ModelProto, path: str = "model", places: Mapping[str, Place] | None = None
+    ) -> None:
+        self.proto, self.path, self._places = proto, path, places or {}
         graph = proto.graph
         _name_nodes(graph.node)
         self.by_name = {node.name: node for node in graph.node}
@@ -62,11 +65,15 @@ class OnnxModel:
         self._sessions: dict[bytes, Any] = {}
 
     @staticmethod
-    def load(path: PathLike) -> OnnxModel:
-        path = Path(path)
+    def load(path: PathLike, is_outline: bool = False) -> OnnxModel:
+        """An outline runs as well, in little memory, but its `proto` lacks the large weights."""
+        path, places = Path(path), dict[str, Place]()
         try:
             check_size(path, limits.GRAPH_BYTES)
-            proto = ModelProto.FromString(path.read_bytes())
+            if is_outline:
+                proto, places = read_outline(path)
+            else:
+                proto = ModelProto.FromString(path.read_bytes())
         except OSError as error:
             raise OpdiffError(
                 Message("core.unreadable", path=path, cause=error.strerror)
@@ -75,8 +82,11 @@ class OnnxModel:
             proto = ModelProto()
         if not proto.graph.node or not proto.opset_import:
             raise OpdiffError(Message("frameworks.not_onnx", path=path))
-        load_external(proto.graph, path)
-        return OnnxModel(proto, str(path))
+        places |= load_external(proto.graph, path, is_outline)
+        return OnnxModel(proto, str(path), places)
+
+    def whole(self) -> OnnxModel:
+        return OnnxModel.load(self.path) if self._places else self
 
     @cached_property
     def opset(self) -> int:
@@ -110,6 +120,8 @@ class OnnxModel:
         """The array of an initializer or a Constant node. It is shared: do not change it."""
         if value in self._stored and value not in self._constants:
             try:
+                if value in self._places:
+                    return array_at(self._stored[value], self._places[value])
                 self._constants[value] = array_of(self._stored[value])
             except (ValueError, TypeError, LookupError) as error:
                 raise OpdiffError(

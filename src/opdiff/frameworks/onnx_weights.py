@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
-from opdiff.core.dtypes import Array
+from opdiff.core.dtypes import UINT8, Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
+from opdiff.core.tensor import Tensor
+from opdiff.frameworks.onnx_file import Place
 
 _LISTED = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
@@ -29,11 +31,24 @@ def array_of(stored: Any) -> Array:
     return dense
 
 
-def load_external(graph: GraphProto, model: Path) -> None:
-    """Bring in the weights that lie in files beside `model`."""
-    for tensor in stored_tensors(graph):
+def array_at(tensor: TensorProto, place: Place) -> Array:
+    """The value of an initializer whose bytes were left in a file."""
+    raw = Tensor(str(place.path), place.offset, UINT8, (place.length,)).stored()
+    if tensor.data_type == TensorProto.FLOAT:  # with no copy
+        return raw.view("<f4").reshape(tuple(tensor.dims))
+    return array_of(TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(raw)))
+
+
+def load_external(graph: GraphProto, model: Path, is_outline: bool) -> dict[str, Place]:
+    """Bring in the weights that lie beside `model`. An outline's initializers are only found."""
+    places = {}
+    for number, tensor in enumerate(stored_tensors(graph)):
         if tensor.data_location == TensorProto.EXTERNAL:
-            _load(tensor, model)
+            if is_outline and number < len(graph.initializer):
+                places[tensor.name] = _load(tensor, model, is_read=False)
+            else:
+                _load(tensor, model, is_read=True)
+    return places
 
 
 def stored_tensors(graph: GraphProto) -> Iterator[TensorProto]:
@@ -43,7 +58,7 @@ def stored_tensors(graph: GraphProto) -> Iterator[TensorProto]:
             yield from [each.t] if each.HasField("t") else stored_tensors(each.g)
 
 
-def _load(tensor: TensorProto, model: Path) -> None:
+def _load(tensor: TensorProto, model: Path, is_read: bool) -> Place:
     # onnx's own loader refuses links, and a model hub's cache holds nothing else.
     entry = {pair.key: pair.value for pair in tensor.external_data}
     source = model.parent / entry.get("location", "")
@@ -58,8 +73,9 @@ def _load(tensor: TensorProto, model: Path) -> None:
         if not 0 <= offset <= offset + length <= size:
             raise ValueError(Message("frameworks.weights_short"))
         with source.open("rb") as stream:
-            stream.seek(offset)
-            tensor.raw_data = stream.read(length)
+            if is_read:
+                stream.seek(offset)
+                tensor.raw_data = stream.read(length)
     except (OSError, ValueError) as error:
         raise OpdiffError(
             Message(
@@ -72,3 +88,4 @@ def _load(tensor: TensorProto, model: Path) -> None:
         ) from error
     tensor.data_location = TensorProto.DEFAULT
     del tensor.external_data[:]
+    return Place(source, offset, length)

@@ -51,4 +51,4 @@ def load_network(files: ModelFiles) -> Network:
     from opdiff.frameworks.onnx_model import OnnxModel
     from opdiff.replay.onnx_network import OnnxNetwork
 
-    return OnnxNetwork(OnnxModel.load(path))
+    return OnnxNetwork(OnnxModel.load(path, is_outline=True))

@@ -91,7 +91,8 @@ class Model:
         nodes = self._nodes_for([target], is_given)
         if nodes and not any(node.is_opaque or traits(node.type) & Trait.SOURCE for node in nodes):
             kind = _Guess if target in self._scratch else NodesReplay
-            yield kind(self, nodes, dumped, target, site.result.actual.shape, site.has_span)
+            shape = site.result.actual.shape
+            yield kind(self, nodes, dumped, target, shape, site.has_span, site.is_in_large_run)
 
     def outputs_given(self, changed: Mapping[Port, Array]) -> dict[Port, Array]:
         """The model's results, had these tensors held these values. Raises OpdiffError."""

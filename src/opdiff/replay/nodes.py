@@ -17,6 +17,7 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.layouts import Shape
 from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.core.view import View
+from opdiff.replay import reading
 from opdiff.replay.contracts import Ranking, Suppression
 from opdiff.replay.network import Node, outside_values
 from opdiff.replay.protocol import Contract, Declined
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from opdiff.replay.model import Model
 
 _WHOLE = 1 << 20  # elements of a result that is always replayed whole
+_WHOLE_IN_LARGE_RUN = 1 << 17
 
 Values = Mapping[str, Array]
 Run = Callable[[Node, Values], Values]
@@ -41,6 +43,7 @@ class NodesReplay:
     target: str
     shape: Shape
     has_span: bool = False
+    is_in_large_run: bool = False
     edits: Mapping[str, Edit] = field(default_factory=dict)  # by node: they make it a variant
     is_guess = False
 
@@ -57,9 +60,10 @@ class NodesReplay:
     def sample(self, centre: Sequence[int]) -> Box:
         """Some items of the batch. Whether the nodes treat each alone shows when they run."""
         whole, count = boxes.whole(self.shape), math.prod(self.shape)
-        if count <= _WHOLE or len(self.shape) < 2:
+        most = _WHOLE_IN_LARGE_RUN if self.is_in_large_run else _WHOLE
+        if count <= most or len(self.shape) < 2:
             return whole
-        items = max(_WHOLE // 4 * self.shape[0] // count, 1)
+        items = max(most // 4 * self.shape[0] // count, 1)
         start = min(centre[0], self.shape[0] - items)
         return (slice(start, start + items), *whole[1:])
 
@@ -102,11 +106,10 @@ class NodesReplay:
             if not view or model.network.is_constant(value):
                 continue
             is_batch = len(view.shape) > 1 and view.shape[:1] == self.shape[:1]
+            box = boxes.whole(view.shape)
             if items and is_batch and not (tensor and tensor.shape != view.shape):
-                part = boxes.read(view, (items, *boxes.whole(view.shape)[1:]))
-                feeds[value] = model.holding(value, part)
-            else:
-                feeds[value] = model.holding(value, view.read())
+                box = (items, *box[1:])
+            feeds[value] = model.holding(value, reading.read(view, box))
         return feeds
 
     def _values(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from onnx import NodeProto, defs, helper
@@ -16,15 +16,20 @@ from opdiff.replay.network import Node
 
 class OnnxNetwork:
     def __init__(self, model: OnnxModel) -> None:
-        self.model, self.outputs = model, model.outputs
+        self._runner, self.outputs = model, model.outputs
         self.is_constant, self.constant = model.is_constant, model.constant
         self.nodes = {proto.name: self._node(proto) for proto in model.nodes}
         self.inputs = {each.name: Port(model.input_name(each.name), 0) for each in model.inputs}
 
+    @cached_property
+    def model(self) -> OnnxModel:
+        """With all its weights, so that it can be edited and saved."""
+        return self._runner.whole()
+
     def run(
         self, nodes: Sequence[Node], feeds: Mapping[str, Array], outputs: Sequence[str]
     ) -> Mapping[str, Array]:
-        return self.model.run(self.protos(nodes), feeds, outputs)
+        return self._runner.run(self.protos(nodes), feeds, outputs)
 
     def protos(self, nodes: Sequence[Node]) -> list[NodeProto]:
         return [self._proto(node) for node in nodes]
@@ -32,14 +37,14 @@ class OnnxNetwork:
     def _node(self, proto: NodeProto) -> Node:
         attrs = {} if proto.op_type == "Constant" else attributes(proto)
         if proto.op_type in ("Softmax", "LogSoftmax"):
-            attrs.setdefault("axis", -1 if self.model.opset >= 13 else 1)
+            attrs.setdefault("axis", -1 if self._runner.opset >= 13 else 1)
         captured = tuple(value for value in reads(proto) if value not in proto.input)
         inputs, outputs = tuple(proto.input), tuple(proto.output)
-        defaults = _defaults(proto.op_type, self.model.opset)
+        defaults = _defaults(proto.op_type, self._runner.opset)
         return Node(proto.name, proto.op_type, inputs, outputs, attrs, captured, defaults)
 
     def _proto(self, node: Node) -> NodeProto:
-        stated = self.model.by_name.get(node.name)
+        stated = self._runner.by_name.get(node.name)
         if stated and node is self.nodes[node.name]:
             return stated
         domain = stated.domain if stated and stated.op_type == node.type else None

@@ -38,6 +38,7 @@ class Site(NamedTuple):
     inputs: Sequence[Dumped | None]  # by slot
     sources: Mapping[Port, Dumped]  # by origin: the run's tensors, the operator's own copies first
     has_span: bool = False  # operators just before it were not dumped
+    is_in_large_run: bool = False  # its samples should be small
 
 
 class Contract(Protocol):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -10,6 +10,7 @@ from opdiff.core import boxes
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.view import View
+from opdiff.metrics.widening import widened
 
 _KEPT_BYTES = 1 << 24  # on each thread
 
@@ -32,17 +33,21 @@ def keeping_reads() -> Iterator[None]:
         _kept.reset(token)
 
 
-def read(view: View, box: Box, reader: Callable[[View, Box], Array] = boxes.read) -> Array:
+def read(view: View, box: Box) -> Array:
     """The array may be shared: do not change it."""
     if (kept := _kept.get()) is None:
-        return reader(view, box)
-    key = (id(view), reader, *[(part.start, part.stop) for part in box])
+        return _read(view, box)
+    key = (id(view), *[(part.start, part.stop) for part in box])
     if key in kept:
         return kept[key][1]
-    values = reader(view, box)
+    values = _read(view, box)
     if values.nbytes <= _KEPT_BYTES:
         if kept.nbytes + values.nbytes > _KEPT_BYTES:
             kept.clear()
             kept.nbytes = 0
         kept[key], kept.nbytes = (view, values), kept.nbytes + values.nbytes
     return values
+
+
+def _read(view: View, box: Box) -> Array:
+    return widened(view.read(boxes.origin(box), boxes.extents(box)))
