@@ -33,13 +33,18 @@ def read(view: View, box: Box) -> Array:
 
 def sample(shape: Shape, centre: Sequence[int], budget: int) -> Box:
     """A compact box around `centre`. The last axis is cut last, as that makes reads short."""
+    return _aligned(shape, _sample_sizes(tuple(shape), budget), centre)
+
+
+@lru_cache(maxsize=1024)
+def _sample_sizes(shape: Shape, budget: int) -> Shape:
     sizes = list(shape)
     while math.prod(sizes) > budget:
         weights = [n * (1 if i < len(sizes) - 1 else 1 / 16) for i, n in enumerate(sizes)]
         axis = 0 if len(sizes) > 2 and sizes[0] > 1 else weights.index(max(weights))
         axis = axis if sizes[axis] > 1 else len(sizes) - 1
         sizes[axis] = -(-sizes[axis] // 2)
-    return _aligned(shape, sizes, centre)
+    return tuple(sizes)
 
 
 def slab(shape: Shape, centre: Sequence[int], budget: int) -> Box:

@@ -110,10 +110,14 @@ class Recipe(NamedTuple):
 
     def _tiling(self) -> tuple[Shape, list[int], Shape]:
         shape = self.fold.folded_shape if self.fold else self.shape
-        used = [dim for dim in self.dims if dim.axis >= 0]
-        order = sorted(range(len(used)), key=lambda i: (used[i].axis, -used[i].step))
-        padded = [math.prod(d.extent for d in used if d.axis == a) for a in range(len(shape))]
-        return shape, order, tuple(padded)
+        return shape, *_order_and_padded(self.dims, len(shape))
+
+
+@lru_cache(maxsize=1024)
+def _order_and_padded(dims: tuple[Dim, ...], rank: int) -> tuple[list[int], Shape]:
+    used = [dim for dim in dims if dim.axis >= 0]
+    order = sorted(range(len(used)), key=lambda i: (used[i].axis, -used[i].step))
+    return order, tuple(math.prod(d.extent for d in used if d.axis == a) for a in range(rank))
 
 
 @lru_cache(maxsize=4096)

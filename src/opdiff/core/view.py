@@ -39,6 +39,11 @@ def block(dims: tuple[Dim, ...], axis: int) -> int:
     return max((dim.step for dim in dims if dim.axis == axis), default=1)
 
 
+@lru_cache(maxsize=1024)
+def _blocks(dims: tuple[Dim, ...], rank: int) -> Shape:
+    return tuple(block(dims, axis) for axis in range(rank))
+
+
 def covering_dims(dims: tuple[Dim, ...], extents: Shape) -> tuple[Dim, ...]:
     """Blocks are read whole, padding included, which keeps the runs long."""
     return tuple(
@@ -139,10 +144,11 @@ class View(NamedTuple):
         if not math.prod(extents):
             return np.empty(extents, self.tensor.dtype.decoded)
         aligned, wider = (0,) * len(starts), recipe.shape
-        if recipe.fold:
+        if recipe.fold or extents == recipe.shape:
             part = Region(0, (0,), math.prod(recipe.stored_shape), recipe.dims)
         else:
-            aligned = tuple(s - s % block(recipe.dims, axis) for axis, s in enumerate(starts))
+            blocks = _blocks(recipe.dims, len(starts))
+            aligned = tuple(s - s % n for s, n in zip(starts, blocks, strict=True))
             wider = tuple(s - a + n for s, a, n in zip(starts, aligned, extents, strict=True))
             part = region(recipe.dims, aligned, wider)
         with self.tensor.open() as stream:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -15,8 +15,8 @@ from opdiff.metrics.widening import widened
 _KEPT_BYTES = 1 << 24  # on each thread
 
 
-class _Kept(dict[Hashable, tuple[View, Array]]):
-    """Holding each view keeps its `id` from being used again."""
+class _Kept(dict[Hashable, tuple[Sequence[object], Array]]):
+    """Holding the sources keeps their `id` from being used again."""
 
     nbytes = 0
 
@@ -34,20 +34,21 @@ def keeping_reads() -> Iterator[None]:
 
 
 def read(view: View, box: Box) -> Array:
-    """The array may be shared: do not change it."""
+    """As `boxes.read`, but the array may be shared: do not change it."""
+    return once([view], box, lambda: widened(view.read(boxes.origin(box), boxes.extents(box))))
+
+
+def once(sources: Sequence[object], box: Box, compute: Callable[[], Array], how: str = "") -> Array:
+    """A box that follows from these very objects, and from `how`."""
     if (kept := _kept.get()) is None:
-        return _read(view, box)
-    key = (id(view), *[(part.start, part.stop) for part in box])
+        return compute()
+    key = (how, *map(id, sources), *[(part.start, part.stop) for part in box])
     if key in kept:
         return kept[key][1]
-    values = _read(view, box)
+    values = compute()
     if values.nbytes <= _KEPT_BYTES:
         if kept.nbytes + values.nbytes > _KEPT_BYTES:
             kept.clear()
             kept.nbytes = 0
-        kept[key], kept.nbytes = (view, values), kept.nbytes + values.nbytes
+        kept[key], kept.nbytes = (sources, values), kept.nbytes + values.nbytes
     return values
-
-
-def _read(view: View, box: Box) -> Array:
-    return widened(view.read(boxes.origin(box), boxes.extents(box)))

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Op
 from opdiff.core.optypes import Trait, traits, traits_of_any
+from opdiff.replay import reading
 from opdiff.replay.compiled import axes, choices, elementwise, fusions, moving, products, windows
 from opdiff.replay.compiled.call import Call, Function, Guess, Inputs
 from opdiff.replay.compiled.guesses import guesses
@@ -96,7 +98,8 @@ class CompiledReplay(NamedTuple):
         return boxes.slabs(self.call.shape, _PART)
 
     def run(self, box: Box, rounding: Rounding = EXACT) -> Array:
-        return self.run_as(REPLAYS[self.call.op.type], box, rounding)
+        is_shared = rounding is EXACT and self.call.op.type in products.REPLAYS
+        return self.run_as(_product if is_shared else REPLAYS[self.call.op.type], box, rounding)
 
     def run_as(self, own: Function, box: Box, rounding: Rounding) -> Array:
         """With `own` as the operator's function, before what is fused behind it."""
@@ -116,6 +119,13 @@ class CompiledReplay(NamedTuple):
     def on_reference(self) -> CompiledReplay | None:
         inputs = self.reference_inputs
         return None if inputs is None else self._replace(call=self.call._replace(inputs=inputs))
+
+
+def _product(call: Call, box: Box) -> Array:
+    """Guesses at what is fused behind a product share its result."""
+    how = repr([each for each in call.turned.items() if each[0] != "fusion"])
+    compute = partial(REPLAYS[call.op.type], call, box)
+    return reading.once([call.op, *call.inputs.views], box, compute, how)
 
 
 @contextmanager

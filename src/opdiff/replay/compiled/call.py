@@ -16,29 +16,31 @@ from opdiff.replay import reading
 from opdiff.replay.protocol import Declined
 from opdiff.replay.rounding import EXACT, Rounding
 
+_IMAGES = ("NCHW", "NHWC")
+
 
 class Inputs:
     """An operator's inputs. Asking for one that was not dumped declines the replay."""
 
     def __init__(self, views: Sequence[View | None], constant: Sequence[bool]) -> None:
-        self._views, self.constant = views, constant
+        self.views, self.constant = views, constant
 
     def __len__(self) -> int:
-        return len(self._views)
+        return len(self.views)
 
     def __getitem__(self, slot: int) -> View:
         if not self.has(slot):
             raise Declined
-        return cast(View, self._views[slot])
+        return cast(View, self.views[slot])
 
     def __iter__(self) -> Iterator[View]:
         return map(self.__getitem__, range(len(self)))
 
     def has(self, slot: int) -> bool:
-        return slot < len(self._views) and self._views[slot] is not None
+        return slot < len(self.views) and self.views[slot] is not None
 
     def first(self, count: int) -> Inputs:
-        return Inputs(self._views[:count], self.constant[:count])
+        return Inputs(self.views[:count], self.constant[:count])
 
 
 class Call(NamedTuple):
@@ -62,15 +64,13 @@ class Call(NamedTuple):
 
     def image_letters(self) -> str | None:
         """NCHW or NHWC, from the attribute or, where that was dropped, from the tensors."""
-        images = (
-            x for x, fixed in enumerate(self.inputs.constant) if self.inputs.has(x) and not fixed
-        )
-        known = (
-            self.get("data_format"),
-            *(info.origin_layout for info in self.op.outputs[:1]),
-            *(self.inputs[slot].recipe.letters for slot in images),
-        )
-        return next((letters for letters in known if letters in ("NCHW", "NHWC")), None)
+        outputs, inputs = self.op.outputs, self.inputs
+        for letters in (self.get("data_format"), outputs[0].origin_layout if outputs else None):
+            if letters in _IMAGES:
+                return cast(str, letters)
+        images = zip(inputs.views, inputs.constant, strict=False)
+        known = (view.recipe.letters for view, fixed in images if view and not fixed)
+        return next((letters for letters in known if letters in _IMAGES), None)
 
     def channel_axis(self) -> int:
         return (

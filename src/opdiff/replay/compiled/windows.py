@@ -68,7 +68,12 @@ def patches(call: Call, box: Box, channels: slice, moves: list[Sweep], fill: flo
         wanted[axis] = slice(first, last)
         padding.append((before, stop - start - before - (last - first)))
     x = real(call.read(0, tuple(wanted))).transpose(order)
-    x = np.pad(x, padding, constant_values=fill) if np.any(padding) else x
+    if any(map(any, padding)):  # np.pad is several times slower
+        ends = [(low, n, high) for n, (low, high) in zip(x.shape, padding, strict=True)]
+        inner, x = x, np.full([*map(sum, ends)], fill, x.dtype)
+        x[tuple(slice(low, low + n) for low, n, _ in ends)] = inner
+    if all(move.size == 1 for move in moves):
+        return x[..., :: moves[0].stride, :: moves[1].stride, None, None]
     steps = (
         slice(None, None, n) for n in (*(m.stride for m in moves), *(m.dilation for m in moves))
     )
