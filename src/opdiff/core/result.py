@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from opdiff.core.compact import Slotted
@@ -197,7 +198,8 @@ class Comparison(Viewable):
 
     def tensor(self, name: str) -> TensorResult:
         """The result named `op:output:0`, or the like."""
-        for tensor in self.tensors:
-            if tensor.name == name:
-                return tensor
-        raise KeyError(name)
+        return self._by_name[name]
+
+    @cached_property
+    def _by_name(self) -> dict[str, TensorResult]:
+        return {tensor.name: tensor for tensor in reversed(self.tensors)}

@@ -11,8 +11,9 @@ from opdiff.core.graph import Port
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.result import Basis, Check
-from opdiff.diagnosis import growth, references, ties, training
+from opdiff.diagnosis import growth, ties, training
 from opdiff.diagnosis.flow import Flow, Reading
+from opdiff.diagnosis.references import References
 from opdiff.diagnosis.replaying import is_exact_copy
 from opdiff.diagnosis.steps import Step
 from opdiff.replay.own_error import OwnError
@@ -43,6 +44,7 @@ class Attribution:
         self, flow: Flow, replayed: Mapping[Port, OwnError], recorded: Recorded | None = None
     ) -> None:
         self.flow, self._replayed, self._recorded = flow, replayed, recorded
+        self._references = References(flow)
         self._wrong: set[str] = set()
         self.rulings: dict[Port | None, Ruling] = {}
         self.after_fault: set[str] = set()  # operators that a culprit reaches, and culprits
@@ -111,7 +113,7 @@ class Attribution:
             return Excuse("random", Message("excuse.random", op=name))
         if self._inherits(step):
             return None
-        evidence = references.mix_up(self.flow, step.op, reading, bool(own and own.misfits))
+        evidence = self._references.mix_up(step.op, reading, bool(own and own.misfits))
         return Excuse("wrong_reference", evidence) if evidence else None
 
     def _is_random_itself(self, step: Step) -> bool:
@@ -154,13 +156,13 @@ class Attribution:
         # A fault's error is not noise: it can hide within the tolerance, then show again.
         # And a module's code is many operators, so only a gross error there says anything.
         is_new = bool(reading.divergence) and not is_after_fault and not self._recorded
-        bound = growth.bound(step, reading, is_new and step.op.name not in self.after_choice)
+        is_strict = is_new and step.op.name not in self.after_choice
+        bound, gradual = growth.bounds(step, reading, is_strict)
         is_unlike_noise = (
             reading.divergence and not inherits and growth.is_unlike_noise(step, reading)
         )
         if is_unlike_noise or reading.levels.over(bound) > 1:
             return Ruling(step, "wrong", "growth")
-        gradual = growth.bound(step, reading, True).error
         smallest = min(bound.error, max(tolerance.error, gradual))
         return Ruling(step, "sound", "growth", None, self._noise(step), smallest)
 
@@ -204,7 +206,7 @@ class Attribution:
 
     def _inherits(self, step: Step) -> bool:
         """Amplified noise is no cover: what follows it must still account for itself."""
-        return any(x.divergence and not self._is_noise(x) for x in step.inputs)
+        return not all(map(self._is_noise, step.diverging_inputs))
 
     def _is_noise(self, reading: Reading) -> bool:
         ruling = self.rulings.get(reading.row.port)
@@ -245,7 +247,7 @@ def _is_telling(step: Step, own: OwnError) -> bool:
 def _is_even(step: Step, result: Reading) -> bool:
     """Error in a few elements, or in an index, can grow without limit. Only even error cannot."""
     is_moderate = step.inherited.peak <= 1 and step.inherited.error <= thresholds.GROSS
-    are_values = all(each.is_float for each in step.inputs if each.divergence)
+    are_values = all(each.is_float for each in step.diverging_inputs)
     has_size = (result.stats.unmasked or result.stats).reference.rms > 0  # a mask has none
     return is_moderate and has_size and are_values and not step.traits & Trait.CHOOSES
 

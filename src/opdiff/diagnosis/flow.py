@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from opdiff.core.compact import NO_SLOTS, with_slot
 from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.graph import OUTPUT_TYPE, Op, Port
 from opdiff.core.messages import Message
@@ -27,6 +28,7 @@ from opdiff.metrics.measure import MASK_LEVEL
 from opdiff.pairing.plan import Plan, Row
 from opdiff.pairing.summarised import figures, has_values
 
+WIDE = 32  # inputs, from which what is known of them is worth keeping for the next reader
 _SHARED_SPAN = 32  # undumped operators that are listed again, for a later reader
 _NARROW_FLOATS = ("float16", "bfloat16")
 
@@ -70,8 +72,8 @@ class Reading(NamedTuple):
 class Upstream(NamedTuple):
     """The nearest measured tensors that an operator's result depends on."""
 
-    readings: list[Reading]
-    span: list[str]  # the unmeasured operators in between
+    readings: tuple[Reading, ...]
+    span: tuple[str, ...]  # the unmeasured operators in between
 
 
 class Flow:
@@ -80,9 +82,10 @@ class Flow:
         self.tolerances = settings.tolerances()
         self.rows = list(plan.rows)
         self.readings: dict[int, Reading] = {}
-        self.inputs: dict[str, dict[int, int]] = {}  # operator, slot -> row number
+        self.inputs: dict[str, Mapping[int, int]] = {}  # operator, slot -> row number
         self.witness: dict[Port, int] = {}  # the row that best shows each output
         self._upstreams: dict[str, Upstream] = {}
+        self._wide_gaps: dict[tuple[int | str, ...], Upstream] = {}  # by what was read from them
         self._first_readers: dict[str, Upstream] = {}  # of each undumped operator
         verdicts: dict[tuple[int, str], tuple[Stats, Levels, str | None, Tolerance]] = {}
         noise = CodeNoise(plan, settings)
@@ -97,7 +100,7 @@ class Flow:
                     verdicts[key] = *self._judged(row, outcome.stats, tolerance), tolerance
                 self.readings[number] = Reading(number, row, *verdicts[key])
             if row.direction == "input":
-                self.inputs.setdefault(row.op, {})[row.slot] = number
+                self.inputs[row.op] = with_slot(self.inputs.get(row.op, NO_SLOTS), row.slot, number)
             if row.port and not outcome.damage:
                 known = self.witness.setdefault(row.port, number)
                 if row.direction == "output" and (known not in self.readings or not row.skip):
@@ -231,7 +234,7 @@ class Flow:
 
     def input_row(self, op: Op, slot: int) -> int | None:
         """The row of the operator's own copy of an input or, failing that, of its producer's."""
-        number = self.inputs.get(op.name, {}).get(slot)
+        number = self.inputs.get(op.name, NO_SLOTS).get(slot)
         if number is None and slot < len(op.inputs):
             return self.witness.get(op.inputs[slot])
         return number
@@ -240,41 +243,52 @@ class Flow:
         return range(max(len(op.inputs), 1 + max(self.inputs.get(op.name, ()), default=-1)))
 
     def upstream(self, op: Op) -> Upstream:
-        if op.name not in self._upstreams:
-            found = self._upstreams[op.name] = self._walked_back(op)
-            for name in found.span:
-                self._first_readers.setdefault(name, found)
-        return self._upstreams[op.name]
+        if op.name in self._upstreams:
+            return self._upstreams[op.name]
+        sources = self._sources(op)
+        if len(sources) <= WIDE and str not in map(type, sources):  # as nearly always
+            return Upstream(tuple([self.readings[x] for x in sources if isinstance(x, int)]), ())
+        found = self._upstreams[op.name] = self._wide_gaps.get(sources) or self._walked_back(op)
+        if len(found.readings) > WIDE and len(found.span) <= _SHARED_SPAN:
+            self._wide_gaps[sources] = found
+        for name in found.span:
+            self._first_readers.setdefault(name, found)
+        return found
+
+    def _sources(self, op: Op) -> tuple[int | str, ...]:
+        """The rows of its measured inputs, and the names of the operators that made the others."""
+        found: dict[int | str, None] = {}
+        for slot in self.input_slots(op):
+            number = self.input_row(op, slot)
+            if number in self.readings:
+                found[number] = None
+            elif slot < len(op.inputs) and not self._is_disproved(number):
+                name = op.inputs[slot].op
+                if name in self.graph.ops and name not in self.plan.constants:
+                    found[name] = None
+        return tuple(found)
 
     def _walked_back(self, op: Op) -> Upstream:
         """Along a long undumped trunk, an earlier reader's answer stands for the far part."""
         readings: dict[int, Reading] = {}
         pending, seen, shared = [op], {op.name}, 0
         for member in pending:
-            for slot in self.input_slots(member):
-                number = self.input_row(member, slot)
-                if number in self.readings:
-                    readings[number] = self.readings[number]
+            for source in self._sources(member):
+                if isinstance(source, int):
+                    readings[source] = self.readings[source]
                     continue
-                name = member.inputs[slot].op if slot < len(member.inputs) else ""
-                if name in seen or name in self.plan.constants or name not in self.graph.ops:
+                if source in seen:
                     continue
-                if self._is_disproved(number):
-                    continue
-                seen.add(name)
-                if (earlier := self._first_readers.get(name)) and (
-                    shared := shared + 1
-                ) > _SHARED_SPAN:
+                seen.add(source)
+                earlier = self._first_readers.get(source)
+                shared += earlier is not None
+                if earlier and shared > _SHARED_SPAN:
                     worst = heapq.nlargest(_SHARED_SPAN, earlier.readings, key=lambda x: x.levels)
                     readings |= {each.number: each for each in worst}
                 else:
-                    pending.append(self.graph.ops[name])
-        span = (
-            sorted((x.name for x in pending[1:]), key=self.position.__getitem__)
-            if pending[1:]
-            else []
-        )
-        return Upstream(list(readings.values()), span)
+                    pending.append(self.graph.ops[source])
+        span = sorted((x.name for x in pending[1:]), key=self.position.__getitem__)
+        return Upstream(tuple(readings.values()), tuple(span))
 
     def _is_disproved(self, number: int | None) -> bool:
         return number is not None and self.rows[number].port is None
@@ -283,7 +297,7 @@ class Flow:
         """Without a graph, anything that ran earlier may have fed it."""
         if not self.plan.edges_guessed or traits(op.type) & Trait.INPUT:
             return False
-        numbers = self.inputs.get(op.name, {}).values()
+        numbers = self.inputs.get(op.name, NO_SLOTS).values()
         return not numbers or not all(number in self.readings for number in numbers)
 
     def descendants(self, names: Iterable[str]) -> set[str]:
@@ -296,7 +310,7 @@ class Flow:
         while pending:
             if (name := pending.pop()) not in reached:
                 reached.add(name)
-                pending += self._followers(name)
+                pending += self.followers(name)
         return reached
 
     def diverging_ops(self) -> list[str]:
@@ -315,7 +329,7 @@ class Flow:
             missing = [op for op in missing if op.name not in seen]
         return [op.name for op in missing]
 
-    def _followers(self, name: str) -> list[str]:
+    def followers(self, name: str) -> list[str]:
         """Without a graph, whatever runs next may read its result."""
         if not self.plan.edges_guessed:
             return self.graph.consumers[name]
@@ -347,6 +361,7 @@ class Flow:
             bare = (port for port, op in zip(measured, ops, strict=True) if not op.type)
             ends += [x for x in bare if (reading := self.reading(x)) and reading.divergence]
         else:
-            feeding = self.ancestors(p.op for op in ops for p in op.inputs)
+            distinct = {op.name: op for op in ops}.values()
+            feeding = self.ancestors(p.op for op in distinct for p in op.inputs)
             ends = [port for port in measured if port.op not in feeding]
         return list(filter(None, map(self.reading, dict.fromkeys((*self.plan.outputs, *ends)))))

@@ -17,22 +17,29 @@ def bound(step: Step, result: Reading, is_strict: bool) -> Levels:
 
     `is_strict` is for a result that has just left the tolerance, which is evidence too.
     """
+    return bounds(step, result, is_strict)[0]
+
+
+def bounds(step: Step, result: Reading, is_strict: bool) -> tuple[Levels, float]:
+    """`bound`, and the error that it would allow if it were strict."""
     op, passed = step.op, step.inherited.times(_amplification(step, result))
     is_simple = not step.span and len(op.original_names) <= 1
     is_bounded = step.traits & Trait.MOVES or (is_simple and traits(op.type) & Trait.GENTLE)
     growth = thresholds.GRADUAL_GROWTH if is_strict or is_bounded else thresholds.GROWTH
-    growth *= thresholds.by_chance(result.stats.count) * math.sqrt(1 + len(step.span))
+    slack = thresholds.by_chance(result.stats.count) * math.sqrt(1 + len(step.span))
+    growth *= slack
     least = thresholds.GROWTH * result.tolerance.step
     if step.traits & Trait.MATRIX:
         least = max(least, thresholds.FLOORS * result.matrix_step)
     error = max(growth * passed.error, least)
-    return Levels(
+    allowed = Levels(
         error=error,
         bias=max(growth * passed.error / thresholds.PART + 2 * passed.bias, least),
         peak=max(2 * growth * max(passed.error, passed.peak), thresholds.GROWTH * least),
         # A product spreads one element over a slice. A faint slice shows only the usual noise.
         slice=growth * max(passed.slice, passed.peak, error) if is_strict else math.inf,
     )
+    return allowed, max(thresholds.GRADUAL_GROWTH * slack * passed.error, least)
 
 
 def is_unlike_noise(step: Step, result: Reading) -> bool:
@@ -91,7 +98,7 @@ def _amplification(step: Step, result: Reading) -> float:
     size = (result.stats.unmasked or result.stats).reference.rms
     if not (inherited.error and size):
         return 1.0
-    absolute = sum(each.stats.rms_error for each in step.inputs if each.is_float)
+    absolute = step.absolute_error
     if result.stats.summarised:  # the last of its inputs is only the worst tensor so far
         sizes = (each.stats.reference.rms for each in step.inputs[:-1] if each.is_float)
         absolute = inherited.error * max(sizes, default=size)

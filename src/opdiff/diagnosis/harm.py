@@ -45,12 +45,31 @@ class Outlook(NamedTuple):
     blind_spot: Ruling | None  # a choice, after which a result differs that nothing vouches for
 
 
+class _Suspects(NamedTuple):
+    """Of the operators on one way back from a result."""
+
+    steepest_diverging: Ruling | None = None
+    steepest: Ruling | None = None
+    last_original: Ruling | None = None  # not one that the compiler inserted
+
+    def followed_by(self, ruling: Ruling) -> _Suspects:
+        def steeper(earlier: Ruling | None) -> Ruling:
+            return max(ruling, earlier or ruling, key=growth_at)
+
+        return _Suspects(
+            steeper(self.steepest_diverging) if ruling.step.diverges else self.steepest_diverging,
+            steeper(self.steepest),
+            self.last_original if ruling.step.op.originals == () else ruling,
+        )
+
+
 class Results:
     def __init__(
         self, attribution: Attribution, model: Model | None, outputs: Mapping[int, Output]
     ) -> None:
         self.attribution, self.flow, self.model = attribution, attribution.flow, model
         self.rulings, self.outputs = attribution.rulings, outputs
+        self._suspects: dict[Port, _Suspects] = {}
 
     def outlook(self) -> Outlook:
         harms: dict[str, Harm] = {}
@@ -140,22 +159,28 @@ class Results:
 
     def _steepest(self, result: Reading) -> Ruling | None:
         """Back along the largest error, the operator at which it grew the most."""
+        own = self.rulings.get(result.row.port)
+        diverging, anywhere, last = self._suspects_before(own)
+        # If only a user's reading shows it, the last computation spoiled it.
+        return diverging or (anywhere if result.divergence else last) or own
+
+    def _suspects_before(self, ruling: Ruling | None) -> _Suspects:
+        """Many results can share one long way back, which is walked once."""
         path: dict[Port, Ruling] = {}
-        ruling = self.rulings.get(result.row.port)
-        while ruling and ruling.step.port not in path:
+        while ruling and ruling.step.port not in path and ruling.step.port not in self._suspects:
             path[ruling.step.port] = ruling
             is_sum = bool(ruling.step.traits & Trait.GENTLE)  # where a faint term counts for little
             sizes = {x.number: _size(x, is_sum) for x in ruling.step.inputs}
             source = max(ruling.step.inputs, key=lambda each: sizes[each.number], default=None)
             ruling = self.rulings.get(source.row.port) if source else None
-        computing = [x for x in path.values() if x.step.inputs and not self._follows_choice(x)]
-        if result.divergence:
-            candidates = [x for x in computing if x.step.diverges] or computing
-        else:  # only a user's reading shows it, so the last computation spoiled it
-            candidates = [x for x in computing if x.step.diverges] or [
-                x for x in computing if x.step.op.originals != ()
-            ][:1]
-        return max(candidates, key=growth_at, default=self.rulings.get(result.row.port))
+        is_loop = bool(ruling and ruling.step.port in path)
+        found = self._suspects.get(ruling.step.port, _Suspects()) if ruling else _Suspects()
+        for port, each in reversed(path.items()):
+            if each.step.inputs and not self._follows_choice(each):
+                found = found.followed_by(each)
+            if not is_loop:
+                self._suspects[port] = found
+        return found
 
     def _follows_choice(self, ruling: Ruling) -> bool:
         """Its error says how much a choice changed, and nothing of precision."""

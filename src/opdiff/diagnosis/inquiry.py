@@ -19,7 +19,7 @@ from opdiff.diagnosis.findings import Culprit
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.harm import Results
 from opdiff.diagnosis.hidden import Hidden, hidden_precision
-from opdiff.diagnosis.levels import NO_ERROR, Levels
+from opdiff.diagnosis.levels import Levels
 from opdiff.diagnosis.losses import Losses
 from opdiff.diagnosis.mending import Build, Mending
 from opdiff.diagnosis.next_dump import with_next_dump
@@ -138,8 +138,6 @@ def _foreign_input(attribution: Attribution) -> list[Ruling]:
     found = []
     for reading in sorted(orphans, key=lambda x: flow.position[x.op])[:1]:
         op, port = flow.graph.ops[reading.op], flow.port_for_input(reading)
-        found.append(
-            Ruling(Step(op, port, reading, [], NO_ERROR, (), Trait.INPUT), "wrong", "tolerance")
-        )
+        found.append(Ruling(Step(op, port, reading, (), Trait.INPUT), "wrong", "tolerance"))
         flow.spread([op.name], attribution.after_fault)
     return found

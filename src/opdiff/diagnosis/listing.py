@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from opdiff.core.codes import as_stored
 from opdiff.core.graph import OUTPUT_TYPE, Port
@@ -21,6 +22,7 @@ from opdiff.diagnosis.inquiry import Inquiry
 from opdiff.diagnosis.levels import bounded
 
 _EXPECTED: tuple[Skip, ...] = ("constant", "internal", "not_dumped")
+_NEAR = 1024  # rows
 _SEVERITY = {"sound": 0, "unchecked": 1, "wrong": 2}
 
 
@@ -28,6 +30,8 @@ def tensor_results(inquiry: Inquiry) -> tuple[TensorResult, ...]:
     flow, results = inquiry.flow, []
     choices = [each.op for each in inquiry.excused if each.cause in CHOICES]
     follows = Message("finding.follows_choice", names=choices)
+    # A producer's row and its consumers' lie near each other, and share these.
+    source, spelled = lru_cache(_NEAR)(Source), lru_cache(_NEAR)(str)
     for number, row in enumerate(flow.rows):
         reading = flow.readings.get(number)
         status, skip, reason = _status(inquiry, number, follows)
@@ -41,9 +45,9 @@ def tensor_results(inquiry: Inquiry) -> tuple[TensorResult, ...]:
                 reason,
                 skip,
                 row.actual.recipe.shape if row.actual else None,
-                _source(row.actual),
-                _source(row.reference),
-                str(row.origin) if row.origin else None,
+                row.actual and source(*_place(row.actual)),
+                row.reference and source(*_place(row.reference)),
+                spelled(row.origin) if row.origin else None,
                 reading.tolerance.precision if reading else None,
                 reading.tolerance.error if reading else None,
                 _shown(flow, reading) if reading else None,
@@ -60,7 +64,8 @@ def _status(inquiry: Inquiry, number: int, follows: str) -> tuple[Status, Skip |
     if number in inquiry.accused:
         return "diverges", None, (reading and reading.divergence) or inquiry.accused[number]
     if reading and not reading.divergence:
-        return "agrees", row.skip, sentences(row.reason, _remark(flow, reading))
+        remark = _remark(flow, reading)
+        return "agrees", row.skip, sentences(row.reason, remark) if remark else row.reason
     if not reading and row.skip != "shape_mismatch":
         return "not_compared", row.skip, row.reason
     op, ruling = row.port.op if row.port else row.op, inquiry.rulings.get(row.port)
@@ -101,11 +106,9 @@ def _remark(flow: Flow, reading: Reading) -> str:
     return ""
 
 
-def _source(view: View | None) -> Source | None:
-    if view is None:
-        return None
-    tensor = as_stored(view).tensor
-    return Source(tensor.path, tensor.dtype.name, tensor.layout, tensor.address)
+def _place(view: View) -> tuple[str, str, str, int]:
+    tensor = (as_stored(view) if view.tensor.fetch else view).tensor
+    return tensor.path, tensor.dtype.name, tensor.layout, tensor.address
 
 
 def coverage_of(flow: Flow, tensors: Sequence[TensorResult]) -> Coverage:

@@ -103,8 +103,9 @@ def _to_keep(finding: Finding, graph: Graph) -> list[str]:
 
 def _computing(graph: Graph, name: str, neighbours: Callable[[str], list[str]]) -> list[str]:
     """The next operators in one direction, past those that the compiler inserted."""
-    found = [name]
+    found, seen = [name], {name}
     for each in found:
         if each == name or graph.ops[each].originals == ():
-            found += [x for x in neighbours(each) if x in graph.ops and x not in found]
+            found += (new := [x for x in neighbours(each) if x in graph.ops and x not in seen])
+            seen.update(new)
     return found

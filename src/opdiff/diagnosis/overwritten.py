@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache, partial
 
 import numpy as np
 
@@ -10,12 +11,14 @@ from opdiff.core import boxes, thresholds
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.stats import Stats
+from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.judge import judge
 from opdiff.metrics.copies import same_bytes
 from opdiff.metrics.measure import measure
-from opdiff.pairing.plan import Row
+
+_ByPlace = dict[tuple[int, int], list[Tensor]]  # by address and size
 
 _SAMPLE = 1 << 12
 _CHUNK = 1 << 22
@@ -25,6 +28,7 @@ def overwritten_inputs(flow: Flow) -> Iterator[tuple[int, str, Stats]]:
     """For each changed tensor: its first reader's row, the evidence, and the change."""
     changed = [i for i, x in enumerate(flow.outcomes) if x.is_copy is False and not x.damage]
     reported = set()
+    results = cache(partial(_results_by_place, flow))
     for number in sorted(changed, key=lambda i: flow.position[flow.rows[i].op]):
         row = flow.plan.rows[number]  # with its producer, even if that is only a guess
         if row.port is None or row.port in reported or row.port not in flow.witness:
@@ -32,7 +36,9 @@ def overwritten_inputs(flow: Flow) -> Iterator[tuple[int, str, Stats]]:
         source = flow.rows[flow.witness[row.port]]
         if source.direction != "output" or not source.actual or not row.actual:
             continue
-        if traits(flow.graph.ops[source.op].type) & Trait.BY_REFERENCE or _is_in_place(flow, row):
+        if traits(flow.graph.ops[source.op].type) & Trait.BY_REFERENCE:
+            continue
+        if _is_in_place(row.actual.tensor, results(row.op)):
             continue
         if source.actual.tensor.shape != row.actual.tensor.shape and not row.actual.recipe.is_plain:
             continue
@@ -62,14 +68,18 @@ def _is_same_tensor(written: View, changed_bytes: int) -> bool:
     return np.unique(part).size > thresholds.TELLING  # masks and counters look alike
 
 
-def _is_in_place(flow: Flow, row: Row) -> bool:
+def _is_in_place(copy: Tensor, results: _ByPlace) -> bool:
     """A device dumps after the operator ran, so an input that is also its output has changed."""
-    assert row.actual
-    op, copy = flow.graph.ops[row.op], row.actual.tensor
-    views = (flow.rows[flow.witness[port]].actual for port in flow.ports.get(op.name, ()))
-    results = [view.tensor for view in views if view and view.tensor.address == copy.address]
-    alike = [tensor for tensor in results if tensor.nbytes == copy.nbytes]
+    alike = results.get((copy.address, copy.nbytes), [])
     return bool(copy.address) and any(same_bytes(copy, alike))
+
+
+def _results_by_place(flow: Flow, op: str) -> _ByPlace:
+    found: _ByPlace = {}
+    for port in flow.ports.get(op, ()):
+        if view := flow.rows[flow.witness[port]].actual:
+            found.setdefault((view.tensor.address, view.tensor.nbytes), []).append(view.tensor)
+    return found
 
 
 def _changed_bytes(written: View, read: View) -> tuple[int, int]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache, cached_property, partial
 from itertools import islice
 
 from opdiff.core import boxes, thresholds
@@ -19,20 +21,33 @@ _MOST_SWAPS = 8
 _READ = 1 << 21  # elements
 
 
-def mix_up(flow: Flow, op: Op, result: Reading, is_replayed: bool) -> str | None:
-    """`is_replayed`: a replay gives the device's values, and not the reference's."""
-    if evidence := _overwritten_in_place(flow, op, result):
-        return evidence
-    if result.levels.error < thresholds.GROSS or not _consumers_agree(flow, op):
-        return None
-    return _swapped(flow, result) or (Message("excuse.contradicted") if is_replayed else None)
+class References:
+    """It keeps what it finds of the graph, as thousands of outputs may ask the same."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self._consumers = cache(partial(_computing_consumers, flow))
+        self._consumers_agree = cache(partial(_consumers_agree, flow))
+
+    def mix_up(self, op: Op, result: Reading, is_replayed: bool) -> str | None:
+        """`is_replayed`: a replay gives the device's values, and not the reference's."""
+        if evidence := _overwritten_in_place(self._flow, op, result, self._consumers):
+            return evidence
+        if result.levels.error < thresholds.GROSS or not self._consumers_agree(op.name):
+            return None
+        swapped = _swapped(self._diverging, result)
+        return swapped or (Message("excuse.contradicted") if is_replayed else None)
+
+    @cached_property
+    def _diverging(self) -> list[Reading]:
+        return [x for x in map(self._flow.reading, self._flow.witness) if x and x.divergence]
 
 
-def _consumers_agree(flow: Flow, op: Op) -> bool:
+def _consumers_agree(flow: Flow, producer: str) -> bool:
     """Whether the operators that compute on this one's results were all compared, and agree."""
-    if not flow.graph.consumers[op.name]:
+    if not flow.graph.consumers[producer]:
         return False  # whatever merely runs next proves nothing
-    consumers = _computing_consumers(flow, op.name)
+    consumers = _computing_consumers(flow, producer)
     ports = [port for name in consumers for port in flow.ports.get(name, [Port(name, 0)])]
     readings = list(map(flow.reading, ports))
     return bool(readings) and all(each and not each.divergence for each in readings)
@@ -40,24 +55,28 @@ def _consumers_agree(flow: Flow, op: Op) -> bool:
 
 def _computing_consumers(flow: Flow, name: str) -> list[str]:
     if flow.plan.edges_guessed and not flow.graph.consumers[name]:
-        return [op.name for op in flow.graph.order[flow.position[name] + 1 :][:1]]
+        return flow.followers(name)
     found, pending = [], list(flow.graph.consumers[name])
+    seen = set(pending)
     for each in pending:
         if flow.graph.ops[each].originals == () and flow.graph.consumers[each]:
-            pending += [x for x in flow.graph.consumers[each] if x not in pending]
+            pending += [x for x in flow.graph.consumers[each] if x not in seen]
+            seen.update(flow.graph.consumers[each])
         else:
             found.append(each)
     return found
 
 
-def _overwritten_in_place(flow: Flow, op: Op, result: Reading) -> str | None:
+def _overwritten_in_place(
+    flow: Flow, op: Op, result: Reading, consumers_of: Callable[[str], list[str]]
+) -> str | None:
     """Caffe's in-place layers, and TensorFlow's fusions, leave a later layer's values behind."""
     assert result.row.reference
     if not result.stats.reference.std or result.stats.nonfinite_mismatches:
         return None  # any two tensors of zeros are equal
     ours, name, is_altered = result.row.reference.tensor, op.name, False
     for _ in range(_CHAIN):
-        consumers = _computing_consumers(flow, name)
+        consumers = consumers_of(name)
         if len(consumers) != 1 or traits(flow.graph.ops[consumers[0]].type) & Trait.MOVES:
             return None
         name = consumers[0]
@@ -90,10 +109,9 @@ def _agrees_once_rectified(result: Reading) -> bool:
     return judge(stats, result.tolerance) is None
 
 
-def _swapped(flow: Flow, result: Reading) -> str | None:
+def _swapped(diverging: list[Reading], result: Reading) -> str | None:
     assert result.row.actual
     view = result.row.actual
-    diverging = (x for x in map(flow.reading, flow.witness) if x and x.divergence)
     others = (x for x in diverging if x.row.origin != result.row.origin)
     for other in islice(others, _MOST_SWAPS):
         reference = other.row.reference
