@@ -7,7 +7,7 @@ import io
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import compress
+from itertools import chain, compress, groupby, islice
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from opdiff.core.result import Comparison, Source, TensorResult
 from opdiff.core.run import mangle
 
 _FORMULA_STARTS = frozenset("=+-@%\t\r")
+_NEAR = 1024  # rows
 _NOTHING = Source("", NOT_COMPUTED, "")
 
 
@@ -65,8 +66,12 @@ def table(rows: Iterable[Sequence[object]]) -> str:
     return out.getvalue()
 
 
-def results(result: Comparison, layout: Columns) -> str:
-    return table(_result_rows(result, layout))
+def results(result: Comparison, layout: Columns) -> bytes:
+    """Encoded in parts, as the whole table's text would be held three times."""
+    rows, out = _result_rows(result, layout), io.BytesIO()
+    while part := table(islice(rows, _NEAR)):
+        out.write(part.encode("utf-8", "backslashreplace"))
+    return out.getvalue()
 
 
 def mapping(
@@ -104,15 +109,12 @@ def _optional(cell: str | None) -> str:
 
 def _group_names(ops: Iterable[tuple[int, str, Sequence[str]]]) -> dict[int, tuple[str, str]]:
     """Each group's compiled and original names, from its operators' (group, name, originals)."""
-    groups: dict[int, tuple[list[str], list[str]]] = {}
-    for group, name, originals in ops:
-        ours, theirs = groups.setdefault(group, ([], []))
-        ours.append(name)
-        theirs += originals
-    return {
-        group: (text(",".join(ours)), text(",".join(dict.fromkeys(theirs)) or "*"))
-        for group, (ours, theirs) in groups.items()
-    }
+    names = {}
+    for group, members in groupby(sorted(ops, key=itemgetter(0)), itemgetter(0)):
+        _, ours, originals = zip(*members, strict=True)
+        theirs = dict.fromkeys(chain.from_iterable(originals))
+        names[group] = text(",".join(ours)), text(",".join(theirs) or "*")
+    return names
 
 
 def _result_rows(result: Comparison, layout: Columns) -> Iterator[Sequence[object]]:
@@ -154,6 +156,8 @@ def _result_rows(result: Comparison, layout: Columns) -> Iterator[Sequence[objec
         )  # fmt: skip
         key = id(tensor.stats)
         if tensor.custom or key not in cells:
+            if len(cells) > _NEAR:
+                cells.clear()
             cells[key] = _cells(layout.metrics, tensor)
         yield [*pick(row), *cells[key], text(failure(tensor))]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, TypeVar
 
@@ -20,17 +20,32 @@ from opdiff.core.result import FORMAT_VERSION, Comparison
 from opdiff.core.series import Series
 
 T = TypeVar("T")
+_TOGETHER = 128  # items of a long list, whose text then stays in the processor's cache
 
 
 def encode(result: Any) -> bytes:
-    """`result` is a dataclass of `core.result`."""
+    return b"".join(pieces(result))
+
+
+def pieces(result: Any) -> Iterator[bytes]:
+    """`result` is a dataclass of `core.result`. Whole, its text would be as large as itself."""
     fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     document = {"format_version": FORMAT_VERSION, "opdiff_version": __version__, **fields}
     del document["files"]  # they say where this process wrote, which a copied report cannot
-    return dumps({**document, "messages": stored_messages.of_result(result)})
+    document["messages"] = stored_messages.of_result(result)
+    for number, (name, value) in enumerate(document.items()):
+        yield b"," if number else b"{"
+        if not (isinstance(value, tuple) and len(value) > _TOGETHER):
+            yield dumps({name: value})[1:-2]
+            continue
+        for start in range(0, len(value), _TOGETHER):
+            yield b"," if start else f'"{name}":['.encode()
+            yield dumps(value[start : start + _TOGETHER])[1:-2]
+        yield b"]"
+    yield b"}\n"
 
 
-def dumps(document: Mapping[str, Any], text: Callable[[Message], object] = str) -> bytes:
+def dumps(document: object, text: Callable[[Message], object] = str) -> bytes:
     """`text` says how to write a message. By default it is its English words."""
     option = orjson.OPT_APPEND_NEWLINE
     if text is not str:  # which orjson does itself, faster

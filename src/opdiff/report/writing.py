@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from opdiff.core.files import PathLike, publish, publish_named
+from opdiff.core.files import PathLike, publish, publish_named, publishing
 from opdiff.core.options import Options
 from opdiff.core.result import Comparison
 from opdiff.core.series import Series
@@ -44,7 +44,10 @@ def write_whole(result: Comparison | Series, folder: Path | None) -> dict[str, P
 
 
 def write_json(result: Comparison | Series, folder: Path) -> Path:
-    return publish(folder / "report.json", json_file.encode(result))
+    path = folder / "report.json"
+    with publishing(path) as draft, draft.open("wb") as file:
+        file.writelines(json_file.pieces(result))
+    return path
 
 
 def finished(result: Result, files: dict[str, Path], options: Options) -> Result:
