@@ -58,7 +58,7 @@ class HandMade:
         (folder / "npu").mkdir(parents=True)
         (folder / "reference").mkdir()
 
-    def add(self, name, kind, inputs, *pairs, attrs=None, dumped=True):
+    def add(self, name, kind, inputs, *pairs, attrs=None, dumped=True, with_inputs=True):
         """Each pair is an output's actual and reference values."""
         number = len(self.ops)
         ports = tuple(Port(x, 0) if isinstance(x, str) else Port(*x) for x in inputs)
@@ -73,7 +73,8 @@ class HandMade:
         if dumped:
             outputs = [self.values[name, slot] for slot in range(len(pairs))]
             path = self.folder / "npu" / dump_name(kind, name, number, TIME + number)
-            write_dump(path, name, [self.values[port] for port in ports], outputs)
+            copies = [self.values[port] for port in ports if with_inputs]
+            write_dump(path, name, copies, outputs)
         return self
 
     def compare(self, **options):

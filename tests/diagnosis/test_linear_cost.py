@@ -1,0 +1,155 @@
+"""Along no dimension of a graph does the work, or what is written, grow faster than the graph."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from tests.diagnosis.runs import HandMade, half, normal
+
+STEP = 48  # operators; past every limit on how many culprits or inputs get special care
+X = normal(64)
+MASKED = np.where(np.arange(64) < 16, -10000, X)
+WRONG = ((X + 0.3 * normal(64, seed=1)).astype(np.float16), X)
+ALONE = (X.astype(np.float16), None)
+RANKS = np.arange(64, dtype=np.int32)
+
+
+def chain(run, names, kind, pair, **options):
+    for before, name in zip(["in", *names], names, strict=False):
+        run.add(name, kind, [before], pair, **options)
+
+
+def fan(run, names, kind, pair, source="in"):
+    for name in names:
+        run.add(f"{source}_{name}", kind, [source], pair)
+    return [f"{source}_{name}" for name in names]
+
+
+def inserted(run, names):
+    run.ops |= {name: run.ops[name]._replace(originals=()) for name in names}
+
+
+def culprits_along_an_undumped_trunk(run, names):
+    chain(run, names, "Custom", ALONE, dumped=False)
+    for name in names:
+        run.add(f"head_{name}", "Custom", [name], WRONG, with_inputs=False)
+    return "diverge"
+
+
+def a_chain_that_carries_a_mask(run, names):
+    chain(run, names, "Add", half(MASKED))
+    run.add("softmax", "SoftmaxV2", names[-1:], half(X))
+    return "agree"
+
+
+def a_chain_of_casts(run, names):
+    chain(run, names, "Cast", ALONE)
+    inserted(run, names)
+    return "agree"
+
+
+def one_long_gap(run, names):
+    chain(run, names, "Custom", ALONE, dumped=False)
+    run.add("end", "Custom", names[-1:], WRONG, with_inputs=False)
+    return "diverge"
+
+
+def many_outputs(run, names):
+    run.add("out", "NetOutput", fan(run, names, "Custom", half(X)), dumped=False)
+    return "agree"
+
+
+def many_culprits_behind_a_conversion(run, names):
+    run.add("cast", "Cast", ["in"], ALONE)
+    inserted(run, ["cast"])
+    fan(run, names, "Custom", WRONG, "cast")
+    return "diverge"
+
+
+def culprits_after_a_sound_trunk(run, names):
+    chain(run, names, "Custom", half(X))
+    for name in fan(run, names, "Custom", WRONG, names[-1]):
+        run.add(f"{name}_reader", "Custom", [name], half(normal(64, seed=2)))
+    return "diverge"
+
+
+def many_ties(run, names):
+    fan(run, names, "ArgMaxV2", (RANKS + (RANKS == 3), RANKS))
+    return "inconclusive"
+
+
+def as_many_outputs_as_inputs(run, names):
+    run.add("all", "HcomAllReduce", fan(run, names, "Custom", half(X)), *[half(X)] * len(names))
+    return "agree"
+
+
+def many_wrong_outputs_with_a_reader_each(run, names):
+    run.add("split", "Custom", ["in"], *[WRONG] * len(names))
+    for slot, name in enumerate(names):
+        run.add(name, "Custom", [("split", slot)], WRONG)
+    return "diverge"
+
+
+def many_readers_of_an_undumped_fan_in(run, names):
+    run.add("joined", "Custom", fan(run, names, "Custom", half(X)), ALONE, dumped=False)
+    for name in names:
+        run.add(name, "Custom", ["joined"], half(X), with_inputs=False)
+    return "agree"
+
+
+def many_spoiled_results_of_one_trunk(run, names):
+    def off(error):
+        return (X + error * normal(64, seed=1)).astype(np.float16), X
+
+    chain(run, names, "Custom", off(0.002))
+    trunk = names[-1]
+    for error in (0.005, 0.012, 0.03):
+        run.add(f"by_{error}", "Custom", [trunk], off(error))
+        trunk = f"by_{error}"
+    fan(run, names, "Custom", off(0.08), trunk)
+    return "diverge"
+
+
+def cost(folder, build, count):
+    """Lines of Python that ran, and bytes written."""
+    run = HandMade(folder).add("in", "Data", [], half(X))
+    verdict = build(run, [f"op{number:03}" for number in range(count)])
+    lines, tracer = 0, sys.gettrace()
+
+    def counting(frame, event, arg):
+        nonlocal lines
+        lines += 1
+        return counting
+
+    sys.settrace(counting)
+    try:
+        result = run.compare(out=folder / "out", jobs=1)
+    finally:
+        sys.settrace(tracer)
+    assert result.verdict == verdict
+    return lines, sum(file.stat().st_size for file in (folder / "out").iterdir())
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        culprits_along_an_undumped_trunk,
+        a_chain_that_carries_a_mask,
+        a_chain_of_casts,
+        one_long_gap,
+        many_outputs,
+        many_culprits_behind_a_conversion,
+        culprits_after_a_sound_trunk,
+        many_ties,
+        as_many_outputs_as_inputs,
+        many_wrong_outputs_with_a_reader_each,
+        many_readers_of_an_undumped_fan_in,
+        many_spoiled_results_of_one_trunk,
+    ],
+)
+def test_each_further_operator_costs_the_same(tmp_path, build):
+    cost(tmp_path / "0", build, STEP)  # imports and caches
+    small, middle, large = (np.array(cost(tmp_path / str(n), build, n * STEP)) for n in (1, 2, 3))
+    # One line or byte for each pair of operators would add 2 * STEP**2.
+    assert ((large - middle) - (middle - small) < STEP**2).all()
