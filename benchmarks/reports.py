@@ -20,7 +20,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import opdiff
 from opdiff.emulation.builder import Builder
 from opdiff.emulation.emulator import Emulator
-from opdiff.emulation.faults import KINDS, Variant
+from opdiff.emulation.faults import KINDS, FaultVariant
 from opdiff.emulation.planting import Fault
 from opdiff.frameworks.onnx_model import OnnxModel
 
@@ -192,7 +192,7 @@ def write(case, folder):
         inputs = map(site.device.as_in_model, site.step.kernel.inputs, site.inputs)
         return case.kernel(site, *inputs).reshape(site.x.shape)
 
-    with patch.dict(KINDS, case={"case": Variant(corrupt, lambda step, _: bool(step.kernel))}):
+    with patch.dict(KINDS, case={"case": FaultVariant(corrupt, lambda step, _: bool(step.kernel))}):
         return emulator.write_run(folder / "faulty", [Fault("case", "op")]).planted[0].op
 
 

@@ -13,7 +13,7 @@ from opdiff.emulation.operators import ELEMENTWISE, lower
 from opdiff.emulation.trace import Trace
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """An operator, with all that is known of it. `listing` leaves what a graph file would say."""
 
     op: Op
@@ -22,16 +22,16 @@ class Step(NamedTuple):
     groups: int = 1  # of the filter that it holds or moves
 
 
-class Form(NamedTuple):
+class Arrangement(NamedTuple):
     """A layout, and how it reads the logical axes."""
 
     layout: str
     origin_layout: str
 
 
-_MATRIX, _PLAIN = Form("FRACTAL_NZ", "ND"), Form("ND", "ND")
-_IMAGE, _FILTER = Form("NC1HWC0", "NCHW"), Form("FRACTAL_Z", "NCHW")
-_VOLUME, _FILTER_3D = Form("NDC1HWC0", "NCDHW"), Form("FRACTAL_Z_3D", "NCDHW")
+_MATRIX, _PLAIN = Arrangement("FRACTAL_NZ", "ND"), Arrangement("ND", "ND")
+_IMAGE, _FILTER = Arrangement("NC1HWC0", "NCHW"), Arrangement("FRACTAL_Z", "NCHW")
+_VOLUME, _FILTER_3D = Arrangement("NDC1HWC0", "NCDHW"), Arrangement("FRACTAL_Z_3D", "NCDHW")
 
 
 class _Held(NamedTuple):
@@ -46,8 +46,8 @@ class _Held(NamedTuple):
         return self.info.dtype
 
     @property
-    def form(self) -> Form:
-        return Form(str(self.info.layout), str(self.info.origin_layout))
+    def form(self) -> Arrangement:
+        return Arrangement(str(self.info.layout), str(self.info.origin_layout))
 
 
 def compile_steps(
@@ -56,7 +56,7 @@ def compile_steps(
     precision: DType,
     keep: Collection[str],
     numbers: Iterator[int],
-) -> list[Step]:
+) -> list[Instruction]:
     """The operators in running order. Those with an original in `keep` work in float32.
 
     Inserted operators are named with `numbers`.
@@ -79,19 +79,19 @@ def compile_steps(
 class _Program:
     def __init__(self, trace: Trace, numbers: Iterator[int]) -> None:
         self.trace = trace
-        self.steps: list[Step] = []
+        self.steps: list[Instruction] = []
         self.names: set[str] = set()
         self.views: dict[str, str] = {}  # each elided reshape's result, and its source
         self.made: dict[str, _Held] = {}
-        self.converted: dict[tuple[str, DType, Form, int], _Held] = {}
+        self.converted: dict[tuple[str, DType, Arrangement, int], _Held] = {}
         self.inserted = numbers
 
     def add_input(self, name: str, index: int, axes: str) -> None:
         shape = self.trace[name].shape
-        form = Form(axes, axes) if len(shape) == 4 else _PLAIN
+        form = Arrangement(axes, axes) if len(shape) == 4 else _PLAIN
         info = self._info(name, self._dtype(name), form)._replace(origin=None)
         op = Op(self.trace.model.input_name(name), "Data", outputs=(info,), attrs={"index": index})
-        self.made[name] = _Held(Port(self._append(Step(op, value=name)), 0), info)
+        self.made[name] = _Held(Port(self._append(Instruction(op, value=name)), 0), info)
 
     def add_kernel(self, kernel: Kernel, precision: DType) -> None:
         forms, result = self._forms(kernel)
@@ -110,21 +110,25 @@ class _Program:
             originals=tuple(node.name for node in kernel.originals),
             original_types=tuple(lower(node, self.trace).type for node in kernel.originals),
         )
-        name = self._append(Step(op._replace(outputs=tuple(outputs)), kernel, kernel.outputs[0]))
+        name = self._append(
+            Instruction(op._replace(outputs=tuple(outputs)), kernel, kernel.outputs[0])
+        )
         for slot, value in enumerate(kernel.outputs):
             self.made[value] = _Held(Port(name, slot), outputs[slot])
 
     def add_outputs(self) -> None:
         results = [self._fetch(v, self._dtype(v), self._plain(v)) for v in self.trace.model.outputs]
-        self._append(Step(_reading(results, "Node_Output", OUTPUT_TYPE, {})._replace(originals=())))
+        self._append(
+            Instruction(_reading(results, "Node_Output", OUTPUT_TYPE, {})._replace(originals=()))
+        )
 
-    def _forms(self, kernel: Kernel) -> tuple[list[Form], Form]:
+    def _forms(self, kernel: Kernel) -> tuple[list[Arrangement], Arrangement]:
         """The layouts of a kernel's inputs, and of its outputs."""
         shapes = [self.trace[name].shape for name in kernel.inputs]
         shape = self.trace[kernel.outputs[0]].shape
         forms = [self._plain(name) for name in kernel.inputs]
         if kernel.forms:
-            result, *stated = (Form(*form) for form in kernel.forms)
+            result, *stated = (Arrangement(*form) for form in kernel.forms)
             return [*stated, *forms[len(stated) :]], result
         if kernel.layouts == "convolution":
             image, weights = (_VOLUME, _FILTER_3D) if len(shape) == 5 else (_IMAGE, _FILTER)
@@ -144,19 +148,19 @@ class _Program:
         keeps_axes = forms and kernel.type != "TransposeD" and len(shapes[0]) == len(shape)
         return forms, forms[0] if keeps_axes else _PLAIN
 
-    def _plain(self, name: str) -> Form:
+    def _plain(self, name: str) -> Arrangement:
         held = self.made.get(name)
         axes = held.form.origin_layout if held else "ND"
-        return Form(axes, axes) if len(axes) == len(self.trace[name].shape) else _PLAIN
+        return Arrangement(axes, axes) if len(axes) == len(self.trace[name].shape) else _PLAIN
 
-    def _fetch(self, name: str, dtype: DType, form: Form, groups: int = 1) -> _Held:
+    def _fetch(self, name: str, dtype: DType, form: Arrangement, groups: int = 1) -> _Held:
         """`name` in this dtype and layout, through whatever operators that takes."""
         key = (name, dtype, form, groups)
         if key not in self.converted:
             self.converted[key] = self._convert(*key)
         return self.converted[key]
 
-    def _convert(self, name: str, dtype: DType, form: Form, groups: int) -> _Held:
+    def _convert(self, name: str, dtype: DType, form: Arrangement, groups: int) -> _Held:
         info, held = self._info(name, dtype, form, groups), self.made.get(name)
         if self.trace.is_constant(name):
             return self._insert("Const", name, [], info, {}, groups)
@@ -198,10 +202,10 @@ class _Program:
         stem = "dynamic_const" if kind == "Const" else f"trans_{kind}"
         info = info._replace(origin=self._origin(value) if inputs else None)
         op = _reading(inputs, f"{stem}_{next(self.inserted)}", kind, attrs)
-        step = Step(op._replace(outputs=(info,), originals=()), None, value, groups)
+        step = Instruction(op._replace(outputs=(info,), originals=()), None, value, groups)
         return _Held(Port(self._append(step), 0), info)
 
-    def _append(self, step: Step) -> str:
+    def _append(self, step: Instruction) -> str:
         name = step.op.name
         while name in self.names:
             name += "_"
@@ -213,7 +217,7 @@ class _Program:
         dtype = BY_NAME[self.trace[name].dtype.name]
         return precision if precision and dtype.kind == "float" else dtype
 
-    def _info(self, name: str, dtype: DType, form: Form, groups: int = 1) -> TensorInfo:
+    def _info(self, name: str, dtype: DType, form: Arrangement, groups: int = 1) -> TensorInfo:
         shape: Shape = self.trace[name].shape
         if form in (_IMAGE, _FILTER) and len(shape) == 3:
             shape = (*shape[:2], 1, shape[2])  # a 1-D convolution is a 2-D one of height 1

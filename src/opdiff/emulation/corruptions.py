@@ -7,7 +7,7 @@ import numpy as np
 from onnx import helper
 
 from opdiff.core.dtypes import FLOAT16, Array
-from opdiff.emulation.compiler import Step
+from opdiff.emulation.compiler import Instruction
 from opdiff.emulation.device import Device
 from opdiff.emulation.storage import Buffer, rounded
 from opdiff.emulation.trace import rms
@@ -17,11 +17,11 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _BLOCK = 16  # elements: the device moves memory in 32 bytes
 
 
-class Site(NamedTuple):
+class FaultSite(NamedTuple):
     """A tensor as the healthy device makes it, and how hard to hit it."""
 
     device: Device
-    step: Step
+    step: Instruction
     inputs: list[Buffer]
     sound: Buffer
     strength: float
@@ -54,7 +54,7 @@ class Site(NamedTuple):
         return int(self.rng.choice((-1, 1)))
 
 
-def swapped_channels(site: Site) -> Array:
+def swapped_channels(site: FaultSite) -> Array:
     """OpenCV reads BGR."""
     return np.flip(site.x, 1 if site.x.shape[1] == 3 else -1)
 
@@ -66,100 +66,100 @@ def _statistics(x: Array) -> tuple[Array, Array]:
     return (mean, std) if x.shape[-1] == 3 else (mean.mean(), std.mean())
 
 
-def unnormalised(site: Site) -> Array:
+def unnormalised(site: FaultSite) -> Array:
     mean, std = _statistics(site.x)
     return site.x * std + mean
 
 
-def raw_pixels(site: Site) -> Array:
+def raw_pixels(site: FaultSite) -> Array:
     return unnormalised(site) * 255
 
 
-def normalised_twice(site: Site) -> Array:
+def normalised_twice(site: FaultSite) -> Array:
     """By the host, then by AIPP."""
     mean, std = _statistics(site.x)
     return (site.x - mean) / std
 
 
-def channels_last(site: Site) -> Array:
+def channels_last(site: FaultSite) -> Array:
     return np.moveaxis(site.x, 1, -1).reshape(site.x.shape)
 
 
-def transposed(site: Site) -> Array:
+def transposed(site: FaultSite) -> Array:
     return np.swapaxes(site.x, -1, -2).reshape(site.x.shape)
 
 
-def left_tiled(site: Site) -> Array:
+def left_tiled(site: FaultSite) -> Array:
     """A TransData that copies its input's bytes."""
     source = site.inputs[0]
     return source.recipe.pack(source.widened).reshape(-1)[: site.x.size].reshape(site.x.shape)
 
 
-def padded_rows(site: Site) -> Array:
+def padded_rows(site: FaultSite) -> Array:
     """Rows are written at an aligned pitch, and read without it."""
     rows = np.pad(site.x.reshape(-1, site.x.shape[-1]), ((0, 0), (0, round(site.strength))))
     return rows.reshape(-1)[: site.x.size].reshape(site.x.shape)
 
 
-def scaled(site: Site) -> Array:
+def scaled(site: FaultSite) -> Array:
     return site.x * (1 + site.strength) ** site.sign()
 
 
-def shifted(site: Site) -> Array:
+def shifted(site: FaultSite) -> Array:
     return site.x + site.sign() * site.strength * rms(site.x)
 
 
-def unchanged(site: Site) -> Array:
+def unchanged(site: FaultSite) -> Array:
     """Storing the rescaled model's result does the harm."""
     return site.x
 
 
-def flushed(site: Site) -> Array:
+def flushed(site: FaultSite) -> Array:
     """A vector unit without subnormal numbers."""
     return np.where(np.abs(site.x) < FLOAT16.least_normal, 0, site.x)
 
 
-def scattered_nan(site: Site) -> Array:
+def scattered_nan(site: FaultSite) -> Array:
     x = site.x.copy()
     x.flat[site.rng.integers(x.size, size=max(round(x.size * site.strength), 1))] = np.nan
     return x
 
 
-def block_of_nan(site: Site) -> Array:
+def block_of_nan(site: FaultSite) -> Array:
     """Uninitialised memory."""
     return site.in_memory(site.some_blocks, lambda count: np.full(count, np.nan))
 
 
-def clipped(site: Site) -> Array:
+def clipped(site: FaultSite) -> Array:
     """A calibrated range that the data exceeds."""
     limit = np.abs(site.x).max() * (1 - site.strength)
     return np.clip(site.x, -limit, limit)
 
 
-def coarsened(site: Site) -> Array:
+def coarsened(site: FaultSite) -> Array:
     step = site.strength * rms(site.x) or 1
     return np.round(site.x / step) * step
 
 
-def zero_tail(site: Site) -> Array:
+def zero_tail(site: FaultSite) -> Array:
     """The last tile is never computed."""
     return site.in_memory(site.last_blocks, np.zeros)
 
 
-def stale_tail(site: Site) -> Array:
+def stale_tail(site: FaultSite) -> Array:
     return site.in_memory(site.last_blocks, site.stale)
 
 
-def zero_range(site: Site) -> Array:
+def zero_range(site: FaultSite) -> Array:
     """One core's share of the work is lost."""
     return site.in_memory(site.some_blocks, np.zeros)
 
 
-def stale_range(site: Site) -> Array:
+def stale_range(site: FaultSite) -> Array:
     return site.in_memory(site.some_blocks, site.stale)
 
 
-def _one_channel(site: Site, change: Callable[[Array], Array]) -> Array:
+def _one_channel(site: FaultSite, change: Callable[[Array], Array]) -> Array:
     x = site.x.copy()
     letters = str(site.sound.info.origin_layout)
     axis = letters.index("C") if len(letters) == x.ndim and "C" in letters else -1
@@ -169,20 +169,20 @@ def _one_channel(site: Site, change: Callable[[Array], Array]) -> Array:
     return x
 
 
-def zero_channel(site: Site) -> Array:
+def zero_channel(site: FaultSite) -> Array:
     return _one_channel(site, np.zeros_like)
 
 
-def scaled_channel(site: Site) -> Array:
+def scaled_channel(site: FaultSite) -> Array:
     """One wrong per-channel parameter."""
     return _one_channel(site, lambda channel: channel * (1 + site.strength) ** site.sign())
 
 
-def shifted_channel(site: Site) -> Array:
+def shifted_channel(site: FaultSite) -> Array:
     return _one_channel(site, lambda channel: channel + site.sign() * site.strength * rms(site.x))
 
 
-def spiked(site: Site) -> Array:
+def spiked(site: FaultSite) -> Array:
     """Flipped exponent bits."""
     x = site.x.copy()
     places = site.rng.integers(x.size, size=site.rng.integers(1, 9))
@@ -191,19 +191,19 @@ def spiked(site: Site) -> Array:
     return x
 
 
-def relative_noise(site: Site) -> Array:
+def relative_noise(site: FaultSite) -> Array:
     """A fast, approximate kernel."""
     return site.x * (1 + site.strength * site.rng.standard_normal(site.x.shape, np.float32))
 
 
-def added_noise(site: Site) -> Array:
+def added_noise(site: FaultSite) -> Array:
     """A narrow accumulator: the error does not shrink with the result, but ReLU's zeros stay."""
     noise = site.strength * rms(site.x) * site.rng.standard_normal(site.x.shape, np.float32)
     noisy = site.x + noise
     return noisy if site.x.min() < 0 else np.maximum(noisy, 0) * (site.x > 0)
 
 
-def other_coordinates(site: Site) -> Array:
+def other_coordinates(site: FaultSite) -> Array:
     assert site.step.kernel
     node, key = site.step.kernel.body[0], "coordinate_transformation_mode"
     attrs = attributes(node)
@@ -214,7 +214,7 @@ def other_coordinates(site: Site) -> Array:
     return site.device.compute(site.step, site.inputs, [other])[0]
 
 
-def _layer_norm(site: Site, epsilon: float, hold: Callable[[Array], Array]) -> Array:
+def _layer_norm(site: FaultSite, epsilon: float, hold: Callable[[Array], Array]) -> Array:
     x = site.inputs[0].widened.reshape(site.x.shape)
     gamma, *beta = (buffer.widened for buffer in site.inputs[1:])
     axes = tuple(range(site.step.op.attrs["begin_norm_axis"], x.ndim))
@@ -223,11 +223,11 @@ def _layer_norm(site: Site, epsilon: float, hold: Callable[[Array], Array]) -> A
     return centred / np.sqrt(variance + epsilon) * gamma + sum(beta)
 
 
-def other_epsilon(site: Site) -> Array:
+def other_epsilon(site: FaultSite) -> Array:
     return _layer_norm(site, site.strength, np.asarray)
 
 
-def narrow_layer_norm(site: Site) -> Array:
+def narrow_layer_norm(site: FaultSite) -> Array:
     """A LayerNorm that squares in float16."""
 
     def hold(values: Array) -> Array:

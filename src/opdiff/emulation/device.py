@@ -9,7 +9,7 @@ from onnx import NodeProto
 
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Port, TensorInfo
-from opdiff.emulation.compiler import Step
+from opdiff.emulation.compiler import Instruction
 from opdiff.emulation.storage import Buffer, Overflow, rounded
 from opdiff.emulation.trace import Trace
 from opdiff.frameworks.onnx_model import outside_values
@@ -18,7 +18,7 @@ Weights = dict[tuple[str, TensorInfo, int], Buffer]
 
 
 class Executed(NamedTuple):
-    step: Step
+    step: Instruction
     inputs: list[Buffer]
     outputs: list[Buffer]
 
@@ -29,13 +29,15 @@ class Tampering(Protocol):
     op: str
     at_input: bool
 
-    def __call__(self, device: "Device", step: Step, inputs: list[Buffer], sound: Buffer) -> Array:
+    def __call__(
+        self, device: "Device", step: Instruction, inputs: list[Buffer], sound: Buffer
+    ) -> Array:
         """What takes the place of the values in `sound`."""
 
 
 class Device(NamedTuple):
     trace: Trace
-    steps: Sequence[Step]
+    steps: Sequence[Instruction]
     overflow: Overflow
     weights: Weights  # kept from run to run
 
@@ -66,7 +68,7 @@ class Device(NamedTuple):
                     memory.pop(port, None)
 
     def compute(
-        self, step: Step, inputs: Sequence[Buffer], body: Sequence[NodeProto] = ()
+        self, step: Instruction, inputs: Sequence[Buffer], body: Sequence[NodeProto] = ()
     ) -> list[Array]:
         """A kernel's results before rounding, or those of `body` in its place."""
         assert step.kernel
@@ -84,7 +86,7 @@ class Device(NamedTuple):
         array = buffer.widened.astype(value.dtype, copy=False)
         return array if name in self.trace.dynamic else array.reshape(value.shape)
 
-    def _results(self, step: Step, inputs: list[Buffer]) -> list[Array]:
+    def _results(self, step: Instruction, inputs: list[Buffer]) -> list[Array]:
         if step.kernel:
             return self.compute(step, inputs)
         if not inputs:
@@ -97,7 +99,7 @@ class Device(NamedTuple):
         assert info.dtype
         return Buffer(rounded(values, info.dtype, self.overflow), info, groups)
 
-    def _weight(self, step: Step) -> Buffer:
+    def _weight(self, step: Instruction) -> Buffer:
         info = step.op.outputs[0]
         assert info.dtype
         if (key := (step.value, info, step.groups)) not in self.weights:

@@ -17,7 +17,7 @@ from opdiff.core.files import PathLike, output_folder, publish, vacated
 from opdiff.core.graph import OUTPUT_TYPE, Graph, Op
 from opdiff.core.messages import Message, sentences
 from opdiff.emulation import planting, recording
-from opdiff.emulation.compiler import Step, compile_steps
+from opdiff.emulation.compiler import Instruction, compile_steps
 from opdiff.emulation.device import Device, Executed
 from opdiff.emulation.expansion import expand
 from opdiff.emulation.faults import KINDS
@@ -92,7 +92,7 @@ class Emulator:
         other.device = self.device._replace(steps=steps)
         return other
 
-    def places(self, kind: str) -> dict[str, list[Step]]:
+    def places(self, kind: str) -> dict[str, list[Instruction]]:
         """For each variant of a kind of fault, the operators that can take it."""
         # Faults of range need a model that can be rescaled and saved.
         is_fixed = bool(self.quantised) or isinstance(self.model, ForeignModel)
@@ -156,12 +156,12 @@ class Emulator:
             _write_model(self.quantised.model, folder / "quantised.onnx")
         return outcome
 
-    def _compiled(self, trace: Trace, kernels: Sequence[Kernel], gear: int) -> list[Step]:
+    def _compiled(self, trace: Trace, kernels: Sequence[Kernel], gear: int) -> list[Instruction]:
         pieces = expand(kernels, trace, self.gears.suffix(gear))
         numbers = itertools.count(gear, len(self.gears.sizes) or 1)  # no two gears share a name
         return compile_steps(trace, pieces, self.precision, self.keep, numbers)
 
-    def _listed(self, trace: Trace, steps: Sequence[Step], gear: int) -> Graph:
+    def _listed(self, trace: Trace, steps: Sequence[Instruction], gear: int) -> Graph:
         name = self.model.proto.graph.name or "model"
         return Graph(name, listed_ops(steps, trace, self.gears.suffix(gear)))
 

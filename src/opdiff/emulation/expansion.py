@@ -9,7 +9,7 @@ from onnx import NodeProto, helper
 
 from opdiff.emulation.foreign import ForeignModel
 from opdiff.emulation.kernel import Kernel
-from opdiff.emulation.operators import Node, lower
+from opdiff.emulation.operators import TracedNode, lower
 from opdiff.emulation.trace import Trace
 
 _EXPANDED = frozenset(
@@ -54,7 +54,7 @@ def _respelled(name: str, spellings: dict[str, str]) -> str:
 class _Pieces:
     """Nodes that compute one node's result together."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: TracedNode) -> None:
         self.whole, self.trace = node.proto, node.trace
         self.result = node.proto.output[0]
         self.nodes: list[NodeProto] = []
@@ -71,7 +71,7 @@ class _Pieces:
         return self.trace.add_constant(f"{self.whole.name}:{role}", array)
 
 
-def _gemm(node: Node, pieces: _Pieces) -> None:
+def _gemm(node: TracedNode, pieces: _Pieces) -> None:
     flags = {key: node.get(key, 0) for key in ("transA", "transB")}
     product = pieces.add("Gemm", *node.inputs[:2], **flags)
     scaled = pieces.add("Mul", product, pieces.number("alpha", node.get("alpha", 1)))
@@ -84,7 +84,7 @@ def _gemm(node: Node, pieces: _Pieces) -> None:
             pieces.add("Add", scaled, pieces.add("Mul", addend, beta, like=addend))
 
 
-def _norm(node: Node, pieces: _Pieces) -> None:
+def _norm(node: TracedNode, pieces: _Pieces) -> None:
     x, keeps = node.inputs[0], node.get("keepdims", 1)
     axes = node.get("axes", slot=1) or list(range(node.rank))
     listed = node.trace.add_constant(f"{node.proto.name}:axes", np.array(axes, np.int64))
@@ -95,7 +95,7 @@ def _norm(node: Node, pieces: _Pieces) -> None:
         pieces.add("Sqrt", pieces.add("ReduceSum", squares, listed, keepdims=keeps))
 
 
-def _random(node: Node, pieces: _Pieces) -> None:
+def _random(node: TracedNode, pieces: _Pieces) -> None:
     settings = {key: value for key, value in node.attrs.items() if key in ("dtype", "seed")}
     standard = pieces.add("RandomNormalLike", *node.inputs, **settings)
     scaled = pieces.add("Mul", standard, pieces.number("scale", node.get("scale", 1)))
@@ -103,7 +103,7 @@ def _random(node: Node, pieces: _Pieces) -> None:
 
 
 # By the kernel's type. A Gemm keeps that type only where one matrix product cannot compute it.
-_SPLITS: dict[str, Callable[[Node, _Pieces], None]] = {
+_SPLITS: dict[str, Callable[[TracedNode, _Pieces], None]] = {
     "Gemm": _gemm,
     "RandomNormalLike": _random,
     "ReduceL2": _norm,
@@ -113,7 +113,7 @@ _SPLITS: dict[str, Callable[[Node, _Pieces], None]] = {
 def _pieces(kernel: Kernel, trace: Trace) -> list[Kernel]:
     if kernel.type not in _SPLITS or not is_expanded(kernel.body[0], trace):
         return [kernel]
-    node = Node(kernel.body[0], trace)
+    node = TracedNode(kernel.body[0], trace)
     has_open_axes = kernel.type == "ReduceL2" and (
         node.get("noop_with_empty_axes") or not all(map(trace.is_constant, node.inputs[1:]))
     )

@@ -10,14 +10,14 @@ from onnx import NodeProto
 from opdiff.core.dtypes import Array
 from opdiff.emulation import requantisation
 from opdiff.emulation.kernel import Kernel, kernel_of
-from opdiff.emulation.operators import Node, gelu, layer_norm, lower
-from opdiff.emulation.patterns import Match, Pattern, matches, scalar
+from opdiff.emulation.operators import TracedNode, gelu, layer_norm, lower
+from opdiff.emulation.patterns import Pattern, PatternMatch, matches, scalar
 from opdiff.emulation.trace import Trace
 from opdiff.frameworks.onnx_model import attributes, reads
 
 # "basic" leaves LayerNorm and GELU as the nodes that spell them out.
 Fusion = Literal["all", "basic", "off"]
-Rule = tuple[Pattern, Callable[[Match, Trace], Kernel | None]]
+Rule = tuple[Pattern, Callable[[PatternMatch, Trace], Kernel | None]]
 
 VIEW = "View"  # the type of a kernel that only gives its input another shape
 _RESHAPES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
@@ -38,7 +38,7 @@ def fuse(trace: Trace, fusion: Fusion) -> list[Kernel]:
 
     def fusions(last: NodeProto) -> Iterator[Kernel]:
         for pattern, build in rules:
-            for match in matches(pattern, last.output[0], trace, Match({}, {})):
+            for match in matches(pattern, last.output[0], trace, PatternMatch({}, {})):
                 inner = (node.output[0] for node in match.nodes.values() if node is not last)
                 is_closed = all(readers[name] <= match.nodes.keys() for name in inner)
                 if is_closed and (kernel := build(match, trace)):
@@ -86,7 +86,7 @@ def _trains(dropout: NodeProto, trace: Trace) -> bool:
     return any(scalar(mode, trace) != 0 for mode in filter(None, dropout.input[2:]))
 
 
-def _with_epilogue(match: Match, trace: Trace) -> Kernel | None:
+def _with_epilogue(match: PatternMatch, trace: Trace) -> Kernel | None:
     """A convolution or matrix product with what follows it."""
     head, *rest = match.nodes.values()
     kernel = lower(head, trace)
@@ -123,13 +123,13 @@ def _with_epilogue(match: Match, trace: Trace) -> Kernel | None:
     )
 
 
-def _layer_norm(match: Match, trace: Trace) -> Kernel | None:
+def _layer_norm(match: PatternMatch, trace: Trace) -> Kernel | None:
     nodes = list(match.nodes.values())
     x, gamma, beta = inputs = [match.values[name] for name in ("x", "gamma", "beta")]
     shape, epsilon = trace[x].shape, scalar(match.values["epsilon"], trace)
     if epsilon is None or not trace[gamma].shape == trace[beta].shape == shape[-1:]:
         return None
-    for mean in (Node(node, trace) for node in nodes if node.op_type == "ReduceMean"):
+    for mean in (TracedNode(node, trace) for node in nodes if node.op_type == "ReduceMean"):
         if not all(map(trace.is_constant, mean.inputs[1:])) or not mean.get("keepdims", 1):
             return None
         if mean.get("axes", slot=1) not in ([-1], [len(shape) - 1]):
@@ -139,7 +139,7 @@ def _layer_norm(match: Match, trace: Trace) -> Kernel | None:
     return kernel._replace(passes=("LayerNormONNXFusionPass",))
 
 
-def _gelu(match: Match, trace: Trace) -> Kernel:
+def _gelu(match: PatternMatch, trace: Trace) -> Kernel:
     nodes = list(match.nodes.values())
     kernel = kernel_of(f"{nodes[-1].name}_Gelu", gelu("none", [match.values["x"]]), nodes)
     return kernel._replace(passes=("GeluONNXFusionPass",))

@@ -9,7 +9,7 @@ from opdiff.core.dtypes import INT32, Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Graph, Op, Port, TensorInfo
 from opdiff.core.messages import Message
-from opdiff.emulation.compiler import Step
+from opdiff.emulation.compiler import Instruction
 from opdiff.emulation.device import Executed
 from opdiff.emulation.storage import Buffer
 from opdiff.emulation.subgraphs import divided, stated, subgraph
@@ -70,7 +70,10 @@ class Gears(NamedTuple):
             for values in ([self.sizes[self.running]], self.sizes, self.running)
         )
         choice = _CHOICE._replace(input_infos=(size.info, sizes.info))
-        return [Executed(Step(_SIZE), [], [size]), Executed(Step(choice), [size, sizes], [gear])]
+        return [
+            Executed(Instruction(_SIZE), [], [size]),
+            Executed(Instruction(choice), [size, sizes], [gear]),
+        ]
 
 
 def geared(graphs: Sequence[Graph]) -> Graph:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from opdiff.core.graph import Op, Port
-from opdiff.emulation.compiler import Step
+from opdiff.emulation.compiler import Instruction
 from opdiff.emulation.expansion import is_expanded
 from opdiff.emulation.kernel import Kernel
 from opdiff.emulation.trace import Trace
 
 
-def listed_ops(steps: Sequence[Step], trace: Trace, suffix: str = "") -> dict[str, Op]:
+def listed_ops(steps: Sequence[Instruction], trace: Trace, suffix: str = "") -> dict[str, Op]:
     """The operators as the graph file and the dumps state them. Every node has gained `suffix`."""
     ops: dict[str, Op] = {}
     for step in steps:

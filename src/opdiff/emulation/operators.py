@@ -14,7 +14,7 @@ from opdiff.emulation.trace import Trace
 from opdiff.frameworks.onnx_model import attributes, outside_values, reads
 
 
-class Node:
+class TracedNode:
     """An ONNX node with its parameters, whether its opset makes them attributes or inputs."""
 
     def __init__(self, proto: NodeProto, trace: Trace) -> None:
@@ -49,7 +49,7 @@ ELEMENTWISE = {name: name for name in _UNCHANGED} | {
 }
 
 
-def _pads(node: Node, kernel: Sequence[int]) -> list[int]:
+def _pads(node: TracedNode, kernel: Sequence[int]) -> list[int]:
     """Before and after, axis by axis. ONNX lists all the befores first."""
     count, mode = len(kernel), node.get("auto_pad", "NOTSET")
     pads = node.get("pads", [0] * 2 * count)
@@ -65,13 +65,13 @@ def _pads(node: Node, kernel: Sequence[int]) -> list[int]:
     return [0, 0] * (count == 1) + [pad for pair in pairs for pad in pair]
 
 
-def _per_axis(node: Node, name: str) -> list[int]:
+def _per_axis(node: TracedNode, name: str) -> list[int]:
     """A spatial parameter, for every axis. One spatial axis becomes two."""
     values = node.get(name, [])
     return [1] * (max(node.rank, 4) - len(values)) + values
 
 
-def _convolution(node: Node) -> Lowered | None:
+def _convolution(node: TracedNode) -> Lowered | None:
     if node.rank > 5:
         return None
     attrs = {
@@ -85,7 +85,7 @@ def _convolution(node: Node) -> Lowered | None:
     return Lowered("Conv3D" if node.rank == 5 else "Conv2D", attrs, "convolution", node.inputs[:3])
 
 
-def _matmul(node: Node) -> Lowered | None:
+def _matmul(node: TracedNode) -> Lowered | None:
     ranks = [len(node.trace[name].shape) for name in node.inputs]
     if min(ranks[:2]) < 2 or node.get("alpha", 1) != 1 or node.get("beta", 1) != 1:
         return None
@@ -100,7 +100,7 @@ def _matmul(node: Node) -> Lowered | None:
     return Lowered(kind, attrs, "matrix", node.inputs[:3])
 
 
-def _pool(node: Node) -> Lowered | None:
+def _pool(node: TracedNode) -> Lowered | None:
     if node.rank != 4 or len(node.proto.output) > 1 or max(_per_axis(node, "dilations")) > 1:
         return None
     attrs = {
@@ -117,12 +117,12 @@ def _pool(node: Node) -> Lowered | None:
     return Lowered("AvgPoolV2", attrs | {"exclusive": not node.get("count_include_pad")}, "image")
 
 
-def _global_pool(node: Node) -> Lowered:
+def _global_pool(node: TracedNode) -> Lowered:
     attrs = {"axes": list(range(2, node.rank)), "keep_dims": True}
     return Lowered("ReduceMeanD", attrs, "image" if node.rank == 4 else "plain")
 
 
-def _reduce(node: Node) -> Lowered | None:
+def _reduce(node: TracedNode) -> Lowered | None:
     if node.get("noop_with_empty_axes"):
         return None
     axes = node.get("axes", slot=1) or list(range(node.rank))
@@ -130,7 +130,7 @@ def _reduce(node: Node) -> Lowered | None:
     return Lowered(f"{node.proto.op_type}D", attrs, inputs=node.inputs[:1])
 
 
-def _softmax(node: Node) -> Lowered:
+def _softmax(node: TracedNode) -> Lowered:
     if node.trace.model.opset >= 13:
         axes = [node.get("axis", -1)]
     else:  # the input is flattened from the axis on
@@ -147,16 +147,16 @@ def gelu(approximate: str, inputs: Sequence[str] | None = None) -> Lowered:
     return Lowered("GeluV2", {"approximate": approximate}, "any", inputs)
 
 
-def _layer_norm(node: Node) -> Lowered:
+def _layer_norm(node: TracedNode) -> Lowered:
     return layer_norm(node.get("axis", -1) % node.rank, node.get("epsilon", 1e-5))
 
 
-def _batch_norm(node: Node) -> Lowered:
+def _batch_norm(node: TracedNode) -> Lowered:
     attrs = {"epsilon": node.get("epsilon", 1e-5), "data_format": "NCHW", "is_training": False}
     return Lowered("BatchNorm", attrs, "image" if node.rank == 4 else "plain")
 
 
-def _resize(node: Node) -> Lowered | None:
+def _resize(node: TracedNode) -> Lowered | None:
     mode = node.get("mode", "nearest")
     coordinates = node.get("coordinate_transformation_mode", "half_pixel")
     attrs = {
@@ -173,7 +173,7 @@ def _resize(node: Node) -> Lowered | None:
     return None
 
 
-def _slice(node: Node) -> Lowered | None:
+def _slice(node: TracedNode) -> Lowered | None:
     starts, ends = node.get("starts", slot=1), node.get("ends", slot=2)
     axes, steps = node.get("axes", range(len(starts)), 3), node.get("steps", [1] * len(starts), 4)
     if min(steps) < 0:
@@ -187,29 +187,29 @@ def _slice(node: Node) -> Lowered | None:
     return Lowered("StridedSliceD", attrs, inputs=node.inputs[:1])
 
 
-def _split(node: Node) -> Lowered:
+def _split(node: TracedNode) -> Lowered:
     axis = node.get("axis", 0)
     sizes = [node.trace[name].shape[axis] for name in node.proto.output]
     attrs = {"size_splits": sizes, "split_dim": axis, "num_split": len(sizes)}
     return Lowered("SplitVD", attrs, inputs=node.inputs[:1])
 
 
-def _gather(node: Node) -> Lowered:
+def _gather(node: TracedNode) -> Lowered:
     axis = node.trace.add_constant(f"{node.proto.name}:axis", np.array(node.get("axis", 0), "i4"))
     return Lowered("GatherV2", {"batch_dims": 0}, inputs=[*node.inputs, axis])
 
 
-def _transpose(node: Node) -> Lowered:
+def _transpose(node: TracedNode) -> Lowered:
     return Lowered("TransposeD", {"perm": node.get("perm", list(range(node.rank))[::-1])})
 
 
-def _quant(node: Node) -> Lowered:
+def _quant(node: TracedNode) -> Lowered:
     attrs = {"scale": node.get("scale", slot=1), "offset": node.get("offset", slot=2)}
     attrs |= {"sqrt_mode": False, "round_mode": "Round"}
     return Lowered("AscendQuant", attrs, "any", node.inputs[:1])
 
 
-_RULES: dict[str, Callable[[Node], Lowered | None]] = {
+_RULES: dict[str, Callable[[TracedNode], Lowered | None]] = {
     "AscendDequant": lambda n: Lowered("AscendDequant", {"relu_flag": False}, "any"),
     "AscendQuant": _quant,
     "AveragePool": _pool,
@@ -253,7 +253,7 @@ def lower(proto: NodeProto, trace: Trace) -> Kernel:
         if proto.op_type in ELEMENTWISE:
             lowered = Lowered(ELEMENTWISE[proto.op_type], {}, "any")
         elif proto.op_type in _RULES and _has_constant_parameters(proto, trace):
-            lowered = _RULES[proto.op_type](Node(proto, trace))
+            lowered = _RULES[proto.op_type](TracedNode(proto, trace))
     if lowered is None:
         attrs = {key: value for key, value in attributes(proto).items() if _is_plain(value)}
         direct = [name for name in proto.input if name and name not in trace.sequences]

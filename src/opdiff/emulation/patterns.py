@@ -15,12 +15,14 @@ Pattern = tuple["Pattern", ...] | str | float
 _COMMUTATIVE = ("Add", "Mul")
 
 
-class Match(NamedTuple):
+class PatternMatch(NamedTuple):
     nodes: Mapping[str, NodeProto]  # by name, producers first
     values: Mapping[str, str]  # by the pattern's names
 
 
-def matches(pattern: Pattern, value: str, trace: Trace, found: Match) -> Iterator[Match]:
+def matches(
+    pattern: Pattern, value: str, trace: Trace, found: PatternMatch
+) -> Iterator[PatternMatch]:
     """Every way to extend `found` so that `pattern` computes `value`."""
     if isinstance(pattern, str):
         if found.values.get(pattern, value) == value:
@@ -45,8 +47,8 @@ def scalar(value: str, trace: Trace) -> float | None:
 
 
 def _match_all(
-    patterns: Sequence[Pattern], values: Sequence[str], trace: Trace, found: Match
-) -> Iterator[Match]:
+    patterns: Sequence[Pattern], values: Sequence[str], trace: Trace, found: PatternMatch
+) -> Iterator[PatternMatch]:
     if not patterns:
         yield found
         return

@@ -10,10 +10,10 @@ from opdiff.core import thresholds
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.messages import Message, sentences
-from opdiff.emulation.compiler import Step
-from opdiff.emulation.corruptions import Site
+from opdiff.emulation.compiler import Instruction
+from opdiff.emulation.corruptions import FaultSite
 from opdiff.emulation.device import Device
-from opdiff.emulation.faults import KINDS, Variant
+from opdiff.emulation.faults import KINDS, FaultVariant
 from opdiff.emulation.storage import Buffer, rounded
 from opdiff.emulation.trace import rms
 
@@ -48,7 +48,7 @@ class Planted(NamedTuple):
         return self.changed > 0 or self.error > thresholds.FLOORS * self.rounding > 0
 
 
-def places(device: Device, kind: str, is_fixed: bool) -> dict[str, list[Step]]:
+def places(device: Device, kind: str, is_fixed: bool) -> dict[str, list[Instruction]]:
     """For each variant of `kind` that fits this model, the operators that it fits."""
     if kind not in KINDS:
         raise OpdiffError(Message("emulation.unknown_fault", kind=kind, kinds=list(KINDS)))
@@ -60,7 +60,7 @@ def places(device: Device, kind: str, is_fixed: bool) -> dict[str, list[Step]]:
     return {name: steps for name, steps in found.items() if steps}
 
 
-def settle(fault: Fault, options: dict[str, list[Step]]) -> tuple[Fault, Step]:
+def settle(fault: Fault, options: dict[str, list[Instruction]]) -> tuple[Fault, Instruction]:
     """`fault` with nothing left out, and its operator among `options`."""
     steps = {name: found for name, found in options.items() if fault.variant in (None, name)}
     if not steps:
@@ -86,7 +86,7 @@ def settle(fault: Fault, options: dict[str, list[Step]]) -> tuple[Fault, Step]:
     return Fault(fault.kind, step.op.name, strength, name, fault.seed), step
 
 
-def draw(options: dict[str, dict[str, list[Step]]], seed: int) -> Fault:
+def draw(options: dict[str, dict[str, list[Instruction]]], seed: int) -> Fault:
     """Kinds are equally likely, then variants, then operators. Strengths are log-uniform."""
     rng = np.random.default_rng(seed)
 
@@ -102,7 +102,7 @@ def draw(options: dict[str, dict[str, list[Step]]], seed: int) -> Fault:
     return Fault(kind, op, _between(KINDS[kind][variant].strengths, rng.random()), variant, seed)
 
 
-def variant_of(fault: Fault) -> Variant:
+def variant_of(fault: Fault) -> FaultVariant:
     return KINDS[fault.kind][str(fault.variant)]
 
 
@@ -114,10 +114,12 @@ class Planter:
     def __init__(self, fault: Fault) -> None:
         self.fault, self.op, self.at_input = fault, str(fault.op), variant_of(fault).at_input
 
-    def __call__(self, device: Device, step: Step, inputs: list[Buffer], sound: Buffer) -> Array:
+    def __call__(
+        self, device: Device, step: Instruction, inputs: list[Buffer], sound: Buffer
+    ) -> Array:
         kind, _, strength, variant, seed = self.fault
         assert strength is not None and variant
-        site = Site(device, step, inputs, sound, strength, np.random.default_rng([seed, 1]))
+        site = FaultSite(device, step, inputs, sound, strength, np.random.default_rng([seed, 1]))
         with np.errstate(all="ignore"):
             faulty = np.array(variant_of(self.fault).corrupt(site), site.x.dtype, order="C")
             stored = rounded(faulty, sound.dtype, device.overflow).astype(site.x.dtype)

@@ -23,7 +23,7 @@ class Calibration(NamedTuple):
     skipped: Collection[str] = ()  # layers that stay in floats
 
 
-class Layer(NamedTuple):
+class Int8Layer(NamedTuple):
     """A convolution or matrix product with constant weights."""
 
     plain: tuple[NodeProto, ...]  # with the BatchNorm that is folded into it
@@ -45,7 +45,7 @@ class Layer(NamedTuple):
 class Quantised(NamedTuple):
     model: OnnxModel
     rules: Graph  # which of the plain model's nodes each of its nodes stands for
-    layers: list[Layer]
+    layers: list[Int8Layer]
 
 
 def quantisable(trace: Trace) -> list[tuple[Kernel, tuple[NodeProto, ...]]]:
@@ -76,7 +76,7 @@ def quantise(trace: Trace, calibration: Calibration | bool = True) -> Quantised:
                 span = ranges.get(x, (trace[x].low, trace[x].high))
                 quantisers[x] = _add_quantiser(net, plain[0].name, x, span)
             _add_product(net, kernel, plain, quantisers[x], trace)
-            layers.append(Layer(plain, (quantisers[x], *net.nodes[-2:])))
+            layers.append(Int8Layer(plain, (quantisers[x], *net.nodes[-2:])))
         elif node.name not in absorbed:
             net.nodes.append(node)
     model = OnnxModel(net.replacing(trace.model.proto), trace.model.path)
@@ -111,7 +111,7 @@ def _add_product(
     net.nodes[-1].output[0] = plain[-1].output[0]
 
 
-def _rules(model: OnnxModel, layers: list[Layer]) -> Graph:
+def _rules(model: OnnxModel, layers: list[Int8Layer]) -> Graph:
     owners = {node.name: layer for layer in reversed(layers) for node in layer.quantised}
     ops = [Op(given.name, "Data", outputs=(TensorInfo(),)) for given in model.inputs]
     ports = {op.name: Port(op.name, 0) for op in ops}

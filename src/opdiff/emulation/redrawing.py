@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from opdiff.core.dtypes import Array
-from opdiff.emulation.compiler import Step
+from opdiff.emulation.compiler import Instruction
 from opdiff.emulation.device import Device
 from opdiff.emulation.planting import Fault, Planter, variant_of
 from opdiff.emulation.storage import Buffer
@@ -20,7 +20,9 @@ _NEXT_SEED = 1_000_003  # callers count seeds up by 1, and must not meet a redra
 class Replanter(Planter):
     """Moves its fault within the tensor until some value changes."""
 
-    def __call__(self, device: Device, step: Step, inputs: list[Buffer], sound: Buffer) -> Array:
+    def __call__(
+        self, device: Device, step: Instruction, inputs: list[Buffer], sound: Buffer
+    ) -> Array:
         may_move = not variant_of(self.fault).rescale
         for _ in range(min(_PLACES, _ELEMENTS // max(sound.values.size, 1)) * may_move + 1):
             faulty = super().__call__(device, step, inputs, sound)

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from opdiff.emulation.kernel import Kernel
 from opdiff.emulation.operators import lower
-from opdiff.emulation.patterns import Match, Pattern
+from opdiff.emulation.patterns import Pattern, PatternMatch
 from opdiff.emulation.trace import Trace
 
 PRODUCTS = ("Conv", "Gemm", "MatMul")
 
 
-def _fused(match: Match, trace: Trace) -> Kernel | None:
+def _fused(match: PatternMatch, trace: Trace) -> Kernel | None:
     """As in ATC's graphs, the quantiser's scale is not among the operator's attributes."""
     nodes = tuple(match.nodes.values())
     head = next((node for node in nodes if node.op_type in PRODUCTS), nodes[0])
@@ -34,7 +34,7 @@ def _fused(match: Match, trace: Trace) -> Kernel | None:
     )
 
 
-def _converter(match: Match, trace: Trace) -> Kernel | None:
+def _converter(match: PatternMatch, trace: Trace) -> Kernel | None:
     """Its scale stays in float32, as an attribute."""
     (node,) = match.nodes.values()
     if not all(map(trace.is_constant, node.input[1:])):
@@ -52,7 +52,7 @@ _AMCT = _ended([("AscendDequant", (kind,)) for kind in PRODUCTS])
 _POOLS: list[Pattern] = [("MaxPool",), ("GlobalAveragePool",)]
 _QDQ: list[Pattern] = [(kind, ("DequantizeLinear", "codes")) for kind in PRODUCTS]
 _SHARING: list[Pattern] = [(kind,) for kind in PRODUCTS]  # their dequantiser has other readers
-RULES: list[tuple[Pattern, Callable[[Match, Trace], Kernel | None]]] = [
+RULES: list[tuple[Pattern, Callable[[PatternMatch, Trace], Kernel | None]]] = [
     *((("AscendQuant", each), _fused) for each in (*_AMCT, *_POOLS)),
     *((each, _fused) for each in _AMCT),
     *((("QuantizeLinear", each), _fused) for each in (*_QDQ, *_SHARING)),

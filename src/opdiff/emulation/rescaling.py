@@ -20,27 +20,27 @@ from opdiff.emulation.trace import Trace
 _LARGEST_ROOT = 256  # of float16's range
 
 
-class Rescaled(NamedTuple):
+class RescaledModel(NamedTuple):
     model: ModelProto
     node: str  # the one that will go wrong
 
 
-def overflowing(trace: Trace, kernel: Kernel, excess: float) -> Rescaled:
+def overflowing(trace: Trace, kernel: Kernel, excess: float) -> RescaledModel:
     """The result's peak becomes `excess` times the largest float16."""
     return _rescale(trace, kernel, excess * FLOAT16.largest / trace[kernel.outputs[0]].peak)
 
 
-def vanishing(trace: Trace, kernel: Kernel, share: float) -> Rescaled:
+def vanishing(trace: Trace, kernel: Kernel, share: float) -> RescaledModel:
     """Results below `share` of their RMS round to zero."""
     return _rescale(trace, kernel, FLOAT16.smallest / 2 / (share * trace[kernel.outputs[0]].rms))
 
 
-def subnormal(trace: Trace, kernel: Kernel, share: float) -> Rescaled:
+def subnormal(trace: Trace, kernel: Kernel, share: float) -> RescaledModel:
     """Results below `share` of their RMS become subnormal."""
     return _rescale(trace, kernel, FLOAT16.least_normal / (share * trace[kernel.outputs[0]].rms))
 
 
-def overflowing_squares(trace: Trace, kernel: Kernel, excess: float) -> Rescaled:
+def overflowing_squares(trace: Trace, kernel: Kernel, excess: float) -> RescaledModel:
     """A LayerNorm's input grows until its peak is `excess` times too large to square."""
     x = kernel.inputs[0]
     factor = _held(excess * _LARGEST_ROOT / trace[x].peak, trace, x)
@@ -56,10 +56,10 @@ def overflowing_squares(trace: Trace, kernel: Kernel, excess: float) -> Rescaled
         kept = [each for each in last.attribute if each.name != "epsilon"]
         del last.attribute[:]
         last.attribute.extend([*kept, helper.make_attribute("epsilon", epsilon)])
-    return Rescaled(_spliced(trace, kernel, net), last.name)
+    return RescaledModel(_spliced(trace, kernel, net), last.name)
 
 
-def _rescale(trace: Trace, kernel: Kernel, wanted: float) -> Rescaled:
+def _rescale(trace: Trace, kernel: Kernel, wanted: float) -> RescaledModel:
     """Scale the kernel's weights or, failing that, its result; then divide the result again."""
     value, last = kernel.outputs[0], kernel.originals[-1]
     factor = _held(wanted, trace, value)
@@ -75,7 +75,7 @@ def _rescale(trace: Trace, kernel: Kernel, wanted: float) -> Rescaled:
     culprit = net.nodes[-1].name
     net.add("Div", f"{last.name}_restore", result, factor)
     net.nodes[-1].output[0] = value
-    return Rescaled(_spliced(trace, kernel, net), culprit)
+    return RescaledModel(_spliced(trace, kernel, net), culprit)
 
 
 def _held(factor: float, trace: Trace, value: str) -> Array:

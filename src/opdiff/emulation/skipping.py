@@ -12,7 +12,7 @@ from opdiff.core.dtypes import Array
 from opdiff.core.quality import LayerLoss, OutputKind, OutputQuality
 from opdiff.diagnosis.results import relative_error
 from opdiff.diagnosis.sampled import Findings, judge_samples
-from opdiff.emulation.quantisation import Calibration, Layer, Range, quantise
+from opdiff.emulation.quantisation import Calibration, Int8Layer, Range, quantise
 from opdiff.emulation.requantisation import PRODUCTS
 from opdiff.emulation.trace import Trace, evaluate
 from opdiff.frameworks.onnx_model import OnnxModel, reads
@@ -141,7 +141,7 @@ class _Mixer:
                 if model.consumers[value][-1] is node:
                     held.pop(value, None)
 
-    def _in_int8(self, layer: Layer, held: Values) -> dict[str, Array]:
+    def _in_int8(self, layer: Int8Layer, held: Values) -> dict[str, Array]:
         model = self.quantised.model
         nodes = [model.by_name[node.name] for node in layer.quantised]
         return model.run(nodes, {layer.input: held[layer.input]}, [layer.output])

@@ -15,7 +15,7 @@ from opdiff.formats.dump import Dump
 from opdiff.formats.names import FileName, Listed
 
 
-class Reading(NamedTuple):
+class DumpedOp(NamedTuple):
     name: FileName
     op: OpRecord
     dump: Dump | None  # None if damaged
@@ -42,14 +42,14 @@ def read_ops(files: list[Listed], merge_slices: bool) -> Iterator[OpRecord]:
             yield from _newest(readings)
 
 
-def _slice_number(reading: Reading, merge_slices: bool) -> int | None:
+def _slice_number(reading: DumpedOp, merge_slices: bool) -> int | None:
     name, _, dump = reading
     if dump and dump.slicing and dump.slicing.automatic:
         return name.thread
     return slices.number(name.op) if merge_slices else None
 
 
-def _merged(readings: list[Reading], merge_slices: bool) -> Iterator[OpRecord]:
+def _merged(readings: list[DumpedOp], merge_slices: bool) -> Iterator[OpRecord]:
     true_names = {r.op.name for r in readings if r.op.exact_name}
     for true_name in sorted(true_names) or [readings[0].op.name]:
         own = [r for r in readings if r.op.name == true_name or not r.op.exact_name]
@@ -64,14 +64,14 @@ def _merged(readings: list[Reading], merge_slices: bool) -> Iterator[OpRecord]:
         yield slices.merge(pieces, slicing, is_ragged)
 
 
-def read_op(file: Listed) -> Reading:
+def read_op(file: Listed) -> DumpedOp:
     """The operator in one device dump."""
     timestamp, path, name = file
     try:
         dump = read_dump(path, name.thread)
     except DamagedFile as error:
         op = OpRecord(name.op, name.type, path, timestamp, {}, {}, damage=error.message)
-        return Reading(name, op, None)
+        return DumpedOp(name, op, None)
     stated, outputs = dump.op_name, dump.outputs
     if name.stream is None and _is_from_board(name, dump):
         tensor = outputs[0]
@@ -83,7 +83,7 @@ def read_op(file: Listed) -> Reading:
     exact = stated == name.op or _spells(name.op, stated)
     true_name = stated if exact else name.op
     op = OpRecord(true_name, name.type, path, timestamp, dump.inputs, outputs, exact)
-    return Reading(name, op, dump)
+    return DumpedOp(name, op, dump)
 
 
 def _is_from_board(name: FileName, dump: Dump) -> bool:
@@ -106,7 +106,7 @@ def _spells(spelled: str, stated: str) -> bool:
     return re.sub(r"\W", "_", spelled) in (re.sub(r"\W", "_", form) for form in forms)
 
 
-def _newest(readings: list[Reading]) -> Iterable[OpRecord]:
+def _newest(readings: list[DumpedOp]) -> Iterable[OpRecord]:
     """The latest record of each operator among files that spell one name, oldest first."""
     from_board = any(dump and _is_from_board(name, dump) for name, _, dump in readings)
     ops: dict[str | None, OpRecord] = {}  # None: a record that may be any of them

@@ -61,7 +61,7 @@ class Layer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Network:
+class NetworkText:
     path: str
     source: str  # bytes that are not UTF-8, as in GBK comments, are kept as surrogates
     root: Field
@@ -95,7 +95,7 @@ class Network:
             writers |= {top.text: Port(layer.name, slot) for slot, top in enumerate(layer.tops)}
 
 
-def read_network(path: PathLike) -> Network:
+def read_network(path: PathLike) -> NetworkText:
     return parse_network(_content(path), str(path))
 
 
@@ -119,7 +119,7 @@ def _parsed(content: bytes, path: str) -> tuple[str, Field]:
     return source, Field("", (0, len(source)), fields=_Parser(source, path).fields("", 0))
 
 
-def parse_network(content: bytes, path: str) -> Network:
+def parse_network(content: bytes, path: str) -> NetworkText:
     source, root = _parsed(content, path)
     layers = [
         Layer(
@@ -134,7 +134,7 @@ def parse_network(content: bytes, path: str) -> Network:
     ]
     if not any(layer.tops for layer in layers):
         raise OpdiffError(Message("prototxt.no_layers", path=path))
-    return Network(path, source, root, layers)
+    return NetworkText(path, source, root, layers)
 
 
 def quoted(text: str) -> str:

@@ -43,7 +43,7 @@ class Input(NamedTuple):
     shape: Extents | None  # None: any rank
 
 
-class Inputs(NamedTuple):
+class Gathered(NamedTuple):
     arrays: dict[str, Array]
     from_device: bool  # whether any came from the device's dump
 
@@ -54,7 +54,7 @@ def gather(
     run: Run | None = None,
     graph: Graph | None = None,
     shapes: Mapping[str, Shape] | None = None,
-) -> Inputs:
+) -> Gathered:
     """An array for each declared input. What `given` lacks is taken from the device's `run`.
 
     `shapes` settle the dynamic extents of raw files.
@@ -75,7 +75,7 @@ def gather(
             raise OpdiffError(
                 Message("frameworks.input_needed", wanted=_described(wanted), name=each.name)
             )
-    return Inputs(arrays, len(sources) < len(arrays))
+    return Gathered(arrays, len(sources) < len(arrays))
 
 
 def _true_name(name: str, declared: Sequence[Declared]) -> str:

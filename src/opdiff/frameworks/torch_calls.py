@@ -17,15 +17,15 @@ class Gradient(NamedTuple):
 
 
 @dataclass(eq=False)
-class Call:
+class ModuleCall:
     module: str
     type: str
     number: int
-    parent: Call | None
+    parent: ModuleCall | None
     source: str | None
     producers: list[Port] = field(default_factory=list)
     inputs: dict[int, Entry] = field(default_factory=dict)
-    children: list[Call] = field(default_factory=list)
+    children: list[ModuleCall] = field(default_factory=list)
     handed_back: set[int] = field(default_factory=set)  # outputs that are untouched inputs
     received: dict[int, Gradient] = field(default_factory=dict)  # by output
     sent: dict[int, Gradient] = field(default_factory=dict)  # by input
@@ -47,7 +47,7 @@ class Call:
 class Use(NamedTuple):
     """A recorded tensor went into an input of `call`, or from within it into an output."""
 
-    call: Call
+    call: ModuleCall
     is_input: bool
     slot: int
     is_copy: bool
@@ -75,7 +75,7 @@ class Backward:
         self._uses = uses
         self._producers: dict[Port, Port] = {}  # of the gradient of each forward output
 
-    def of_calls(self, calls: Sequence[Call]) -> Iterator[BackwardOp]:
+    def of_calls(self, calls: Sequence[ModuleCall]) -> Iterator[BackwardOp]:
         """The operators of `calls` and all within them, producers first."""
         for call in reversed(calls):
             for slot, gradient in sorted(call.received.items()):
@@ -112,7 +112,7 @@ class Backward:
         producers = list(dict.fromkeys(producers))
         return BackwardOp(gradient.tick, name, kind, {0: gradient.entry}, producers, {}, {})
 
-    def _sole_sender(self, port: Port, call: Call, gradient: Gradient) -> Port | None:
+    def _sole_sender(self, port: Port, call: ModuleCall, gradient: Gradient) -> Port | None:
         # Deeper uses are counted by the call that encloses them.
         uses = [
             use
@@ -129,7 +129,7 @@ class Backward:
             return Port(user.backward, slot) if user.received else None
         return self._producers[Port(user.forward, slot)]
 
-    def _backward(self, call: Call, after: int) -> BackwardOp:
+    def _backward(self, call: ModuleCall, after: int) -> BackwardOp:
         # An output without a gradient keeps its slot, and stands for itself.
         outputs = [Port(call.forward, slot) for slot in range(max(call.received) + 1)]
         producers = [self._producers.get(port, port) for port in outputs]

@@ -27,7 +27,7 @@ class Origin(NamedTuple):
     is_copy: bool = False  # of its one source, perhaps in another dtype or on another device
 
 
-class Origins(TorchFunctionMode):  # type: ignore[misc]
+class OriginWatcher(TorchFunctionMode):  # type: ignore[misc]
     """Follows tensors through the functions that run between modules, and changes nothing."""
 
     def __init__(self) -> None:

@@ -26,9 +26,9 @@ from opdiff.formats import notes
 from opdiff.formats.calls import BETWEEN_MODULES, DRAWS, ROOT
 from opdiff.formats.recording import Recording
 from opdiff.frameworks import torch_values as values
-from opdiff.frameworks.torch_calls import Backward, Call, Gradient, Use, is_copy
+from opdiff.frameworks.torch_calls import Backward, Gradient, ModuleCall, Use, is_copy
 from opdiff.frameworks.torch_gradients import Gradients, Tap, next_node_number
-from opdiff.frameworks.torch_origins import Origin, Origins
+from opdiff.frameworks.torch_origins import Origin, OriginWatcher
 from opdiff.frameworks.torch_store import Store
 from opdiff.frameworks.torch_weights import Weights, plain
 
@@ -36,7 +36,7 @@ from opdiff.frameworks.torch_weights import Weights, plain
 class _Open(NamedTuple):
     """A call that has not returned yet."""
 
-    call: Call
+    call: ModuleCall
     taps: dict[int, Tap]
     origins: dict[int, Origin]  # of each input, by its identity
     first_node: int
@@ -95,7 +95,7 @@ def watching(model: Any, recording: Recording) -> Iterator[None]:
 
 class _Recorder:
     def __init__(self, recording: Recording) -> None:
-        self.origins, self.gradients = Origins(), Gradients()
+        self.origins, self.gradients = OriginWatcher(), Gradients()
         self._recording, self._ticks = recording, itertools.count()
         self._store = Store(recording)
         self._save = self._store.save
@@ -103,10 +103,10 @@ class _Recorder:
         self._entries = self.weights.entries
         self._uses: dict[Port, list[Use]] = {}
         self._open: list[_Open | None] = []
-        self._outermost: list[Call] = []
+        self._outermost: list[ModuleCall] = []
         self._results: list[Port] = []
         self._numbers: Counter[str] = Counter()
-        self._without_graph: dict[str, list[Call]] = {}  # by module
+        self._without_graph: dict[str, list[ModuleCall]] = {}  # by module
         self._random: list[str] = []
 
     def enter(self, name: str, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -159,9 +159,11 @@ class _Recorder:
         self._recording.add_results(self._results)
         self._recording.notes += notes.about_random(list(dict.fromkeys(self._random)))
 
-    def _new(self, name: str, module: Any, tensors: list[Any]) -> Call:
+    def _new(self, name: str, module: Any, tensors: list[Any]) -> ModuleCall:
         parent = self._open[-1].call if self._open and self._open[-1] else None
-        call = Call(name, type(module).__name__, self._numbers[name], parent, values.source_line())
+        call = ModuleCall(
+            name, type(module).__name__, self._numbers[name], parent, values.source_line()
+        )
         self._numbers[name] += 1
         self.weights.add_gathered(name, module)
         for slot, tensor in enumerate(tensors):
@@ -171,7 +173,7 @@ class _Recorder:
             self._without_graph.setdefault(name, []).append(call)
         return call
 
-    def _repeated(self, name: str, tensors: list[Any]) -> Call | None:
+    def _repeated(self, name: str, tensors: list[Any]) -> ModuleCall | None:
         """Reentrant checkpointing builds a call's graph only now. The other kind has one."""
         if not (waiting := self._without_graph.get(name)):
             return None
@@ -188,7 +190,7 @@ class _Recorder:
         given, of = opened.origins, self.origins.of
         return [slot for slot, x in enumerate(tensors) if given.get(id(x)) is not of(x)]
 
-    def _add_call(self, call: Call, module: Any, tensors: list[Any], made: list[int]) -> None:
+    def _add_call(self, call: ModuleCall, module: Any, tensors: list[Any], made: list[int]) -> None:
         outputs, producers = {}, dict.fromkeys(call.producers)
         origins = [self.origins.of(tensor) for tensor in tensors]
         for slot, (tensor, origin) in enumerate(zip(tensors, origins, strict=True)):
@@ -207,7 +209,7 @@ class _Recorder:
         if call.parent is None:
             self._results += [Port(call.forward, slot) for slot in outputs]
 
-    def _producer(self, call: Call, slot: int, tensor: Any) -> Port:
+    def _producer(self, call: ModuleCall, slot: int, tensor: Any) -> Port:
         """An input that no module returned gets an operator for the code that computed it."""
         origin, entry = self.origins.of(tensor), call.inputs[slot]
         copied = origin.is_copy and is_copy(self._entries[origin.sources[0]], entry)

@@ -14,7 +14,7 @@ from opdiff.formats import calls
 from opdiff.formats.recording import Entry, Recording
 from opdiff.frameworks.torch_calls import Backward, BackwardOp, Gradient
 from opdiff.frameworks.torch_gradients import Gradients
-from opdiff.frameworks.torch_origins import Origins
+from opdiff.frameworks.torch_origins import OriginWatcher
 from opdiff.frameworks.torch_values import unwatched
 
 
@@ -47,7 +47,7 @@ class Weights:
         recording: Recording,
         save: Callable[[str, int, Any], Entry],
         ticks: Iterator[int],
-        origins: Origins,
+        origins: OriginWatcher,
         gradients: Gradients,
     ) -> None:
         self._recording, self._save, self._ticks = recording, save, ticks

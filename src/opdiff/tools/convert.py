@@ -28,7 +28,7 @@ _WORTH_THREADS = 1 << 17  # bytes in an average file; below it, threads only wai
 _NEVER_DUMPS = (".bin", ".pt", ".txt", ".log", ".json", ".csv", ".om")
 
 
-class Request(NamedTuple):
+class Wanted(NamedTuple):
     file_type: str = "npy"
     layout: str | None = None
     shape: Shape | None = None
@@ -76,7 +76,7 @@ def convert(
         raise OpdiffError(Message("convert.file_type", file_type=file_type, types=list(TYPES)))
     if file_type == "pt":
         import_extra("torch", "torch")
-    request = Request(
+    request = Wanted(
         file_type,
         layout and _layout(layout),
         _shape(shape, layout, paths),
@@ -122,7 +122,7 @@ def _shape(
     return tuple(shape)
 
 
-def _sources(path: str, out: Path, request: Request) -> Iterator[tuple[str, Path]]:
+def _sources(path: str, out: Path, request: Wanted) -> Iterator[tuple[str, Path]]:
     """Each file to convert, and its folder in `out`, which mirrors the tree."""
     if os.path.isfile(path):
         yield path, out
@@ -136,7 +136,7 @@ def _sources(path: str, out: Path, request: Request) -> Iterator[tuple[str, Path
                 yield file, folder
 
 
-def _is_source(path: str, name: str, request: Request) -> bool:
+def _is_source(path: str, name: str, request: Wanted) -> bool:
     if name.startswith(".") or name.endswith(_NEVER_DUMPS):
         return False
     if name.endswith(".npy"):
@@ -158,7 +158,7 @@ def _failed_list(failures: Sequence[Failure], with_tensors: bool) -> str:
     return "".join(f"{','.join(cells)}\n" for cells in lines.values())
 
 
-def convert_file(path: str, folder: Path, request: Request) -> list[Saved | Failure]:
+def convert_file(path: str, folder: Path, request: Wanted) -> list[Saved | Failure]:
     name = names.parse(names.real_name(path))
     try:
         dump = read_dump(path, name.thread if name else None)
@@ -196,7 +196,7 @@ def convert_file(path: str, folder: Path, request: Request) -> list[Saved | Fail
     return outcomes
 
 
-def _selected(dump: Dump, request: Request) -> Iterator[tuple[str, int, Tensor | Unreadable]]:
+def _selected(dump: Dump, request: Wanted) -> Iterator[tuple[str, int, Tensor | Unreadable]]:
     parts = {"input": dump.inputs, "output": dump.outputs}
     if request.only:
         role, slot = request.only
@@ -212,14 +212,14 @@ def _selected(dump: Dump, request: Request) -> Iterator[tuple[str, int, Tensor |
             yield role, slot, tensor
 
 
-def _stem(path: str, dump: Dump, request: Request) -> str:
+def _stem(path: str, dump: Dump, request: Wanted) -> str:
     fields = os.path.basename(path).split(".")
     if request.file_type == "msnpy" and len(fields) == 5 and dump.op_name:
         fields[1] = dump.op_name.rpartition("/")[2]
     return ".".join(fields)
 
 
-def _save_tensor(tensor: Tensor, stem: str, folder: Path, request: Request) -> Saved:
+def _save_tensor(tensor: Tensor, stem: str, folder: Path, request: Wanted) -> Saved:
     file_type, layout, shape, _, plugins = request
     if layout is None:
         return Saved(array_files.save(folder, stem, relayout.as_stored(tensor), file_type, False))
@@ -229,7 +229,7 @@ def _save_tensor(tensor: Tensor, stem: str, folder: Path, request: Request) -> S
     return Saved(array_files.save(folder, stem, plan, file_type, True), keeps_padding)
 
 
-def _save_area(area: Tensor, role: str, slot: int, folder: Path, request: Request) -> Path:
+def _save_area(area: Tensor, role: str, slot: int, folder: Path, request: Wanted) -> Path:
     file, plan = os.path.basename(area.path), relayout.as_stored(area)
     if role != "space" or request.file_type != "txt":
         name = f"{file}.{role}.{slot}.bin"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, publish_named
 from opdiff.core.messages import Message
-from opdiff.formats.prototxt import Field, Network, Span, quoted, read_network
+from opdiff.formats.prototxt import Field, NetworkText, Span, quoted, read_network
 
 
 class NewTop(NamedTuple):
@@ -40,7 +40,7 @@ def remove_inplace(prototxt: PathLike, out: PathLike | None = None) -> InplaceRe
     return InplaceRemoval(publish_named(target, content), tuple(tops))
 
 
-def without_inplace(network: Network) -> tuple[bytes, list[NewTop]]:
+def without_inplace(network: NetworkText) -> tuple[bytes, list[NewTop]]:
     """The network's text with only tops and bottoms changed, and the tops that were renamed.
 
     A layer that runs only in training stays in place: at inference nothing would write its top.
