@@ -3,7 +3,6 @@ import runpy
 import pytest
 
 import opdiff
-from opdiff.frameworks import torch_npu_ops
 from tests.pytorch.models import Device, Net, aten, nn, step, torch
 
 
@@ -94,6 +93,8 @@ def test_another_librarys_operator_is_listed_unless_it_has_a_reference(tmp_path)
 
 
 def test_the_npu_references_match_pytorchs_own_functions():
+    from opdiff.frameworks import torch_npu_ops  # it needs PyTorch, which may be absent
+
     torch.manual_seed(0)
     same, functional = torch.testing.assert_close, nn.functional
     x, gamma = torch.randn(2, 5, 8), torch.randn(8)

@@ -5,11 +5,11 @@ import pytest
 from onnx import helper
 
 import opdiff
-from benchmarks.diagnosis.quantised import Fault
 from opdiff.emulation import recording
 from opdiff.emulation.builder import Builder
 from opdiff.frameworks.onnx_model import OnnxModel, attributes
 from tests.emulation import networks as n
+from tests.support import extra
 
 LAYER = "conv2conv2.dequantrelu2conv3.quant"
 WAYS = {
@@ -153,10 +153,9 @@ def test_one_coarse_tensor_does_not_make_a_run_quantised(tmp_path):
 
 
 def test_a_model_from_onnxruntimes_quantiser_is_healthy_and_its_fault_is_found(tmp_path):
-    from benchmarks.diagnosis import quantised
-
+    quantised = extra("benchmarks.diagnosis.quantised")
     device = quantised.prepared("demo", "onnxruntime", 0, tmp_path)
     assert {x["verdict"] for x in quantised.answers(device, [], tmp_path).values()} == {"agree"}
-    fault = Fault(device.operator("conv3"), "tail", np.random.default_rng(0))
+    fault = quantised.Fault(device.operator("conv3"), "tail", np.random.default_rng(0))
     found = quantised.answers(device, [fault], tmp_path)
     assert found["quantised model"]["blamed"] == found["float model"]["blamed"] == [fault.op]
