@@ -144,7 +144,7 @@ def add_tensor_choice(group: argparse._ActionsContainer) -> None:
 def add_single_op(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("one operator, element by element")
     add = group.add_argument
-    add("-op", "--op_name", metavar="NAME", help="the compiled operator")
+    add("-op", "--op_name", metavar="NAME", help="a compiled operator or one of its original nodes")
     add_tensor_choice(group)
     add("-n", "--topn", type=int, metavar="N", help="how many of the worst to list (default: 20)")
     add("-ml", "--max_line", type=int, metavar="N", help="rows per detail file (default: 1000000)")

@@ -20,7 +20,7 @@ COMMANDS = {
     "compare": "find the operator that makes a run differ from its reference",
     "capture": "run a model on the CPU and save every tensor as the reference",
     "demo": "catch a planted fault in a small emulated network",
-    "emulate": "predict where float16 or bfloat16 will break an ONNX model",
+    "emulate": "predict where float16, bfloat16 or int8 will break a model",
     "inspect": "list the tensors of a dump, an array, a folder or a graph",
     "extract": "save one operator as a small reproducer",
     "report": "rebuild report.html from report.json",
