@@ -90,7 +90,7 @@ def test_dumps_with_a_fault_stand_in_for_a_device(cli):
     [
         (["--fault", "scale:dvi"], "cannot be planted in dvi"),
         (["--dump", "-out", "."], "holds the model"),
-        (["--input", "y=x.npy"], "has no input y"),
+        (["--input", "y=x.npy"], "has no input named y"),
         (["--seed", "-1"], "negative"),
     ],
 )
