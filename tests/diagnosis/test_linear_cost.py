@@ -3,7 +3,9 @@
 import sys
 
 import numpy as np
+import onnx
 import pytest
+from onnx import helper
 
 from tests.diagnosis.runs import HandMade, half, normal
 
@@ -111,10 +113,37 @@ def many_spoiled_results_of_one_trunk(run, names):
     return "diverge"
 
 
+def a_long_gap_before_many_outputs(run, names):
+    chain(run, names, "Custom", ALONE, dumped=False)
+    run.add("split", "Custom", names[-1:], *[WRONG] * len(names), with_inputs=False)
+    return "diverge"
+
+
+def a_wide_split_in_float32(run, names):
+    whole, attrs = np.tile(X, len(names)), {"split_dim": 0, "num_split": len(names)}
+    run.add("whole", "Data", [], (whole, whole))
+    run.add("split", "SplitD", ["whole"], *[(X, X)] * len(names), attrs=attrs)
+    return "agree"
+
+
+def a_model_and_no_graph(run, names):
+    chain(run, names, "Abs", half(abs(X)))
+    edges = zip(["in", *names], names, strict=False)
+    nodes = [helper.make_node("Abs", [before], [name], name) for before, name in edges]
+    ends = ([helper.make_tensor_value_info(x, 1, X.shape)] for x in ("in", names[-1]))
+    opsets = [helper.make_opsetid("", 17)]
+    model = helper.make_model(
+        helper.make_graph(nodes, "net", *ends), opset_imports=opsets, ir_version=8
+    )
+    onnx.save(model, run.folder / "model.onnx")
+    return "agree"
+
+
 def cost(folder, build, count):
     """Lines of Python that ran, and bytes written."""
     run = HandMade(folder).add("in", "Data", [], half(X))
     verdict = build(run, [f"op{number:03}" for number in range(count)])
+    has_model = (folder / "model.onnx").exists()
     lines, tracer = 0, sys.gettrace()
 
     def counting(frame, event, arg):
@@ -124,7 +153,7 @@ def cost(folder, build, count):
 
     sys.settrace(counting)
     try:
-        result = run.compare(out=folder / "out", jobs=1)
+        result = run.compare(model=has_model, graph=not has_model, out=folder / "out", jobs=1)
     finally:
         sys.settrace(tracer)
     assert result.verdict == verdict
@@ -146,6 +175,9 @@ def cost(folder, build, count):
         many_wrong_outputs_with_a_reader_each,
         many_readers_of_an_undumped_fan_in,
         many_spoiled_results_of_one_trunk,
+        a_long_gap_before_many_outputs,
+        a_wide_split_in_float32,
+        a_model_and_no_graph,
     ],
 )
 def test_each_further_operator_costs_the_same(tmp_path, build):

@@ -1,5 +1,6 @@
 import json
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from opdiff.core.dtypes import FLOAT16
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Graph, Op, Port, TensorInfo
-from opdiff.formats import ge_text
+from opdiff.formats import atc_json, ge_text
 from opdiff.formats.graphs import read_graph, write_graph
 from opdiff.formats.runs import read_run
 from tests.formats.samples import (
@@ -217,3 +218,32 @@ def test_of_a_folders_graphs_the_one_with_the_dumped_operators_is_picked(tmp_pat
     (folder / "ge_proto_10_Build.txt").write_text("graph { op {")
     with pytest.raises(OpdiffError, match=r"10_Build\.txt: it is truncated"):
         read_graph(folder, run)
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["resnet50_om_model.json", "resnet-50_v1_quantized.json"])
+def test_a_large_graph_is_read_alike_and_never_held_whole(monkeypatch, name):
+    path = next(DATA.rglob(name))
+    whole = read_graph(path)
+    monkeypatch.setattr(atc_json, "_LARGE", 0)
+    tracemalloc.start()
+    try:
+        assert read_graph(path) == whole
+        assert tracemalloc.get_traced_memory()[1] < 4 * path.stat().st_size
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{"graph": [{"op": [{"name": "a", "type": "Relu", "input": ["b"]}]}]}', "operator a"),
+        ('{"graph": [{"op": [{"name": "a", "ty', "JSON"),
+        ("[" * 100_000, "JSON"),
+    ],
+    ids=["edge", "cut", "deep"],
+)
+def test_a_large_bad_graph_is_refused_with_its_cause(read, monkeypatch, content, cause):
+    monkeypatch.setattr(atc_json, "_LARGE", 0)
+    with pytest.raises(OpdiffError, match=cause):
+        read(content)

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from opdiff.api.report import load_report
-from opdiff.report import junit
+from opdiff.report import json_file, junit
 from opdiff.testing import assert_agrees
 from tests.report.results import CULPRIT, HOSTILE, compared, emulator, enlarged
 from tests.support import extra
@@ -106,3 +106,12 @@ def test_a_data_frame_has_a_row_of_numbers_for_each_tensor(faulty, library):
 def test_a_notebook_gets_text_as_text_and_no_huge_page(faulty):
     assert "<img" not in replace(faulty, summary=HOSTILE)._repr_html_()
     assert len(enlarged(faulty, 20_000)._repr_html_()) < 1000
+
+
+def test_long_lists_are_written_in_small_parts_that_make_the_same_file(faulty, monkeypatch):
+    result = enlarged(faulty, 2000)
+    parts = list(json_file.pieces(result))
+    monkeypatch.setattr(json_file, "_TOGETHER", 2000)
+    assert b"".join(parts) == (whole := json_file.encode(result))
+    assert max(map(len, parts)) < len(whole) / 10
+    assert len(json.loads(whole)["tensors"]) == 2000

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from opdiff.core import thresholds
@@ -54,9 +56,10 @@ class Attribution:
 
     def rule_on(self, steps: Sequence[Step], known_culprits: Sequence[str]) -> None:
         self.flow.spread(known_culprits, self.after_fault)
-        for step in steps:
-            for name in step.span:
-                self._shown_later[name] = max(self._shown_later.get(name, 0), step.levels.error)
+        for span, ends in groupby((x for x in steps if x.span), attrgetter("span")):
+            error = max(step.levels.error for step in ends)
+            for name in span:
+                self._shown_later[name] = max(self._shown_later.get(name, 0), error)
         for step in steps:
             if self._misled:
                 step = step.with_inputs([x for x in step.inputs if x.row.port not in self._misled])

@@ -84,6 +84,7 @@ class Flow:
         self.readings: dict[int, Reading] = {}
         self.inputs: dict[str, Mapping[int, int]] = {}  # operator, slot -> row number
         self.witness: dict[Port, int] = {}  # the row that best shows each output
+        self._stored_precisions: dict[str, str] = {}
         self._upstreams: dict[str, Upstream] = {}
         self._wide_gaps: dict[tuple[int | str, ...], Upstream] = {}  # by what was read from them
         self._first_readers: dict[str, Upstream] = {}  # of each undumped operator
@@ -149,8 +150,13 @@ class Flow:
 
     def stored_precision(self, port: Port) -> str:
         """The coarsest of the dtypes that one operator reads and writes."""
-        op = self.graph.ops[port.op]
-        numbers = [self.witness[port], *(self.input_row(op, x) for x in self.input_slots(op))]
+        if port.op not in self._stored_precisions:
+            self._stored_precisions[port.op] = self._stated_precision(self.graph.ops[port.op])
+        view, stated = self.rows[self.witness[port]].actual, self._stored_precisions[port.op]
+        return coarsest([stated, precision_of(view.tensor.dtype)]) if view else stated
+
+    def _stated_precision(self, op: Op) -> str:
+        numbers = (self.input_row(op, slot) for slot in self.input_slots(op))
         views = (self.rows[number].actual for number in numbers if number is not None)
         dtypes = [view.tensor.dtype for view in views if view]
         dtypes += [info.dtype for info in op.outputs if info.dtype]

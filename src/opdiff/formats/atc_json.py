@@ -1,6 +1,8 @@
 """The JSON that `atc --mode=1` writes, and AMCT's rule files."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -13,13 +15,16 @@ from opdiff.core.messages import Message
 from opdiff.formats import model_def
 from opdiff.formats.model_def import Fields, NotAGraph, Section
 
+# Parsed whole, which is twice as fast, a file takes ten times its size in memory.
+_LARGE = 8 * limits.MIB
 _FIELDS = {bool: ("b", "BOOL"), int: ("i", "INT"), float: ("f", "FLOAT"), str: ("s", "STRING")}
 
 
 def read(path: str) -> tuple[str, list[Section]]:
+    text = read_text(path, limits.GRAPH_BYTES)
     try:
-        model = orjson.loads(read_text(path, limits.GRAPH_BYTES))
-    except orjson.JSONDecodeError as error:
+        model = json.loads(text, object_hook=_as_op) if len(text) > _LARGE else orjson.loads(text)
+    except (RecursionError, ValueError) as error:
         raise DamagedFile(Message("graph_files.not_json", error=error)) from error
     graphs = model.get("graph") if isinstance(model, dict) else None
     if not isinstance(graphs, list) or not all(isinstance(graph, dict) for graph in graphs):
@@ -28,8 +33,18 @@ def read(path: str) -> tuple[str, list[Section]]:
     for graph in graphs:
         if not isinstance(ops := graph.get("op", []), list):
             raise DamagedFile(Message("graph_files.no_op_list"))
-        sections.append((str(graph.get("name", "")), [*map(model_def.read_op, ops)]))
+        members = [op if isinstance(op, Op) else model_def.read_op(op) for op in ops]
+        sections.append((str(graph.get("name", "")), members))
     return str(model.get("name", "")), sections
+
+
+def _as_op(fields: Fields) -> Fields | Op:
+    """An operator, as soon as it is parsed. A malformed one is left, to be reported in its turn."""
+    if "type" in fields and "name" in fields and not ("op" in fields or "graph" in fields):
+        with suppress(DamagedFile):
+            op = model_def.read_op(fields)
+            return op._replace(attrs=dict(op.attrs)) if op.attrs else op
+    return fields
 
 
 def encode(graph: Graph) -> bytes:
