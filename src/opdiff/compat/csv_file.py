@@ -7,7 +7,7 @@ import io
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import chain, compress, groupby, islice
+from itertools import compress, groupby, islice
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ class Columns(NamedTuple):
     sequence: bool = False  # OpSequence
     overflow: bool = False
     addresses: tuple[bool, bool] = (True, False)  # of each side; .npy files have none
+    reference_graph: Graph | None = None  # whose operators then stand for the original nodes
 
     @property
     def sides(self) -> tuple[str, str]:
@@ -80,7 +81,8 @@ def mapping(
     shown = [True, layout.sequence, not layout.legacy, *[True] * 5]
     header = ["Index", "OpSequence", "OpType", *layout.sides, "TensorIndex"]
     rows: list[Sequence[object]] = [[*header, *(f"{side}Path" for side in layout.sides)]]
-    names = _group_names((groups[x.name], x.name, x.original_names) for x in graph.ops.values())
+    members = ((groups[x.name], x.name, x.original_names) for x in graph.ops.values())
+    names = _group_names(members, layout.reference_graph)
     for name, index, *paths in tensors:
         op, group = graph.ops[name], groups[name]
         texts = [_optional(x) for x in (index, *(x and os.path.abspath(x) for x in paths))]
@@ -107,12 +109,23 @@ def _optional(cell: str | None) -> str:
     return text(cell) if cell else NOT_COMPUTED
 
 
-def _group_names(ops: Iterable[tuple[int, str, Sequence[str]]]) -> dict[int, tuple[str, str]]:
+def _group_names(
+    ops: Iterable[tuple[int, str, Sequence[str]]], reference_graph: Graph | None
+) -> dict[int, tuple[str, str]]:
     """Each group's compiled and original names, from its operators' (group, name, originals)."""
+    compiled: dict[str, list[str]] = {}
+    for op in reference_graph.ops.values() if reference_graph else ():
+        for node in op.original_names:
+            compiled.setdefault(node, []).append(op.name)
     names = {}
     for group, members in groupby(sorted(ops, key=itemgetter(0)), itemgetter(0)):
-        _, ours, originals = zip(*members, strict=True)
-        theirs = dict.fromkeys(chain.from_iterable(originals))
+        ours, theirs, seen = [], [], set[str]()
+        for _, name, originals in members:  # an operator's own repeats stay, as in the vendor's
+            ours.append(name)
+            theirs += [node for node in originals if node not in seen]
+            seen.update(originals)
+        if compiled:
+            theirs = [*dict.fromkeys(x for node in theirs for x in compiled.get(node, [node]))]
         names[group] = text(",".join(ours)), text(",".join(theirs) or "*")
     return names
 
@@ -131,12 +144,13 @@ def _result_rows(result: Comparison, layout: Columns) -> Iterator[Sequence[objec
     ops = {op.name: op for op in sorted(result.ops, key=lambda op: op.id)}
     # Two device runs without a graph go by their files' names, on both sides.
     by_files = result.graph is None and all(layout.addresses)
-    names = _group_names(
+    members = (
         (op.group, mangle(op.name), [mangle(op.name)])
         if by_files
         else (op.group, op.name, op.originals)
         for op in ops.values()
     )
+    names = _group_names(members, layout.reference_graph)
     spelled_shape, spelled_type = cache(show), cache(_optional)
     cells: dict[int, list[str]] = {}  # copies share their statistics
     for tensor in result.tensors:

@@ -49,4 +49,5 @@ def csv_columns(planned: Planned, options: Options, metrics: list[str]) -> Colum
         sequence=options.select is not None or options.id_range is not None,
         overflow=(options.overflow_column or options.advisor) and addresses[0],
         addresses=addresses,
+        reference_graph=planned.plan.reference_graph,
     )

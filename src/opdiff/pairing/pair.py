@@ -74,6 +74,7 @@ def pair(
         edges_guessed=guessed,
         absent=absent,
         notes=(*operators.notes, *actual.notes, *reference.notes),
+        reference_graph=reference_graph,
     )
 
 

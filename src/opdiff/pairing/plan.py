@@ -59,3 +59,4 @@ class Plan:
     is_alone: bool = False  # one run, set beside itself
     against_codes: bool = False  # the reference is quantised too, so it has the same losses
     unlisted: int = 0  # tensors that were compared, cannot matter, and have no row
+    reference_graph: Graph | None = None  # that the reference was compiled to

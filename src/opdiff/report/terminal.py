@@ -15,6 +15,7 @@ from opdiff.report.labels import label
 
 _CULPRITS_SHOWN = 3
 _NAMES_SHOWN = 4
+_SLIGHT_LOSS = 0.01  # of the costliest layer's
 _INDENT = "   "
 _SKIPS: tuple[Skip, ...] = (  # the most telling first
     "damaged",
@@ -66,8 +67,9 @@ def _lines(result: Comparison, language: Language) -> Iterator[str]:
     yield from (each.words for each in result.outputs)
     if result.losses:
         yield Message("quantisation.costliest")
-        for loss in result.losses[:_CULPRITS_SHOWN]:
-            yield _INDENT + worded(loss.words, language)
+        least = _SLIGHT_LOSS * result.losses[0].cost
+        shown = (x for x in result.losses[:_CULPRITS_SHOWN] if x.cost >= least)
+        yield from (_INDENT + worded(loss.words, language) for loss in shown)
     if followers := [label(op.name, op.originals) for op in result.ops if op.state == "inherits"]:
         yield Message("screen.followers", ops=some(followers, _NAMES_SHOWN))
     for each in result.excused[:_CULPRITS_SHOWN]:
