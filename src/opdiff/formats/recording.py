@@ -7,7 +7,9 @@ import math
 import os
 import re
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,8 @@ from opdiff.formats.folder import find_dumps
 Entry = Mapping[str, Any]  # a tensor, as the manifest lists it
 
 _UNPORTABLE = re.compile(r"[^\w-]")
+_WRITERS = 3  # writing takes longer than computing, and each holds a tensor in memory
+_WORTH_A_THREAD = 1 << 20  # bytes
 
 
 def unusable(reason: str, damaged: bool = False) -> Entry:
@@ -48,6 +52,19 @@ class Recording:
         self.ops: dict[str, dict[str, Any]] = {}
         # A time of its own keeps apart files whose names collide, or differ only in case.
         self._times = itertools.count(time.time_ns() // 1000)
+        self._writers: ThreadPoolExecutor | None = None
+        self._pending: deque[Future[None]] = deque()
+
+    @contextmanager
+    def writing_behind(self) -> Iterator[None]:
+        """Large files are written while the caller goes on. It must not change their arrays."""
+        try:
+            with ThreadPoolExecutor(_WRITERS) as self._writers:
+                yield
+            while self._pending:
+                self._pending.popleft().result()
+        finally:
+            self._writers = None
 
     def save(self, op: str, slot: int, values: object) -> Entry:
         """Write an array to a file of its own."""
@@ -64,10 +81,13 @@ class Recording:
             description = raw.dtype.str
         header = {"descr": description, "fortran_order": False, "shape": tuple(shape)}
         path = names.fitting_path(self.folder, self._name_file(op, slot, next(self._times)))
-        with publishing(path) as draft, draft.open("wb") as stream:
-            np.lib.format.write_array_header_1_0(stream, header)
-            stream.write(raw.data)
         self.files.append(path)
+        if self._writers is None or raw.nbytes < _WORTH_A_THREAD:
+            _write(path, header, raw)
+        else:
+            if len(self._pending) == _WRITERS:
+                self._pending.popleft().result()
+            self._pending.append(self._writers.submit(_write, path, header, raw))
         self.nbytes += raw.nbytes
         return {"file": path.name, "dtype": dtype.name}
 
@@ -146,6 +166,12 @@ def recording(
         for path in written.files:
             path.unlink(missing_ok=True)
         raise
+
+
+def _write(path: Path, header: dict[str, Any], raw: Array) -> None:
+    with publishing(path) as draft, draft.open("wb") as stream:
+        np.lib.format.write_array_header_1_0(stream, header)
+        stream.write(raw.data)
 
 
 def _seen_from(folder: Path, model: ModelFiles) -> dict[str, object]:

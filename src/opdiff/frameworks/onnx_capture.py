@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +32,10 @@ class OnnxCapture:
         self.inputs = self._model.inputs
 
     def write(self, feeds: Mapping[str, Array], recording: Recording) -> None:
+        with recording.writing_behind():
+            self._write(feeds, recording)
+
+    def _write(self, feeds: Mapping[str, Array], recording: Recording) -> None:
         model = self._model
         ports = dict(model.producers)
 
@@ -49,7 +52,7 @@ class OnnxCapture:
         for name, array in feeds.items():
             recording.add_arrays(source_name(name), "Data", {0: array})
         random = []
-        for node, results, is_random in _one_ahead(self._steps(feeds)):
+        for node, results, is_random in self._steps(feeds):
             outputs = {slot: results[value] for slot, value in enumerate(node.output) if value}
             values = [*filter(None, node.input), *(v for v in reads(node) if v not in node.input)]
             recording.add_arrays(node.name, node.op_type, outputs, list(map(port_of, values)))
@@ -86,12 +89,3 @@ def _draws(nodes: Iterable[NodeProto]) -> bool:
         traits(node.op_type) & Trait.RANDOM or any(_draws(each.g.node) for each in node.attribute)
         for node in nodes
     )
-
-
-def _one_ahead(steps: Iterator[_Step]) -> Iterator[_Step]:
-    """Writing takes as long as computing, so the next node runs meanwhile."""
-    with ThreadPoolExecutor(1) as pool:
-        pending = pool.submit(next, steps, None)
-        while step := pending.result():
-            pending = pool.submit(next, steps, None)
-            yield step
