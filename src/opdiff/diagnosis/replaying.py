@@ -17,11 +17,13 @@ from opdiff.core.optypes import Trait
 from opdiff.diagnosis import quantised
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.steps import Step
+from opdiff.engine import forks
 from opdiff.engine.workers import Workers
 from opdiff.pairing.plan import Row
 from opdiff.pairing.summarised import has_values
 from opdiff.pairing.weights import weight
 from opdiff.replay.compiled.backend import TYPES, Compiled
+from opdiff.replay.deferred import Deferred
 from opdiff.replay.floor import Arithmetic
 from opdiff.replay.own_error import OwnError, Question, examine
 from opdiff.replay.pooling import leaning_together
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
 # whole in NumPy; a larger run keeps to its samples, and the result says so.
 _AFTER_A_CULPRIT = 1 << 25
 _LARGE_RUN = 1 << 26  # elements, from which the model replays fewer items of a batch
+_WORTH_A_PROCESS = 24  # operators
+_SHARES = 4  # of the operators, for each process
 _LOOK = 1 << 12  # elements
 
 
@@ -51,8 +55,10 @@ class Replayer:
     def own_errors(self, steps: Sequence[Step]) -> dict[Port, OwnError]:
         """Every operator on a sample. Then the whole, wherever that could change the answer."""
         steps = list(filter(self._can_replay, steps))
-        # A sample in NumPy is mostly Python, so threads would only fight over the GIL.
-        found = self._examined(steps, False, self.workers if self.model else Workers())
+        if self.model or self.recorded:
+            found = self._examined(steps, False, self.workers)
+        else:
+            found = self._sampled_in_numpy(steps)
         doubtful = self._doubtful([step for step in steps if step.port in found], found)
         found |= self._examined(doubtful, True, self.workers)
         return found | self._pooled({x.port: x for x in steps if x.port in found}, found)
@@ -84,6 +90,25 @@ class Replayer:
     def _examined(self, steps: list[Step], whole: bool, workers: Workers) -> dict[Port, OwnError]:
         found = workers.run(partial(self._examine, step, whole) for step in steps)
         return {step.port: own for step, own in zip(steps, found, strict=True) if own}
+
+    def _sampled_in_numpy(self, steps: list[Step]) -> dict[Port, OwnError]:
+        """That is mostly Python, so threads would only fight over the GIL."""
+        count = min(self.workers.size, len(steps) // _WORTH_A_PROCESS)
+        tasks = [partial(self._detached_sample, step) for step in steps]
+        if count > 1 and self.workers.can_fork():
+            answers = forks.run_forked(tasks, count, -(-len(tasks) // (_SHARES * count)))
+        else:
+            answers = Workers().run(tasks)
+        found = {}
+        for step, own in zip(steps, answers, strict=True):
+            if own and isinstance(own.replay, Deferred):
+                again = partial(Replayer._examine, self, step, False)
+                found[step.port] = own._replace(replay=own.replay._replace(examine=again))
+        return found
+
+    def _detached_sample(self, step: Step) -> OwnError | None:
+        own = self._examine(step, False)
+        return own and own._replace(replay=Deferred.of(own.replay))
 
     def _pooled(self, steps: dict[Port, Step], found: dict[Port, OwnError]) -> dict[Port, OwnError]:
         by_type: dict[tuple[str, int], dict[Port, OwnError]] = {}

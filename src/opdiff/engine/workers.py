@@ -9,12 +9,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from opdiff.core import cancel
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
+from opdiff.engine import forks
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]  # done, of total
@@ -22,11 +24,37 @@ Progress = Callable[[int, int], None]  # done, of total
 _AHEAD = 64  # tasks in flight per worker: enough that one slow task idles nobody
 
 
+class _Threads(Executor):
+    """A pool whose threads can end between tasks, as a process with threads must not fork."""
+
+    def __init__(self, count: int, ended: threading.Event) -> None:
+        self._new = partial(ThreadPoolExecutor, count, "opdiff", cancel.watch, (ended,))
+        self._pool = self._new()
+
+    def submit(self, task: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        return self._pool.submit(task, *args, **kwargs)
+
+    def retire(self) -> None:
+        self._pool.shutdown()
+        self._pool = self._new()
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._pool.shutdown(wait, cancel_futures=cancel_futures)
+
+
 class Workers(NamedTuple):
     executor: Executor | None = None  # None runs each task on the calling thread
     size: int = 1
     is_remote: bool = False
     wait: Callable[[Future[Any]], Any] = Future.result
+
+    def can_fork(self) -> bool:
+        """Whether processes could share work in Python and NumPy. Ends the idle threads."""
+        if not isinstance(self.executor, _Threads):
+            return False
+        self.executor.retire()
+        # Native threads count too: OpenMP's, behind a matrix product, would hang a child.
+        return forks.can_fork() and len(list(Path("/proc/self/task").glob("*"))) == 1
 
     def run(self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
         """The tasks' results, in order."""
@@ -63,7 +91,7 @@ def workers(jobs: int | None = None, scheduler: str | None = None) -> Iterator[W
     if count == 1:
         yield Workers()
         return
-    with ThreadPoolExecutor(count, "opdiff", cancel.watch, (ended,)) as pool:
+    with _Threads(count, ended) as pool:
         try:
             yield Workers(pool, count)
         finally:

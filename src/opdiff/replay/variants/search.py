@@ -16,6 +16,7 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
 from opdiff.core.view import View
 from opdiff.replay.compiled.backend import CompiledReplay
+from opdiff.replay.deferred import Deferred
 from opdiff.replay.floor import Arithmetic
 from opdiff.replay.nodes import NodesReplay
 from opdiff.replay.own_error import weight_of
@@ -41,6 +42,7 @@ def matches(
 ) -> Iterator[Match]:
     """The variants that give the values in `view`, each nearer than the one before."""
     with suppress(*_MISFITS):
+        replay = replay.found() if isinstance(replay, Deferred) else replay
         yield from _Search(replay, view, known, replay.sample(centre)).matches()
 
 
