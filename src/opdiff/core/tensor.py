@@ -20,6 +20,7 @@ from opdiff.core.messages import Message
 from opdiff.core.summaries import Summary, no_values
 
 Stream = io.FileIO | io.BytesIO
+_HAS_PREADV = hasattr(os, "preadv")
 
 
 class Unreadable(NamedTuple):
@@ -75,9 +76,9 @@ class Tensor(NamedTuple):
     def read_into(self, stream: Stream, start: int, buffer: memoryview) -> None:
         """Fill `buffer` from byte `start` of the tensor."""
         try:
-            stream.seek(self.offset + start)
-            filled = stream.readinto(buffer)
-            while filled < len(buffer) and (more := stream.readinto(buffer[filled:])):
+            at = self.offset + start
+            filled = _read_at(stream, at, buffer)
+            while filled < len(buffer) and (more := _read_at(stream, at + filled, buffer[filled:])):
                 filled += more
         except OSError as error:
             raise DamagedFile(
@@ -107,6 +108,14 @@ class Tensor(NamedTuple):
     def read(self) -> Array:
         """Every value, in logical layout, without padding."""
         return self.stored() if self.fortran else self.recipe().unpack(self.stored())
+
+
+def _read_at(stream: Stream, offset: int, buffer: memoryview) -> int:
+    """One system call where possible, as each must win the GIL back."""
+    if _HAS_PREADV and isinstance(stream, io.FileIO):
+        return os.preadv(stream.fileno(), [buffer], offset)
+    stream.seek(offset)
+    return stream.readinto(buffer)
 
 
 def _encoded(dtype: DType, array: Array) -> bytes:

@@ -17,7 +17,6 @@ from opdiff.core.optypes import Trait
 from opdiff.diagnosis import quantised
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.steps import Step
-from opdiff.engine import forks
 from opdiff.engine.workers import Workers
 from opdiff.pairing.plan import Row
 from opdiff.pairing.summarised import has_values
@@ -36,8 +35,7 @@ if TYPE_CHECKING:
 # whole in NumPy; a larger run keeps to its samples, and the result says so.
 _AFTER_A_CULPRIT = 1 << 25
 _LARGE_RUN = 1 << 26  # elements, from which the model replays fewer items of a batch
-_WORTH_A_PROCESS = 24  # operators
-_SHARES = 4  # of the operators, for each process
+_WORTH_A_PROCESS = 16  # operators
 _LOOK = 1 << 12  # elements
 
 
@@ -92,14 +90,8 @@ class Replayer:
         return {step.port: own for step, own in zip(steps, found, strict=True) if own}
 
     def _sampled_in_numpy(self, steps: list[Step]) -> dict[Port, OwnError]:
-        """That is mostly Python, so threads would only fight over the GIL."""
-        count = min(self.workers.size, len(steps) // _WORTH_A_PROCESS)
         tasks = [partial(self._detached_sample, step) for step in steps]
-        if count > 1 and self.workers.can_fork():
-            answers = forks.run_forked(tasks, count, -(-len(tasks) // (_SHARES * count)))
-        else:
-            answers = Workers().run(tasks)
-        found = {}
+        answers, found = self.workers.run_in_python(tasks, _WORTH_A_PROCESS), {}
         for step, own in zip(steps, answers, strict=True):
             if own and isinstance(own.replay, Deferred):
                 again = partial(Replayer._examine, self, step, False)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import os
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -16,12 +17,13 @@ from typing import Any, NamedTuple, TypeVar
 from opdiff.core import cancel
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
-from opdiff.engine import forks
+from opdiff.engine import shares
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]  # done, of total
 
 _AHEAD = 64  # tasks in flight per worker: enough that one slow task idles nobody
+_THREAD_EXIT = 0.001  # seconds for which the system may still list a thread that was joined
 
 
 class _Threads(Executor):
@@ -36,6 +38,7 @@ class _Threads(Executor):
 
     def retire(self) -> None:
         self._pool.shutdown()
+        time.sleep(_THREAD_EXIT)
         self._pool = self._new()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -48,13 +51,15 @@ class Workers(NamedTuple):
     is_remote: bool = False
     wait: Callable[[Future[Any]], Any] = Future.result
 
-    def can_fork(self) -> bool:
-        """Whether processes could share work in Python and NumPy. Ends the idle threads."""
-        if not isinstance(self.executor, _Threads):
-            return False
-        self.executor.retire()
-        # Native threads count too: OpenMP's, behind a matrix product, would hang a child.
-        return forks.can_fork() and len(list(Path("/proc/self/task").glob("*"))) == 1
+    def run_in_python(self, tasks: Sequence[Callable[[], T]], least: int) -> Iterable[T]:
+        """Tasks that would only fight over the GIL. `least` of them are worth a process."""
+        if (count := min(self.size, len(tasks) // least)) > 1 and isinstance(
+            self.executor, _Threads
+        ):
+            self.executor.retire()
+            if shares.is_only_thread():
+                return shares.run_shared(tasks, count)
+        return Workers().run(tasks)
 
     def run(self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
         """The tasks' results, in order."""

@@ -1,5 +1,7 @@
 """Whether a consumer's input holds the very bytes that its producer wrote."""
 
+import ctypes
+import os
 import threading
 from collections.abc import Sequence
 
@@ -7,12 +9,14 @@ from opdiff.core import cancel
 from opdiff.core.tensor import Stream, Tensor
 
 _CHUNK = 1 << 18
+# Unlike `==`, it releases the GIL.
+_memcmp = ctypes.CDLL("msvcrt" if os.name == "nt" else None).memcmp
+_memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
 class _Buffers(threading.local):
     def __init__(self) -> None:
-        # Bytearrays compare through memcmp, unlike memoryviews.
-        self.pair = (bytearray(_CHUNK), bytearray(_CHUNK))
+        self.pair = (ctypes.create_string_buffer(_CHUNK), ctypes.create_string_buffer(_CHUNK))
 
 
 _buffers = _Buffers()
@@ -27,15 +31,12 @@ def same_bytes(original: Tensor, copies: Sequence[Tensor]) -> list[bool]:
             streams.append(tensor.open())
         for start in range(0, size, _CHUNK):
             cancel.check()
-            left = size - start
-            expected, found = (
-                _buffers.pair if left >= _CHUNK else (bytearray(left), bytearray(left))
-            )
-            original.read_into(streams[0], start, memoryview(expected))
+            length, (expected, found) = min(size - start, _CHUNK), _buffers.pair
+            original.read_into(streams[0], start, memoryview(expected)[:length])
             for i, copy in enumerate(copies):
                 if same[i]:
-                    copy.read_into(streams[i + 1], start, memoryview(found))
-                    same[i] = expected == found
+                    copy.read_into(streams[i + 1], start, memoryview(found)[:length])
+                    same[i] = not _memcmp(expected, found, length)
     finally:
         for stream in streams:
             stream.close()
