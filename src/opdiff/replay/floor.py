@@ -96,7 +96,9 @@ class _Scales:
             actual = np.where(_is_undefined(expected, known), expected, actual)
         actual, expected = (np.atleast_1d(x).astype(wide, copy=False) for x in (actual, expected))
         if known.flushed:
-            actual = np.where((actual == 0) & (np.abs(expected) < known.flushed), expected, actual)
+            # Leaving out ReLU's zeros makes the mask sparse, and the choice several times faster.
+            is_lost = (actual == 0) & (expected != 0) & (np.abs(expected) < known.flushed)
+            actual = np.where(is_lost, expected, actual) if is_lost.any() else actual
         self.exact, self.actual = expected, actual
         self.dropped, self.broken = _set_aside(actual, expected, known)
         if self.dropped is not None:
