@@ -23,7 +23,7 @@ class Place(NamedTuple):
 
 def read_outline(path: Path) -> tuple[ModelProto, dict[str, Place]]:
     """The model, and where the bytes of each initializer that it lacks are. Raises DecodeError."""
-    model, places = ModelProto(), {}
+    model, places = ModelProto(), dict[str, Place]()
 
     def graph(end: int) -> None:
         model.graph.MergeFromString(
