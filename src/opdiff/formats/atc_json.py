@@ -15,7 +15,7 @@ from opdiff.core.messages import Message
 from opdiff.formats import model_def
 from opdiff.formats.model_def import Fields, NotAGraph, Section
 
-# Parsed whole, which is twice as fast, a file takes ten times its size in memory.
+# Parsed whole, which is faster, a file takes ten times its size in memory.
 _LARGE = 8 * limits.MIB
 _FIELDS = {bool: ("b", "BOOL"), int: ("i", "INT"), float: ("f", "FLOAT"), str: ("s", "STRING")}
 
