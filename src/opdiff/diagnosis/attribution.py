@@ -22,6 +22,7 @@ from opdiff.replay.own_error import OwnError
 from opdiff.replay.protocol import Recorded
 
 CHOICES = ("tie", "random")  # after these, the reference no longer says what is right
+MEANINGLESS = ("wrong_reference", "zero_sum")  # such a result's error says nothing of the run
 _DRAWS = Trait.RANDOM | Trait.DROPS
 
 

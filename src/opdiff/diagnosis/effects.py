@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -13,9 +13,9 @@ import numpy as np
 from opdiff.core import boxes
 from opdiff.core.errors import OpdiffError
 from opdiff.core.result import Finding
-from opdiff.diagnosis.attribution import Ruling
+from opdiff.diagnosis.attribution import MEANINGLESS, Ruling
 from opdiff.diagnosis.findings import Culprit
-from opdiff.diagnosis.flow import Flow
+from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.levels import UNBOUNDED, bounded
 from opdiff.replay.protocol import Declined
 
@@ -25,11 +25,15 @@ if TYPE_CHECKING:
 _TRACED = 20  # culprits; the rest are ranked by their own error, up to the outputs'
 
 
-def ranked(culprits: Sequence[Culprit], flow: Flow, model: Model | None) -> list[Finding]:
+def ranked(
+    culprits: Sequence[Culprit], flow: Flow, model: Model | None, rulings: Iterable[Ruling]
+) -> list[Finding]:
     """Past 100% of error nothing is left to spoil, and the earlier operator comes first."""
     if not culprits:
         return []
-    at_most = max((end.levels.error for end in flow.last_readings), default=UNBOUNDED)
+    left_out = {x.step.port for x in rulings if x.excuse and x.excuse.cause in MEANINGLESS}
+    ends = [end for end in flow.last_readings if end.row.port not in left_out]
+    at_most = max((end.levels.error for end in ends), default=UNBOUNDED)
     keyed = []
     for count, (finding, _, ruling) in enumerate(culprits):
         added = UNBOUNDED if finding.error is None else finding.error
@@ -39,7 +43,7 @@ def ranked(culprits: Sequence[Culprit], flow: Flow, model: Model | None) -> list
                 effect = _propagated(flow, ruling, model)
             if effect is None:
                 # Several culprits share the outputs' error, each by no more than it added.
-                effect = _reached(flow, finding.op, added if len(culprits) > 1 else UNBOUNDED)
+                effect = _reached(flow, ends, finding.op, added if len(culprits) > 1 else UNBOUNDED)
         weight = min(added, at_most) if effect is None else effect
         key = (-min(weight, 1.0), flow.position[finding.op])
         keyed.append((key, replace(finding, effect=bounded(effect))))
@@ -65,7 +69,7 @@ def _propagated(flow: Flow, ruling: Ruling, model: Model) -> float | None:
     return None
 
 
-def _reached(flow: Flow, op: str, most: float) -> float | None:
+def _reached(flow: Flow, ends: Sequence[Reading], op: str, most: float) -> float | None:
     reach = flow.descendants([op])
-    errors = [min(end.levels.error, most) for end in flow.last_readings if end.op in reach]
+    errors = [min(end.levels.error, most) for end in ends if end.op in reach]
     return max(errors, default=None)

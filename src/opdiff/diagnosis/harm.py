@@ -17,7 +17,7 @@ from opdiff.core.graph import Port
 from opdiff.core.optypes import Trait
 from opdiff.core.result import REPLAYED
 from opdiff.core.view import View
-from opdiff.diagnosis.attribution import CHOICES, Attribution, Ruling
+from opdiff.diagnosis.attribution import CHOICES, MEANINGLESS, Attribution, Ruling
 from opdiff.diagnosis.flow import Reading
 from opdiff.diagnosis.levels import NO_ERROR, Levels
 from opdiff.diagnosis.outputs import Output
@@ -78,7 +78,7 @@ class Results:
         for result in self._results():
             ruling, op = self.rulings.get(result.row.port), result.op
             excuse = ruling and ruling.excuse
-            if excuse and excuse.cause in ("wrong_reference", "zero_sum"):
+            if excuse and excuse.cause in MEANINGLESS:
                 continue
             if result.stats.summarised:
                 continue  # statistics cannot say whose precision is at fault

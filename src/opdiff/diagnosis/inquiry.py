@@ -87,7 +87,7 @@ def inquire(
     outlook = Results(attribution, model, outputs).outlook()
     mending = Mending(flow, build, [each.finding for each in culprits])
     culprits += findings.harmful(flow, outlook.harms, reference, mending, rulings.values())
-    listed = ranked(culprits, flow, model)
+    listed = ranked(culprits, flow, model, rulings.values())
     losses = Losses(flow, rulings, model, is_traced=bool(outlook.lossy))
     costly = losses.costliest(outlook.lossy)
     culprits, listed = culprits + costly, listed + [each.finding for each in costly]
