@@ -214,3 +214,9 @@ def test_a_mask_that_leaves_only_small_values_adds_no_error(tmp_path):
     ours, theirs = (np.where(kept, side, np.float32(-1e4)) for side in (noisy, x))
     result = run.add("masked", "MaskedFill", ["y"], (half(ours)[0], theirs)).compare()
     assert result.ops[-1].check == "sound"
+
+
+@pytest.mark.parametrize("overflow", ["saturate", "inf"])
+def test_a_nan_in_a_masked_softmax_did_not_leak_from_the_mask(tmp_path, overflow):
+    attention(tmp_path, [Fault("nan", "soft", 0.01, "scattered")], _overflow=overflow)
+    assert blamed(compared(tmp_path)) == [("soft", "nan")]

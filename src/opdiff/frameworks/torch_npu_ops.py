@@ -60,7 +60,9 @@ def fusion_attention(
     """A true entry of `atten_mask` hides a key."""
     layout = input_layout.upper()
     is_covered = layout in ("BSH", "SBH", "BSND", "BNSD") and sparse_mode <= _BOTTOM_RIGHT_CAUSAL
-    if not is_covered or keep_prob != 1 or pse is not None or others or more:
+    has_band = sparse_mode == 0 and min(pre_tockens, next_tockens) < _NO_LIMIT
+    unread = (pse, padding_mask, prefix, actual_seq_qlen, actual_seq_kvlen, *others, *more.values())
+    if not is_covered or has_band or keep_prob != 1 or any(x is not None for x in unread):
         raise NotImplementedError
     axes = layout.replace("H", "ND")
     if "H" in layout:

@@ -61,14 +61,16 @@ def constant_result(reading: Reading) -> Explanation | None:
 def nan_maker(flow: Flow, step: Step) -> str | None:
     """The operator that first made the NaN or inf in this one's inputs."""
     maker, inputs, seen = None, step.inputs, {step.op.name}
-    while source := next((x for x in inputs if _has_nan(x) and x.op not in seen), None):
+    while source := next((x for x in inputs if _has_nan(flow, x) and x.op not in seen), None):
         seen.add(maker := source.op)
         inputs = flow.upstream(flow.graph.ops[maker]).readings if maker in flow.graph.ops else []
     return maker
 
 
-def _has_nan(reading: Reading) -> bool:
-    return reading.stats.finite < reading.stats.count
+def _has_nan(flow: Flow, reading: Reading) -> bool:
+    """A mask's inf is meant to be there."""
+    values = reading.stats.actual
+    return bool(values.nan or (values.inf and not flow.masks_attention(reading.op)))
 
 
 def _is_constant(stats: Stats) -> bool:
