@@ -13,11 +13,11 @@ from opdiff.core.options import Options
 from opdiff.core.result import Comparison, Moment
 from opdiff.core.run import Run
 from opdiff.diagnosis.plots import with_plots
-from opdiff.diagnosis.tolerances import Settings
 from opdiff.diagnosis.verdict import diagnose
 from opdiff.engine.workers import Progress, Workers
 from opdiff.pairing.planning import Planned
 from opdiff.pairing.summarised import measure_any
+from opdiff.pipeline.checks import settings_of
 from opdiff.pipeline.confirming import build_of
 from opdiff.pipeline.pytorch import replaying
 from opdiff.pipeline.sources import read_and_plan, reference_folder
@@ -36,7 +36,7 @@ def compare_on(
     is_brief: bool = False,
 ) -> Comparison:
     """If `is_brief`, a run that agrees writes only its report.json."""
-    _settings(options)  # refused before anything is read
+    settings_of(options)  # refused before anything is read
     plugins = {}
     if options.plugins:
         from opdiff.compat.plugins import find_plugins
@@ -84,10 +84,4 @@ def diagnosed(
     plan = replace(planned.plan, notes=(*planned.plan.notes, *notes))
     build = build_of(options.toolchain, model if with_trials else None)
     with replaying(planned, options) as recorded:
-        return diagnose(plan, outcomes, runs, _settings(options), model, local, build, recorded)
-
-
-def _settings(options: Options) -> Settings:
-    return Settings(
-        options.precision, options.tolerance, options.min_coverage, options.output_kinds
-    ).checked()
+        return diagnose(plan, outcomes, runs, settings_of(options), model, local, build, recorded)
