@@ -17,7 +17,7 @@ from opdiff.core.run import ModelFiles
 from opdiff.emulation import caffe_stand_ins, tensorflow_stand_ins
 from opdiff.emulation.kernel import Lowered
 from opdiff.emulation.stand_ins import ShapeOf, StandIn
-from opdiff.frameworks.onnx_model import ModelInput, OnnxModel, outside_values
+from opdiff.frameworks.onnx_model import OnnxModel, outside_values
 from opdiff.replay.loading import load_network
 from opdiff.replay.network import Foreign, Network, Node
 from opdiff.replay.onnx_network import OnnxNetwork
@@ -54,7 +54,7 @@ class ForeignModel(OnnxModel):
         graph = helper.make_graph(protos, network.path.stem, fed, results, stored)
         proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)])
         super().__init__(proto, str(network.path))
-        self.inputs = [ModelInput(*each) for each in network.declared]
+        self.inputs = list(network.declared)
 
     def is_constant(self, value: str) -> bool:
         return value in self._derived or self.network.is_constant(value)

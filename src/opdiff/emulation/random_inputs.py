@@ -11,13 +11,13 @@ from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
-from opdiff.frameworks.inputs import Declared, Given
+from opdiff.frameworks.inputs import Given, Input
 
 _OPEN_EXTENT = 32  # for a dynamic axis other than the first
 
 
 def random_inputs(
-    declared: Sequence[Declared], given: Given, shapes: Mapping[str, Shape], seed: int
+    declared: Sequence[Input], given: Given, shapes: Mapping[str, Shape], seed: int
 ) -> dict[str, Array]:
     """Normal floats. Integers are 0 or 1, which any embedding table and any mask accepts."""
     rng = np.random.default_rng(seed)

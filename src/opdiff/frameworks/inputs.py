@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,15 +28,6 @@ TENSOR_SUFFIXES = (".npy", ".bin", ".raw", ".dat")
 _CARRIERS = frozenset({"Cast", "TransData", "Identity"})
 
 
-class Declared(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-    @property
-    def shape(self) -> Extents | None: ...
-
-
 class Input(NamedTuple):
     name: str
     dtype: np.dtype[Any]
@@ -49,7 +40,7 @@ class Gathered(NamedTuple):
 
 
 def gather(
-    declared: Sequence[Declared],
+    declared: Sequence[Input],
     given: Given | None = None,
     run: Run | None = None,
     graph: Graph | None = None,
@@ -78,7 +69,7 @@ def gather(
     return Gathered(arrays, len(sources) < len(arrays))
 
 
-def _true_name(name: str, declared: Sequence[Declared]) -> str:
+def _true_name(name: str, declared: Sequence[Input]) -> str:
     known = [each.name for each in declared]
     if not name and len(known) == 1:
         return known[0]
@@ -93,7 +84,7 @@ def _true_name(name: str, declared: Sequence[Declared]) -> str:
     raise OpdiffError(sentences(unknown, nearest(name, known), inputs))
 
 
-def _described(wanted: Declared) -> str:
+def _described(wanted: Input) -> str:
     extents = "" if wanted.shape is None else f" [{','.join(map(str, wanted.shape))}]"
     return f"{wanted.name}, {wanted.dtype.name}{extents}"
 

@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -26,16 +26,11 @@ from opdiff.core.files import PathLike, check_size
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message, sentences
 from opdiff.frameworks import onnx_amct
+from opdiff.frameworks.inputs import Input
 from opdiff.frameworks.onnx_file import Place, read_outline
 from opdiff.frameworks.onnx_weights import array_at, array_of, load_external
 
 _THREADED = frozenset({"Conv", "ConvInteger", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger"})
-
-
-class ModelInput(NamedTuple):
-    name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int | str, ...] | None  # a dynamic extent is its name, or "?". None: any rank
 
 
 class OnnxModel:
@@ -241,7 +236,7 @@ class OnnxModel:
             values[name] = np.asarray(value) if isinstance(value, np.generic) else value
         return values
 
-    def _input(self, info: onnx.ValueInfoProto) -> ModelInput:
+    def _input(self, info: onnx.ValueInfoProto) -> Input:
         tensor = info.type.tensor_type
         if tensor.elem_type not in helper.get_all_tensor_dtypes():
             raise OpdiffError(
@@ -251,7 +246,7 @@ class OnnxModel:
             d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in tensor.shape.dim
         )
         dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        return ModelInput(info.name, dtype, dims if tensor.HasField("shape") else None)
+        return Input(info.name, dtype, dims if tensor.HasField("shape") else None)
 
     def _in_order(self, nodes: list[NodeProto]) -> list[NodeProto]:
         """Producers first, otherwise in file order."""

@@ -17,7 +17,7 @@ from opdiff.core.run import Run
 from opdiff.formats.graphs import read_graph
 from opdiff.formats.recording import Recording, recording
 from opdiff.formats.runs import read_run
-from opdiff.frameworks.inputs import Declared, Given, gather
+from opdiff.frameworks.inputs import Given, Input, gather
 from opdiff.frameworks.model_files import framework_of, model_files, recorded_step
 from opdiff.frameworks.samples import samples_of
 
@@ -38,7 +38,7 @@ class _Model(Protocol):
     framework: str
 
     @property
-    def inputs(self) -> Sequence[Declared]: ...
+    def inputs(self) -> Sequence[Input]: ...
     def write(self, feeds: Mapping[str, Array], recording: Recording) -> None: ...
 
 
