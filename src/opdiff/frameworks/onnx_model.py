@@ -21,10 +21,10 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from opdiff.core import limits
 from opdiff.core.dtypes import Array
-from opdiff.core.errors import OpdiffError, nearest
+from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, check_size
 from opdiff.core.graph import Port
-from opdiff.core.messages import Message, sentences
+from opdiff.core.messages import Message
 from opdiff.frameworks import onnx_amct
 from opdiff.frameworks.inputs import Input
 from opdiff.frameworks.onnx_file import Place, read_outline
@@ -97,12 +97,6 @@ class OnnxModel:
             for value in reads(node):
                 found.setdefault(value, []).append(node)
         return found
-
-    def node(self, name: str) -> NodeProto:
-        if name not in self.by_name:
-            unknown = Message("frameworks.no_node", path=self.path, name=name)
-            raise OpdiffError(sentences(unknown, nearest(name, self.by_name)))
-        return self.by_name[name]
 
     def input_name(self, value: str) -> str:
         """Nodes and values are named apart in ONNX, so an input may share a node's name."""
