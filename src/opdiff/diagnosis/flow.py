@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opdiff.core.calls import BETWEEN_CALLS
 from opdiff.core.compact import NO_SLOTS, with_slot
 from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.graph import OUTPUT_TYPE, Op, Port
@@ -22,7 +23,7 @@ from opdiff.diagnosis.judge import judge
 from opdiff.diagnosis.levels import Levels, own_allowance
 from opdiff.diagnosis.tolerances import Settings, Tolerance
 from opdiff.diagnosis.training import step_results
-from opdiff.formats.calls import BETWEEN_MODULES, place_of
+from opdiff.formats.calls import place_of
 from opdiff.metrics.jobs import Outcome
 from opdiff.metrics.measure import MASK_LEVEL
 from opdiff.pairing.plan import Plan, Row
@@ -185,7 +186,7 @@ class Flow:
         """Whether huge negative values here go only into the likes of Softmax, which tell."""
         if self.plan.edges_guessed or name not in self.graph.ops:
             return self.position.get(name, 0) <= self._last_softmax
-        if self.graph.ops[name].type == BETWEEN_MODULES:  # a module's Softmax cannot be seen
+        if self.graph.ops[name].type == BETWEEN_CALLS:  # a module's Softmax cannot be seen
             return True
         return name in self._masking
 

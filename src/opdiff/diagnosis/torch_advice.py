@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from opdiff.core.calls import BETWEEN_CALLS
 from opdiff.core.graph import CONSTANT_TYPES
 from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Finding, Remedy
@@ -44,7 +45,7 @@ def _advice(finding: Finding, actual: Run) -> str:
     if kind is None and "." in finding.op_type:  # one operator, such as aten.mm
         kind = "kernel"
     if kind is None:
-        kind = "between" if finding.op_type == calls.BETWEEN_MODULES else "module"
+        kind = "between" if finding.op_type == BETWEEN_CALLS else "module"
     record = actual.find(finding.op)
     where = Message("recordings.source", line=record.source) if record and record.source else ""
     return sentences(Message(f"torch_advice.{kind}"), where if kind != "nothing" else "")

@@ -6,11 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, cast
 
-from opdiff.core.calls import BETWEEN_CALLS
-
 FRAMEWORK = "pytorch"
 ROOT = "model"
-BETWEEN_MODULES = BETWEEN_CALLS
 GRADIENT = "Gradient"  # a weight's, from one backward pass
 TOTAL_GRADIENT = "TotalGradient"  # after accumulation, reduction and clipping
 OPTIMISER_STATE = "OptimizerState"

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from opdiff.core.calls import BETWEEN_CALLS
 from opdiff.core.graph import Port
-from opdiff.formats.calls import BETWEEN_MODULES, GRADIENT, backward_of, forward_name
+from opdiff.formats.calls import GRADIENT, backward_of, forward_name
 from opdiff.formats.recording import Entry
 
 
@@ -83,7 +84,7 @@ class Backward:
                 sender = self._sole_sender(port, call, gradient)
                 if sender is None:
                     sender = Port(f"{call.forward}.grad{slot}", 0)
-                    summed = self.summed(port, sender.op, BETWEEN_MODULES, gradient)
+                    summed = self.summed(port, sender.op, BETWEEN_CALLS, gradient)
                     yield summed._replace(facts=call.facts(is_backward=True))
                 self._producers[port] = sender
             within = list(self.of_calls(call.children))

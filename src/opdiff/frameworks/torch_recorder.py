@@ -19,11 +19,12 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from opdiff.core.calls import BETWEEN_CALLS
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message
 from opdiff.formats import notes
-from opdiff.formats.calls import BETWEEN_MODULES, DRAWS, ROOT
+from opdiff.formats.calls import DRAWS, ROOT
 from opdiff.formats.recording import Recording
 from opdiff.frameworks import torch_values as values
 from opdiff.frameworks.torch_calls import Backward, Gradient, ModuleCall, Use, is_copy
@@ -216,7 +217,7 @@ class _Recorder:
         self._use(origin, Use(call, True, slot, copied))
         if copied:
             return origin.sources[0]
-        kind = BETWEEN_MODULES if origin.sources or call.parent else "Data"
+        kind = BETWEEN_CALLS if origin.sources or call.parent else "Data"
         port = Port(f"{call.forward}.input{slot}", 0)
         self._entries[port] = entry
         self._recording.add(port.op, kind, {0: entry}, origin.sources, facts=call.facts())
