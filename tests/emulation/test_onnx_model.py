@@ -5,7 +5,8 @@ import pytest
 from onnx import parser
 
 from opdiff.core.errors import OpdiffError
-from opdiff.frameworks.onnx_model import OnnxModel, reads
+from opdiff.frameworks.onnx_model import OnnxModel
+from opdiff.frameworks.onnx_nodes import reads
 from tests.emulation.networks import f32, model_of, normal
 
 HEADER = '<ir_version: 8, opset_import: ["" : 15, "local" : 1]>\n'

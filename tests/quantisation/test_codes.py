@@ -7,7 +7,8 @@ from onnx import helper
 import opdiff
 from opdiff.emulation import recording
 from opdiff.emulation.builder import Builder
-from opdiff.frameworks.onnx_model import OnnxModel, attributes
+from opdiff.frameworks.onnx_model import OnnxModel
+from opdiff.frameworks.onnx_nodes import attributes
 from tests.emulation import networks as n
 from tests.support import extra
 

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from opdiff.core.dtypes import Array
-from opdiff.frameworks.onnx_model import reads
+from opdiff.frameworks.onnx_nodes import reads
 
 Shapes = Mapping[str, Sequence[int | str]]
 

@@ -11,7 +11,7 @@ from opdiff.emulation.compiler import Instruction
 from opdiff.emulation.device import Device
 from opdiff.emulation.storage import Buffer, rounded
 from opdiff.emulation.trace import rms
-from opdiff.frameworks.onnx_model import attributes
+from opdiff.frameworks.onnx_nodes import attributes
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _BLOCK = 16  # elements: the device moves memory in 32 bytes

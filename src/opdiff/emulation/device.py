@@ -12,7 +12,7 @@ from opdiff.core.graph import Port, TensorInfo
 from opdiff.emulation.compiler import Instruction
 from opdiff.emulation.storage import Buffer, Overflow, rounded
 from opdiff.emulation.trace import Trace
-from opdiff.frameworks.onnx_model import outside_values
+from opdiff.frameworks.onnx_nodes import outside_values
 
 Weights = dict[tuple[str, TensorInfo, int], Buffer]
 

@@ -13,7 +13,7 @@ from opdiff.emulation.compiler import Instruction
 from opdiff.emulation.kernel import Kernel
 from opdiff.emulation.storage import Overflow
 from opdiff.emulation.trace import Trace
-from opdiff.frameworks.onnx_model import attributes
+from opdiff.frameworks.onnx_nodes import attributes
 
 
 class FaultVariant(NamedTuple):

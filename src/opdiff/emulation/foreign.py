@@ -17,7 +17,8 @@ from opdiff.core.run import ModelFiles
 from opdiff.emulation import caffe_stand_ins, tensorflow_stand_ins
 from opdiff.emulation.kernel import Lowered
 from opdiff.emulation.stand_ins import ShapeOf, StandIn
-from opdiff.frameworks.onnx_model import OnnxModel, outside_values
+from opdiff.frameworks.onnx_model import OnnxModel
+from opdiff.frameworks.onnx_nodes import outside_values
 from opdiff.replay.loading import load_network
 from opdiff.replay.network import Foreign, Network, Node
 from opdiff.replay.onnx_network import OnnxNetwork

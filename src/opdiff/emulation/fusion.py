@@ -13,7 +13,7 @@ from opdiff.emulation.kernel import Kernel, kernel_of
 from opdiff.emulation.operators import TracedNode, gelu, layer_norm, lower
 from opdiff.emulation.patterns import Pattern, PatternMatch, matches, scalar
 from opdiff.emulation.trace import Trace
-from opdiff.frameworks.onnx_model import attributes, reads
+from opdiff.frameworks.onnx_nodes import attributes, reads
 
 # "basic" leaves LayerNorm and GELU as the nodes that spell them out.
 Fusion = Literal["all", "basic", "off"]

@@ -8,7 +8,7 @@ from onnx import NodeProto, helper
 from opdiff.core.dtypes import Array, widened
 from opdiff.emulation.corruptions import FaultSite
 from opdiff.emulation.storage import Buffer, rounded
-from opdiff.frameworks.onnx_model import attributes
+from opdiff.frameworks.onnx_nodes import attributes
 
 SIBLINGS = {"Tanh": "Sigmoid", "Sigmoid": "Tanh", "Softmax": "LogSoftmax", "Add": "Sub"}
 

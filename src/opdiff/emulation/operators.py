@@ -11,7 +11,7 @@ from opdiff.emulation.foreign import ForeignModel
 from opdiff.emulation.kernel import Kernel, Lowered, kernel_of
 from opdiff.emulation.stand_ins import DOMAIN
 from opdiff.emulation.trace import Trace
-from opdiff.frameworks.onnx_model import attributes, outside_values, reads
+from opdiff.frameworks.onnx_nodes import attributes, outside_values, reads
 
 
 class TracedNode:

@@ -12,7 +12,8 @@ from opdiff.emulation.builder import Builder
 from opdiff.emulation.fusion import fuse
 from opdiff.emulation.kernel import Kernel
 from opdiff.emulation.trace import Trace
-from opdiff.frameworks.onnx_model import OnnxModel, attributes, reads
+from opdiff.frameworks.onnx_model import OnnxModel
+from opdiff.frameworks.onnx_nodes import attributes, reads
 
 Range = tuple[float, float]
 _DTYPES = {"AscendQuant": INT8, "AscendDequant": FLOAT16}

@@ -15,7 +15,8 @@ from opdiff.diagnosis.sampled import Findings, judge_samples
 from opdiff.emulation.quantisation import Calibration, Int8Layer, Range, quantise
 from opdiff.emulation.requantisation import PRODUCTS
 from opdiff.emulation.trace import Trace, evaluate
-from opdiff.frameworks.onnx_model import OnnxModel, reads
+from opdiff.frameworks.onnx_model import OnnxModel
+from opdiff.frameworks.onnx_nodes import reads
 
 Values = Mapping[str, Array]
 

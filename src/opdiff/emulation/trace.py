@@ -12,7 +12,8 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
-from opdiff.frameworks.onnx_model import OnnxModel, reads
+from opdiff.frameworks.onnx_model import OnnxModel
+from opdiff.frameworks.onnx_nodes import reads
 
 # Operators whose result's shape depends on values, and which of their inputs decide it.
 _SHAPED_BY = {

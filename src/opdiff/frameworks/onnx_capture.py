@@ -15,7 +15,8 @@ from opdiff.core.graph import Port
 from opdiff.core.optypes import Trait, traits
 from opdiff.formats import notes
 from opdiff.formats.recording import Recording
-from opdiff.frameworks.onnx_model import OnnxModel, reads
+from opdiff.frameworks.onnx_model import OnnxModel
+from opdiff.frameworks.onnx_nodes import reads
 
 
 class _Step(NamedTuple):

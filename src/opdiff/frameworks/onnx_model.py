@@ -28,6 +28,7 @@ from opdiff.core.messages import Message
 from opdiff.frameworks import onnx_amct
 from opdiff.frameworks.inputs import Input
 from opdiff.frameworks.onnx_file import Place, read_outline
+from opdiff.frameworks.onnx_nodes import attributes, bodies, outside_values, reads
 from opdiff.frameworks.onnx_weights import array_at, array_of, load_external
 
 _THREADED = frozenset({"Conv", "ConvInteger", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger"})
@@ -269,33 +270,6 @@ class OnnxModel:
         return ordered
 
 
-def attributes(node: NodeProto) -> dict[str, Any]:
-    """A node's attributes as Python values, with text decoded."""
-    values = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-    return {k: v.decode(errors="replace") if isinstance(v, bytes) else v for k, v in values.items()}
-
-
-def reads(node: NodeProto) -> list[str]:
-    """The values a node reads, once each: its inputs, then those its If or Loop bodies capture."""
-    values = list(filter(None, node.input))
-    for body in _bodies(node):
-        own = {info.name for info in body.input} | {tensor.name for tensor in body.initializer}
-        own.update(value for inner in body.node for value in inner.output)
-        used = (*outside_values(body.node), *(info.name for info in body.output))
-        values += [value for value in used if value not in own]
-    return list(dict.fromkeys(values))
-
-
-def outside_values(nodes: Sequence[NodeProto]) -> list[str]:
-    """What `nodes` read and do not produce, in order of first use."""
-    made = {value for node in nodes for value in node.output}
-    return list(dict.fromkeys(v for node in nodes for v in reads(node) if v not in made))
-
-
-def _bodies(node: NodeProto) -> list[GraphProto]:
-    return [each.g for each in node.attribute if each.HasField("g")]
-
-
 def _name_nodes(nodes: Sequence[NodeProto]) -> None:
     """ATC numbers the unnamed nodes from 0, in file order, with one counter for all types."""
     taken = {node.name for node in nodes}
@@ -313,7 +287,7 @@ def _name_nodes(nodes: Sequence[NodeProto]) -> None:
 def _anonymise(nodes: Sequence[NodeProto], inputs: Iterable[str]) -> dict[str, str]:
     """Number the values, so that like nodes become equal. Returns each value's new name."""
     names = [*inputs, *(value for node in nodes for value in node.output if value)]
-    if any(map(_bodies, nodes)):  # a body refers to outer values by name
+    if any(map(bodies, nodes)):  # a body refers to outer values by name
         return {name: name for name in names}
     alias = {name: f"v{number}" for number, name in enumerate(names)} | {"": ""}
     for node in nodes:

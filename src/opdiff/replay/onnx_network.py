@@ -10,7 +10,8 @@ from onnx import NodeProto, defs, helper
 
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Port
-from opdiff.frameworks.onnx_model import OnnxModel, attributes, reads
+from opdiff.frameworks.onnx_model import OnnxModel
+from opdiff.frameworks.onnx_nodes import attributes, reads
 from opdiff.replay.network import Node
 
 
