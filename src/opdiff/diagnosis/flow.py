@@ -7,25 +7,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
-from opdiff.core.calls import BETWEEN_CALLS
 from opdiff.core.compact import NO_SLOTS, with_slot
 from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.graph import OUTPUT_TYPE, Op, Port
 from opdiff.core.messages import Message
-from opdiff.core.optypes import Trait, traits, traits_of_any
+from opdiff.core.optypes import Trait, traits
 from opdiff.core.precision import coarsest, precision_of
 from opdiff.core.run import Run
 from opdiff.core.stats import Stats
 from opdiff.diagnosis.code_noise import CodeNoise
 from opdiff.diagnosis.judge import judge
 from opdiff.diagnosis.levels import Levels, own_allowance
+from opdiff.diagnosis.masks import Masks
 from opdiff.diagnosis.tolerances import Settings, Tolerance
 from opdiff.diagnosis.training import step_results
 from opdiff.formats.calls import place_of
 from opdiff.metrics.jobs import Outcome
-from opdiff.metrics.measure import MASK_LEVEL
 from opdiff.pairing.plan import Plan, Row
 from opdiff.pairing.summarised import figures, has_values
 
@@ -80,7 +77,7 @@ class Upstream(NamedTuple):
 class Flow:
     def __init__(self, plan: Plan, outcomes: Sequence[Outcome], settings: Settings) -> None:
         self.plan, self.graph, self.outcomes = plan, plan.graph, outcomes
-        self.tolerances = settings.tolerances()
+        self.tolerances, self.masks = settings.tolerances(), Masks(plan)
         self.rows = list(plan.rows)
         self.readings: dict[int, Reading] = {}
         self.inputs: dict[str, Mapping[int, int]] = {}  # operator, slot -> row number
@@ -127,7 +124,7 @@ class Flow:
         self, row: Row, stats: Stats, tolerance: Tolerance
     ) -> tuple[Stats, Levels, str | None]:
         assert row.actual and row.reference
-        if stats.unmasked and self.masks_attention(row.port.op if row.port else row.op):
+        if stats.unmasked and self.masks.are_harmless(row.port.op if row.port else row.op):
             stats = stats.unmasked
         sides = (row.actual.tensor.dtype.kind, row.reference.tensor.dtype.kind)
         exact = "float" not in sides and "complex" not in sides and row.port not in self.plan.coded
@@ -181,42 +178,6 @@ class Flow:
         """An input may have been rounded on its way, to any float type that the run uses."""
         used = {row.precision for row in self.rows} - {"int8", "float8"}
         return own_allowance(2 * self.tolerances[coarsest(used)].step)
-
-    def masks_attention(self, name: str) -> bool:
-        """Whether huge negative values here go only into the likes of Softmax, which tell."""
-        if self.plan.edges_guessed or name not in self.graph.ops:
-            return self.position.get(name, 0) <= self._last_softmax
-        if self.graph.ops[name].type == BETWEEN_CALLS:  # a module's Softmax cannot be seen
-            return True
-        return name in self._masking
-
-    @cached_property
-    def _masking(self) -> set[str]:
-        found: set[str] = set()
-        takers: set[str] = set()  # operators that do no harm with a mask
-        for op in reversed(self.graph.order):
-            readers = self.graph.consumers[op.name]
-            kind = traits_of_any((op.type, *op.original_types))
-            is_product = kind & Trait.MATRIX and len(op.original_names) <= 1  # it makes no mask
-            if readers and takers.issuperset(readers) and not is_product:
-                found.add(op.name)
-            carries = op.name in found and kind & (Trait.MOVES | Trait.CARRIES_MASK)
-            if carries or kind & (Trait.IGNORES_MASK | Trait.MEASURES):
-                takers.add(op.name)
-        return found
-
-    @cached_property
-    def _last_softmax(self) -> int:
-        order = enumerate(self.graph.order)
-        return max((n for n, op in order if traits(op.type) & Trait.IGNORES_MASK), default=-1)
-
-    def without_mask(self, name: str, actual: Array, expected: Array) -> tuple[Array, Array]:
-        """Both arrays with zeros where they hold a harmless mask."""
-        is_low = expected.dtype.kind == "f" and np.any(expected <= MASK_LEVEL)
-        if not (is_low and self.masks_attention(name)):
-            return actual, expected
-        masked = (actual <= MASK_LEVEL) & (expected <= MASK_LEVEL)
-        return np.where(masked, 0, actual), np.where(masked, 0, expected)
 
     @cached_property
     def position(self) -> dict[str, int]:

@@ -198,5 +198,5 @@ def _filled(flow: Flow, step: Step, probe: Probe) -> Probe:
     actual, expected = boxes.read(probe.view, probe.box), _expected(step, probe.own, probe.box)
     dtype = np.promote_types(actual.dtype, np.float32)
     actual, expected = (np.ascontiguousarray(x, dtype) for x in (actual, expected))
-    actual, expected = flow.without_mask(step.op.name, actual, expected)
+    actual, expected = flow.masks.zeroed(step.op.name, actual, expected)
     return replace(probe, box=probe.box or (slice(0, 1),), actual=actual, expected=expected)

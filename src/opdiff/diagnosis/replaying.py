@@ -152,7 +152,7 @@ class Replayer:
         is_tf32 = bool(kind & Trait.MATRIX) and tolerance.precision == "float32"
         is_wild = any(x.stats.nonfinite_mismatches or x.stats.saturated for x in step.inputs)
         is_wrong, dtype = step.has_diverging_input, view.tensor.dtype
-        holds_mask = flow.masks_attention(step.op.name)
+        holds_mask = flow.masks.are_harmless(step.op.name)
         # Unless sound inputs would overflow it too. A mask does, and that does no harm.
         if is_wrong and reading and not (is_wild or holds_mask):
             stats = reading.stats

@@ -70,7 +70,7 @@ def nan_maker(flow: Flow, step: Step) -> str | None:
 def _has_nan(flow: Flow, reading: Reading) -> bool:
     """A mask's inf is meant to be there."""
     values = reading.stats.actual
-    return bool(values.nan or (values.inf and not flow.masks_attention(reading.op)))
+    return bool(values.nan or (values.inf and not flow.masks.are_harmless(reading.op)))
 
 
 def _is_constant(stats: Stats) -> bool:
