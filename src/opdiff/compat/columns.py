@@ -71,7 +71,7 @@ def listing(stats: Stats, metrics: Sequence[str]) -> str:
 
 def overflows(stats: Stats) -> str:
     side = stats.actual
-    return "YES" if side.inf or side.nan or max(side.max, -side.min) >= FLOAT16.largest else "NO"
+    return "YES" if side.inf or side.nan or side.peak >= FLOAT16.largest else "NO"
 
 
 def headline(tensor: TensorComparison) -> str:

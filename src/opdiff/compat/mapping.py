@@ -27,7 +27,7 @@ class Pairs(NamedTuple):
 def list_pairs(planned: Planned, options: Options, out: PathLike | None) -> Pairs:
     plan, tensors = planned.plan, []
     for row in plan.rows:
-        name = f"{row.op}:{row.direction}:{row.slot}" if row.direction else None
+        name = row.name if row.direction else None
         paths = [view.tensor.path if view else None for view in (row.actual, row.reference)]
         tensors.append(Mapped(row.op, name, *paths))
     path = None

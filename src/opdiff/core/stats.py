@@ -23,6 +23,10 @@ class Side(Slotted):
     def rms(self) -> float:
         return math.hypot(self.mean, self.std)
 
+    @property
+    def peak(self) -> float:
+        return max(self.max, -self.min)
+
 
 @dataclass(frozen=True, slots=True)
 class Element(Slotted):

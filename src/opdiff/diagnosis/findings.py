@@ -128,7 +128,7 @@ def finding(
         op=name,
         op_type=op.type,
         originals=tuple(dict.fromkeys(op.original_names)),
-        tensor=f"{row.op}:{row.direction}:{row.slot}",
+        tensor=row.name,
         cause=cause,
         title=Message(f"cause.{cause}"),
         evidence=evidence,

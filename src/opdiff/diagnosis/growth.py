@@ -72,7 +72,7 @@ def is_within_choice(step: Step, result: Reading) -> bool:
         return False
     if not result.is_float:
         return stats.differing <= max(limit * stats.count, 1)
-    ours, theirs = (max(side.max, -side.min) for side in (stats.actual, stats.reference))
+    ours, theirs = stats.actual.peak, stats.reference.peak
     return ours <= 2 * theirs and result.levels.error**2 <= max(limit, 1 / stats.count)
 
 

@@ -23,7 +23,7 @@ def judge(stats: Stats, tolerance: Tolerance, exact: bool = False) -> str | None
     if error is None or stats.gain is None or not size:
         return Message("judge.zero_reference")
     if is_stuck(stats, tolerance):
-        limit = max(stats.actual.max, -stats.actual.min)
+        limit = stats.actual.peak
         return Message("judge.stuck", wrong=stats.saturated, count=stats.count, limit=limit)
     if is_rescaled(stats, tolerance):
         return Message("judge.gain", gain=stats.gain)
@@ -43,7 +43,7 @@ def judge(stats: Stats, tolerance: Tolerance, exact: bool = False) -> str | None
 
 def is_stuck(stats: Stats, tolerance: Tolerance) -> bool:
     """Whether values stop at their dtype's limit, where the reference goes clearly further."""
-    ours, theirs = (max(side.max, -side.min) for side in (stats.actual, stats.reference))
+    ours, theirs = stats.actual.peak, stats.reference.peak
     return bool(stats.saturated) and theirs > ours * (1 + tolerance.bias)
 
 

@@ -69,7 +69,7 @@ def _shared_scale(flow: Flow, name: str) -> str:
     for op in ops:
         if op.type.startswith("Concat"):
             sides = (x.stats.reference for x in flow.upstream(op).readings)
-            peaks = sorted(max(side.max, -side.min) for side in sides) or [0.0]
+            peaks = sorted(side.peak for side in sides) or [0.0]
             if 0 < thresholds.CLEARLY * peaks[0] < peaks[-1]:
                 return Message("quantisation.concat", op=op.name, small=peaks[0], large=peaks[-1])
         elif op.name == name or op.originals == () or is_added(op.type):

@@ -43,7 +43,7 @@ def first_other_bits(flow: Flow) -> str | None:
     for row in (row for row in flow.rows if row.skip != "internal"):
         ours, theirs = (x and x.tensor.summary for x in (row.actual, row.reference))
         if ours and theirs and ours.checksum and theirs.checksum not in (None, ours.checksum):
-            return Message("summaries.checksum", tensor=f"{row.op}:{row.direction}:{row.slot}")
+            return Message("summaries.checksum", tensor=row.name)
     return None
 
 

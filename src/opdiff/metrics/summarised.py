@@ -125,7 +125,7 @@ def compare_summaries(actual: View, reference: View) -> Stats | None:
         differing=int(gap.error != 0),
         nonfinite_mismatches=int(is_broken),
         first_nonfinite_mismatch=() if is_broken else None,
-        saturated=int(gap.apart > 0 and max(mine.max, -mine.min) == actual.tensor.dtype.largest),
+        saturated=int(gap.apart > 0 and mine.peak == actual.tensor.dtype.largest),
         actual=mine,
         reference=other,
         cosine=None,

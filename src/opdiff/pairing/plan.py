@@ -33,6 +33,11 @@ class Row(NamedTuple):
     precision: str = "exact"
     paired_by_origin: bool = False  # through its producer, not as the same slot of a twin operator
 
+    @property
+    def name(self) -> str:
+        """Of a row that holds a tensor, as in `TensorResult.name`."""
+        return f"{self.op}:{self.direction}:{self.slot}"
+
 
 class Difference(NamedTuple):
     """Two calls that were not asked to do the same, such as with another epsilon."""
