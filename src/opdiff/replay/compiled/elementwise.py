@@ -19,7 +19,7 @@ def erf(x: Array) -> Array:
     return np.sign(x) * (1 - reduce(lambda y, c: (y + c) * t, series, 0 * t) * np.exp(-x * x))
 
 
-def _sigmoid(x: Array) -> Array:
+def sigmoid(x: Array) -> Array:
     return 1 / (1 + np.exp(-x))
 
 
@@ -81,7 +81,7 @@ _PLAIN: dict[str, Callable[..., Array]] = {
     "Relu6": lambda x: np.clip(x, 0, 6),
     "ReluGrad": lambda gradients, features: np.where(features > 0, gradients, 0),
     "Rsqrt": lambda x: 1 / np.sqrt(x),
-    "Sigmoid": _sigmoid,
+    "Sigmoid": sigmoid,
     "Sign": np.sign,
     "Sin": np.sin,
     "Softplus": lambda x: np.logaddexp(x, 0),
@@ -103,7 +103,7 @@ _WITH_ATTRIBUTES: dict[str, Callable[..., Array]] = {
     "Muls": lambda call, x: x * call.attr("value"),
     "Power": lambda call, x: _affine(call, x) ** call.get("power", 1),
     "Round": _round,
-    "Swish": lambda call, x: x * _sigmoid(x * call.get("scale", 1)),
+    "Swish": lambda call, x: x * sigmoid(x * call.get("scale", 1)),
 }
 TYPES = frozenset({*_PLAIN, *_WITH_ATTRIBUTES})
 

@@ -13,7 +13,7 @@ import numpy as np
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Shape
 from opdiff.core.optypes import Trait, traits
-from opdiff.replay.compiled.elementwise import erf
+from opdiff.replay.compiled.elementwise import erf, sigmoid
 
 Weights = Mapping[str, Array]  # by role: "weight", "bias", "running_mean", "running_var"
 INPUT = "input"
@@ -239,18 +239,14 @@ class Activation:
         return gradient * slope.astype(x.dtype)
 
 
-def _sigmoid(x: Array) -> Array:
-    return 1 / (1 + np.exp(-x))
-
-
 ACTIVATIONS = (
     Activation("ReLU", lambda x: np.maximum(x, 0), lambda x: x > 0),
     Activation("ReLU6", lambda x: x.clip(0, 6), lambda x: (x > 0) & (x < 6)),
-    Activation("SiLU", lambda x: x * _sigmoid(x)),
+    Activation("SiLU", lambda x: x * sigmoid(x)),
     Activation("GELU", lambda x: x / 2 * (1 + erf(x * math.sqrt(0.5)))),
-    Activation("GELU", lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))),
-    Activation("GELU", lambda x: x * _sigmoid(1.702 * x)),
-    Activation("Sigmoid", _sigmoid),
+    Activation("GELU", lambda x: x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))),
+    Activation("GELU", lambda x: x * sigmoid(1.702 * x)),
+    Activation("Sigmoid", sigmoid),
     Activation("Tanh", np.tanh),
 )
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message
+from opdiff.replay.compiled.elementwise import sigmoid
 
 _AXES = frozenset(
     "axes axis begin_norm_axis concat_dim dim dimension split_dim".split()  # noqa: SIM905
@@ -66,10 +67,6 @@ _SIBLINGS = (
 )
 
 
-def _sigmoid(x: Array) -> Array:
-    return 1 / (1 + np.exp(-x))
-
-
 def _hard_sigmoid(x: Array) -> Array:
     return np.asarray(np.clip(x / 6 + 0.5, 0, 1))
 
@@ -79,17 +76,17 @@ def _tanh_gate(x: Array) -> Array:
 
 
 Functions = Mapping[str, Callable[..., Array]]
-_GATES: Functions = {"GELU (tanh)": _tanh_gate, "FastGelu": lambda x: _sigmoid(1.702 * x)}
+_GATES: Functions = {"GELU (tanh)": _tanh_gate, "FastGelu": lambda x: sigmoid(1.702 * x)}
 _GELUS: Functions = {k: lambda x, gate=gate: x * gate(x) for k, gate in _GATES.items()}
 _ERFS: Functions = {k: lambda x, gate=gate: 2 * gate(2**0.5 * x) - 1 for k, gate in _GATES.items()}
 _ACTIVATIONS: Functions = {
     "Relu": lambda x: np.maximum(x, 0),
     "Relu6": lambda x: np.clip(x, 0, 6),
-    "Sigmoid": _sigmoid,
+    "Sigmoid": sigmoid,
     "Tanh": np.tanh,
     "clip(x/6 + 0.5, 0, 1)": _hard_sigmoid,
     "clip(x/5 + 0.5, 0, 1)": lambda x: _hard_sigmoid(1.2 * x),
-    "Swish": lambda x: x * _sigmoid(x),
+    "Swish": lambda x: x * sigmoid(x),
     "HardSwish": lambda x: x * _hard_sigmoid(x),
 }
 _ROUNDINGS: Functions = {
