@@ -15,6 +15,7 @@ from opdiff.core.optypes import Trait, traits
 from opdiff.core.result import Basis, Check
 from opdiff.diagnosis import growth, ties, training
 from opdiff.diagnosis.flow import Flow, Reading
+from opdiff.diagnosis.levels import capped
 from opdiff.diagnosis.references import References
 from opdiff.diagnosis.replaying import is_exact_copy
 from opdiff.diagnosis.steps import Step
@@ -220,7 +221,7 @@ class Attribution:
         """A sound operator's result that rounding alone has carried past the tolerance."""
         if not step.diverges or step.op.name in self.after_fault or self._inherits(step):
             return None
-        before, after = step.inherited.error, min(step.levels.error, 1e3)
+        before, after = step.inherited.error, capped(step.levels.error)
         return Excuse("amplified", Message("excuse.amplified", before=before, after=after))
 
 

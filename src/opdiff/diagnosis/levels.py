@@ -57,6 +57,11 @@ def own_allowance(floor: float) -> Levels:
     )
 
 
+def capped(error: float) -> float:
+    """An error as sentences and sums take it. Past this, its size says nothing more."""
+    return min(error, 1e3)
+
+
 def bounded(error: float | None) -> float | None:
     """An error as results show it."""
     return None if error is None or not error < UNBOUNDED else float(error)

@@ -18,6 +18,7 @@ from opdiff.diagnosis import findings
 from opdiff.diagnosis.attribution import Ruling
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.harm import growth_at
+from opdiff.diagnosis.levels import capped
 from opdiff.diagnosis.replaying import is_mostly_own
 from opdiff.diagnosis.results import relative_error
 from opdiff.replay.protocol import Declined
@@ -118,7 +119,7 @@ class Losses:
 def _loss(flow: Flow, ruling: Ruling) -> LayerLoss:
     step, reading, own = ruling.step, ruling.step.reading, ruling.own
     assert reading
-    total, coding = min(step.levels.error, 1e3), coding_of(reading.row.actual)
+    total, coding = capped(step.levels.error), coding_of(reading.row.actual)
     values, clipping, rounding = reading.stats.reference, 0.0, 0.0
     if coding and values.rms:
         low, high = coding.ends
@@ -129,7 +130,7 @@ def _loss(flow: Flow, ruling: Ruling) -> LayerLoss:
     if flow.plan.against_codes:  # the reference lost as much, so only the step tells
         added = rounding
     elif own and own.replay.basis != "operator":
-        added = math.hypot(min(own.error, 1e3), clipping)
+        added = math.hypot(capped(own.error), clipping)
     else:
         added = max(math.sqrt(max(total**2 - step.inherited.error**2, 0)), clipping)
     return LayerLoss(step.op.name, added, total, None, clipping)

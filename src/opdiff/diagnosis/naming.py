@@ -24,7 +24,7 @@ from opdiff.diagnosis.causes.search import Explanation, explain
 from opdiff.diagnosis.causes.whereabouts import whereabouts
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.judge import judge
-from opdiff.diagnosis.levels import own_allowance
+from opdiff.diagnosis.levels import capped, own_allowance
 from opdiff.diagnosis.replaying import Replayer, focus
 from opdiff.diagnosis.steps import Step
 from opdiff.replay.own_error import OwnError
@@ -119,7 +119,7 @@ def name_harm(flow: Flow, steepest: Ruling, reference: Run) -> tuple[str, str]:
             return found.cause, found.evidence
     if step.reading and not step.diverges and not steepest.own:
         return "unknown", ""  # only a user's reading shows it, and nothing vouches for it
-    before, after = step.inherited.error, min(step.levels.error, 1e3)
+    before, after = step.inherited.error, capped(step.levels.error)
     return "cancellation", Message("finding.amplifies", op=step.op.name, before=before, after=after)
 
 
@@ -129,7 +129,7 @@ def _own_error(own: OwnError) -> str:
 
 
 def _growth(step: Step) -> str:
-    return Message("finding.growth", after=min(step.levels.error, 1e3), before=step.inherited.error)
+    return Message("finding.growth", after=capped(step.levels.error), before=step.inherited.error)
 
 
 def _agrees_but_for_nan(reading: Reading) -> bool:

@@ -12,6 +12,7 @@ from opdiff.core.optypes import Trait
 from opdiff.core.stats import Stats
 from opdiff.diagnosis.attribution import CHOICES, Ruling
 from opdiff.diagnosis.flow import Flow
+from opdiff.diagnosis.levels import capped
 from opdiff.diagnosis.steps import Step
 from opdiff.pairing.summarised import figures
 
@@ -56,7 +57,7 @@ def doubt(rulings: Iterable[Ruling]) -> str | None:
         return None
     steps = [x.step for x in weak if x.basis]
     names = (x.op.attrs.get("reader", x.op.name) for x in heapq.nlargest(_SUSPECTS, steps, _rise))
-    error = min(max(step.levels.error for step in steps), 1e3)
+    error = capped(max(step.levels.error for step in steps))
     return Message("summaries.noisy", error=error, names=json.dumps(list(dict.fromkeys(names))))
 
 
