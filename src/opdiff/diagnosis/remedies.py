@@ -10,7 +10,7 @@ from typing import Literal
 from opdiff.core.graph import Graph
 from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Finding, Remedy
-from opdiff.diagnosis import toolchains
+from opdiff.diagnosis import next_dump, toolchains
 from opdiff.diagnosis.mending import PRECISION_CAUSES, Mending, nodes_of
 from opdiff.formats import acl_config, amct, keep_dtype
 
@@ -37,7 +37,7 @@ FILES = (
     toolchains.OP_PRECISION,
     _DUMP,
     amct.CONFIG,
-    "msprobe_config.json",
+    next_dump.FILE,
 )
 _WITH_CONTENT = 20  # of the findings that share a file; more would make a report quadratic
 

@@ -24,7 +24,7 @@ def write_remedies(result: Comparison, folder: Path) -> dict[str, Path]:
     return files
 
 
-def write_series(series: Series, folder: Path | None, options: Options) -> Series:
+def write_series(series: Series, folder: Path, options: Options) -> Series:
     return finished(series, write_whole(series, folder), options)
 
 
@@ -34,9 +34,7 @@ def write_junit(result: Comparison | Series, path: PathLike) -> Path:
     return publish_named(path, junit.document(result))
 
 
-def write_whole(result: Comparison | Series, folder: Path | None) -> dict[str, Path]:
-    if folder is None:
-        return {}
+def write_whole(result: Comparison | Series, folder: Path) -> dict[str, Path]:
     return {
         "html": publish(folder / "report.html", html_file.page(result)),
         "json": write_json(result, folder),

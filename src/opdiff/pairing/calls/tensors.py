@@ -14,8 +14,6 @@ from opdiff.core.view import View
 from opdiff.metrics.summarised import summary_of
 from opdiff.pairing.calls.records import tensors
 
-_plain = lru_cache(maxsize=4096)(layouts.plain)
-
 
 def matched(ours: Slots, theirs: Slots) -> dict[int, Tensor | Unreadable]:
     """The reference's tensor for each of our slots: in the same place, or the next of its size."""
@@ -50,7 +48,7 @@ def _may_be(one: Tensor | Unreadable, other: Tensor | Unreadable) -> bool:
 
 
 def view_of(tensor: Tensor) -> View:
-    return View(tensor, tensor.recipe() if tensor.fortran else _plain(tensor.shape))
+    return View(tensor, tensor.recipe() if tensor.fortran else layouts.plain(tensor.shape))
 
 
 def views(ours: Tensor, theirs: Tensor) -> tuple[View, View, str | None]:
