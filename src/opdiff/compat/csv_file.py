@@ -46,7 +46,7 @@ class Mapped(NamedTuple):
     reference: str | None
 
 
-class Call(NamedTuple):
+class Hdf5Row(NamedTuple):
     """A tensor of an HDF5 file, and its dataset on each side."""
 
     order: int
@@ -90,7 +90,7 @@ def mapping(
     return table([*compress(row, shown)] for row in rows)
 
 
-def calls(tensors: Iterable[Call], metrics: Sequence[str]) -> str:
+def calls(tensors: Iterable[Hdf5Row], metrics: Sequence[str]) -> str:
     header = ["Index", "NPUDump", "NPUDumpPath", "GroundTruthPath", "DataType", "Shape"]
     rows: list[Sequence[object]] = [[*header, *map(text, metrics), "CompareFailReason"]]
     for order, *names, tensor in tensors:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from opdiff.compat import csv_file
-from opdiff.compat.csv_file import Call
+from opdiff.compat.csv_file import Hdf5Row
 from opdiff.compat.hdf5 import Hdf5Run
 from opdiff.core.files import output_folder, publish, publish_timed
 from opdiff.core.result import Comparison, TensorResult
@@ -35,16 +35,16 @@ def write(
     return files
 
 
-def _calls(result: Comparison, runs: Sequence[Run]) -> Iterator[Call]:
+def _calls(result: Comparison, runs: Sequence[Run]) -> Iterator[Hdf5Row]:
     datasets = [run.datasets if isinstance(run, Hdf5Run) else {} for run in runs]
     after_all = 1 + max(record.timestamp for record in runs[0].ops)
     for tensor in result.tensors:
         key = (tensor.op, tensor.direction or "", tensor.slot)
         ours, theirs = (side.get(key) for side in datasets)
         if record := runs[0].find(tensor.op):
-            yield Call(record.timestamp, record.type, ours, theirs, tensor)
+            yield Hdf5Row(record.timestamp, record.type, ours, theirs, tensor)
         elif record := runs[1].find(tensor.op):
-            yield Call(after_all, "", None, f"/{record.type}/{record.timestamp}", tensor)
+            yield Hdf5Row(after_all, "", None, f"/{record.type}/{record.timestamp}", tensor)
 
 
 def _is_suspect(tensor: TensorResult) -> bool:
@@ -52,7 +52,7 @@ def _is_suspect(tensor: TensorResult) -> bool:
     return tensor.status != "agrees" or cosine is None or cosine <= _LOW_COSINE
 
 
-def _save(call: Call, runs: Sequence[Run], folder: Path) -> None:
+def _save(call: Hdf5Row, runs: Sequence[Run], folder: Path) -> None:
     name, direction, slot = call.tensor.op, call.tensor.direction, call.tensor.slot
     for run, dataset, side in zip(runs, (call.actual, call.reference), _SIDE_FOLDERS, strict=True):
         record = run.find(name)

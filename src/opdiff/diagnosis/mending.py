@@ -16,7 +16,7 @@ _NARROW = ("float16", "bfloat16")
 PRECISION_CAUSES = ("overflow", "hidden_overflow", "underflow", "cancellation", "constant")
 
 
-class Request(NamedTuple):
+class Trial(NamedTuple):
     precision: str
     makes_inf: bool  # the chip does not saturate
     wide: Collection[str]  # nodes that the device already ran in float32
@@ -29,7 +29,7 @@ class Build(NamedTuple):
     toolchain: str | None = None
     # The nodes that, beside the wide ones, restore the results in emulation. None if none do, or
     # if emulation does not spoil them.
-    confirm: Callable[[Request], Sequence[str] | None] | None = None
+    confirm: Callable[[Trial], Sequence[str] | None] | None = None
 
 
 class Mending:
@@ -60,7 +60,7 @@ class Mending:
             x.stats.actual.inf > x.stats.reference.inf for x in self.flow.readings.values()
         )
         suspects = nodes_of(self.suggested(filter(self.can_help, self._faults)))
-        return self.build.confirm(Request(self.precision, makes_inf, nodes_of(self.wide), suspects))
+        return self.build.confirm(Trial(self.precision, makes_inf, nodes_of(self.wide), suspects))
 
     def can_help(self, finding: Finding) -> bool:
         """Whether a wider type could cure it."""

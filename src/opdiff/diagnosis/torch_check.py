@@ -19,7 +19,7 @@ from opdiff.core.precision import coarsest, precision_of
 from opdiff.core.result import Check
 from opdiff.diagnosis.tolerances import Settings
 from opdiff.frameworks import torch_values as values
-from opdiff.frameworks.torch_places import Place, Places
+from opdiff.frameworks.torch_places import CodePlace, Places
 from opdiff.replay.floor import Arithmetic, Weight, weigh
 from opdiff.replay.protocol import Declined
 from opdiff.replay.recorded import kernels
@@ -33,7 +33,7 @@ _IDLE = ("empty", "new_empty", "resize", "set", "record_stream", "_pin_memory", 
 class Checked(NamedTuple):
     name: str
     type: str
-    place: Place
+    place: CodePlace
     check: Check
     floor: float | None = None  # relative to the result's size
 
@@ -109,7 +109,12 @@ class Checker(TorchDispatchMode):  # type: ignore[misc]
                 self.passed_over += 1
 
     def _check(
-        self, function: Any, place: Place, given: Arguments, before: Arguments, outputs: list[Any]
+        self,
+        function: Any,
+        place: CodePlace,
+        given: Arguments,
+        before: Arguments,
+        outputs: list[Any],
     ) -> Checked:
         kind = kernels.type_of(function)
         stem = ".".join(filter(None, (place.module, "backward" if place.is_backward else "", kind)))

@@ -21,7 +21,7 @@ Side = Literal["input", "forward", "grad", "backward"]
 _NAME = re.compile(r"(.+)\.(forward|backward)\.(\d+)(?:\.(input|grad)(\d+))?")
 
 
-class Place(NamedTuple):
+class CallEdge(NamedTuple):
     """One tensor at the edge of one module call."""
 
     call: str  # the name of its forward operator
@@ -53,13 +53,13 @@ def update_name(weight: str, number: int) -> str:
     return f"{weight}.step.{number}"
 
 
-def place_of(op: str, slot: int = 0) -> Place | None:
+def place_of(op: str, slot: int = 0) -> CallEdge | None:
     """Where an operator's output lies. None for a weight, and for what becomes of one."""
     if not (match := _NAME.fullmatch(op)):
         return None
     module, direction, number, between, own_slot = match.groups()
     side = cast(Side, between or direction)
-    return Place(forward_name(module, int(number)), side, int(own_slot or slot))
+    return CallEdge(forward_name(module, int(number)), side, int(own_slot or slot))
 
 
 def implied_parents(names: Iterable[str]) -> dict[str, str]:

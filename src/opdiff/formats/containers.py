@@ -8,7 +8,7 @@ from importlib import import_module
 
 from opdiff.core.errors import DamagedFile
 from opdiff.core.messages import Message
-from opdiff.formats.dump import Dump, Source, damaged
+from opdiff.formats.dump import Dump, OpenFile, damaged
 
 # The first whose pattern a file begins with reads it. Each module has `read(source) -> Dump`.
 _STARTS = {
@@ -40,7 +40,7 @@ def read_dump(path: str, thread: int | None = None) -> Dump:
                 raise DamagedFile(Message("formats.too_short", size=size))
             if not (start := _START.match(head)):
                 raise DamagedFile(Message("formats.unknown_start"))
-            return _reader(start.lastgroup)(Source(path, descriptor, size, head, thread))
+            return _reader(start.lastgroup)(OpenFile(path, descriptor, size, head, thread))
         finally:
             os.close(descriptor)
     except OSError as error:
@@ -61,5 +61,5 @@ def other_file(path: str) -> str | None:
 
 
 @cache
-def _reader(module: str) -> Callable[[Source], Dump]:
+def _reader(module: str) -> Callable[[OpenFile], Dump]:
     return import_module(f"opdiff.formats.{module}").read  # arrays alone need no protobuf

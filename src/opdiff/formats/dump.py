@@ -44,7 +44,7 @@ class Dump(NamedTuple):
     slicing: Slicing | None = None
 
 
-class Source(NamedTuple):
+class OpenFile(NamedTuple):
     """An open file and its first bytes, which hold all of most headers."""
 
     path: str
@@ -118,7 +118,7 @@ def form_of(
 
 
 def place(
-    source: Source,
+    source: OpenFile,
     label: tuple[str, int],
     form: Form | Unreadable,
     offset: int,

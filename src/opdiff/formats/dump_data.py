@@ -13,7 +13,7 @@ from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats import messages
-from opdiff.formats.dump import Form, Source, form_of, layout_named, place, shape_fault
+from opdiff.formats.dump import Form, OpenFile, form_of, layout_named, place, shape_fault
 
 _SCHEMA = {
     "DumpData": "version:1:string dump_time:2:uint64 output:3:Output* input:4:Input* "
@@ -75,7 +75,7 @@ def reshape(entry: Any, shape: Shape) -> None:
 
 
 def tensor(
-    source: Source, label: tuple[str, int], entry: Any, offset: int, size: int
+    source: OpenFile, label: tuple[str, int], entry: Any, offset: int, size: int
 ) -> Tensor | Unreadable:
     """An input, output, buffer or workspace whose payload lies at `offset`."""
     origin = origin_layout = None

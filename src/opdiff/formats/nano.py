@@ -8,7 +8,7 @@ from opdiff.core.errors import DamagedFile
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor, Unreadable
-from opdiff.formats.dump import Dump, Source, form_of, layout_named, place
+from opdiff.formats.dump import Dump, OpenFile, form_of, layout_named, place
 
 # By tag. Both begin with dtype and format, and end with address, size and the fields' length.
 _RECORDS = {
@@ -18,7 +18,7 @@ _RECORDS = {
 _SHAPE, _ORIGIN_SHAPE, _ORIGIN_NAME = range(3)
 
 
-def read(source: Source) -> Dump:
+def read(source: OpenFile) -> Dump:
     length = int.from_bytes(source.head[:8], "little")
     header = source.header(8, length)
     parts: dict[str, dict[int, Tensor | Unreadable]] = {"input": {}, "output": {}}
@@ -37,7 +37,11 @@ def read(source: Source) -> Dump:
 
 
 def _tensor(
-    source: Source, label: tuple[str, int], record: list[int], fields: dict[int, bytes], offset: int
+    source: OpenFile,
+    label: tuple[str, int],
+    record: list[int],
+    fields: dict[int, bytes],
+    offset: int,
 ) -> Tensor | Unreadable:
     dtype, layout, *original, address, size = record
     shape, origin_shape = (

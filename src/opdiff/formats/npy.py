@@ -10,7 +10,7 @@ from opdiff.core.dtypes import BFLOAT16, BY_NAME, DTYPES
 from opdiff.core.errors import DamagedFile
 from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor, Unreadable
-from opdiff.formats.dump import Dump, Form, Source, form_of, place
+from opdiff.formats.dump import Dump, Form, OpenFile, form_of, place
 
 _DESCR = re.compile(rb"""['"]descr['"]\s*:\s*(?:['"]([<>|=]?)([^'"]{1,32})['"]|\[)""")
 _ORDER = re.compile(rb"""['"]fortran_order['"]\s*:\s*(True|False)""")
@@ -20,7 +20,7 @@ _DTYPES = {
 } | {b"f1": BY_NAME["float8_e5m2"], b"bfloat16": BFLOAT16}
 
 
-def read(source: Source) -> Dump:
+def read(source: OpenFile) -> Dump:
     head = source.head
     start = 10 if head[6:7] == b"\x01" else 12
     length = int.from_bytes(head[8:start], "little")

@@ -47,7 +47,7 @@ class Field(NamedTuple):
         return [field.text for field in self.each(*keys)]
 
 
-class Layer(NamedTuple):
+class LayerText(NamedTuple):
     name: str
     type: str
     bottoms: list[Field]
@@ -65,7 +65,7 @@ class NetworkText:
     path: str
     source: str  # bytes that are not UTF-8, as in GBK comments, are kept as surrogates
     root: Field
-    layers: list[Layer]
+    layers: list[LayerText]
 
     def edited(self, edits: Iterable[tuple[Span, str]], part: Span | None = None) -> bytes:
         """The file, or a part of it, with each span replaced."""
@@ -75,7 +75,7 @@ class NetworkText:
             done = end
         return _encoded("".join([*pieces, self.source[done:last]]))
 
-    def wiring(self) -> Iterator[tuple[Layer, list[Port]]]:
+    def wiring(self) -> Iterator[tuple[LayerText, list[Port]]]:
         """Each layer that runs at inference, with the last writer of each of its bottoms."""
         writers = {name: Port(name, 0) for name in self.root.texts("input")}
         for layer in self.layers:
@@ -122,7 +122,7 @@ def _parsed(content: bytes, path: str) -> tuple[str, Field]:
 def parse_network(content: bytes, path: str) -> NetworkText:
     source, root = _parsed(content, path)
     layers = [
-        Layer(
+        LayerText(
             "".join(block.texts("name")[-1:]),
             "".join(block.texts("type")[-1:]),
             block.each("bottom"),

@@ -5,10 +5,10 @@ from opdiff.core.errors import DamagedFile
 from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats import dump_data
-from opdiff.formats.dump import Dump, Source
+from opdiff.formats.dump import Dump, OpenFile
 
 
-def read(source: Source) -> Dump:
+def read(source: OpenFile) -> Dump:
     if source.size > limits.MESSAGE_BYTES:
         raise DamagedFile(Message("formats.v1_too_large", limit=limits.MESSAGE_BYTES))
     content = source.read(0, source.size)

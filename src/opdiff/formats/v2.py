@@ -12,12 +12,12 @@ from opdiff.core.messages import Message
 from opdiff.core.run import Slots
 from opdiff.core.tensor import Tensor
 from opdiff.formats import dump_data, slices
-from opdiff.formats.dump import LAYOUTS, Dump, Form, Source
+from opdiff.formats.dump import LAYOUTS, Dump, Form, OpenFile
 
 _COPY_BYTES = 1 << 22
 
 
-def read(source: Source) -> Dump:
+def read(source: OpenFile) -> Dump:
     length = int.from_bytes(source.head[:8], "little")
     if not length:
         raise DamagedFile(Message("formats.zeros"))

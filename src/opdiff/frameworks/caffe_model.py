@@ -20,7 +20,7 @@ from opdiff.core.errors import OpdiffError, import_extra
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message
 from opdiff.formats import caffemodel
-from opdiff.formats.prototxt import Field, Layer, quoted, read_network
+from opdiff.formats.prototxt import Field, LayerText, quoted, read_network
 from opdiff.frameworks import opencv_worker
 from opdiff.frameworks.inputs import Extents, Input
 from opdiff.frameworks.model_files import caffe_files
@@ -61,7 +61,9 @@ class CaffeModel:
         """An input is named after its blob, unless a layer has that name."""
         return self.fed[blob] if blob in self._names else Port(blob, 0)
 
-    def run(self, layer: Layer, bottoms: Sequence[Array], blobs: Sequence[Array]) -> list[Array]:
+    def run(
+        self, layer: LayerText, bottoms: Sequence[Array], blobs: Sequence[Array]
+    ) -> list[Array]:
         """The layer's tops, or the first few if OpenCV does not compute them all."""
         reads = [f"bottom{slot}" for slot in range(len(bottoms))]
         tops = [f"top{slot}" for slot in range(len(layer.tops))]

@@ -15,7 +15,7 @@ _PLAIN_FIELDS = ("s", "i", "f", "b")
 RESOURCE, VARIANT = 20, 21  # the dtypes of a handle and of a list: neither is an array
 
 
-class Call(NamedTuple):
+class NodeCall(NamedTuple):
     node: Any  # a NodeDef, whose own edges are not read
     inputs: Sequence[str]
     outputs: Sequence[str]
@@ -31,7 +31,7 @@ class NodeRunner:
         self._sessions: dict[bytes, Any] = {}
 
     def run(
-        self, calls: Sequence[Call], feeds: Mapping[str, Array], slots: Sequence[int]
+        self, calls: Sequence[NodeCall], feeds: Mapping[str, Array], slots: Sequence[int]
     ) -> list[Array]:
         """Some outputs of the last call. Any before it make the lists that it reads."""
         try:
@@ -45,7 +45,7 @@ class NodeRunner:
             raise tensorflow_models.failure(self._path, error, calls[-1].node.name) from error
 
     def _graph(
-        self, calls: Sequence[Call], feeds: Mapping[str, Array]
+        self, calls: Sequence[NodeCall], feeds: Mapping[str, Array]
     ) -> tuple[Any, dict[str, Array]]:
         """With numbers for names, and what to feed it."""
         graph_def = self._tf.compat.v1.GraphDef(versions=self._source.versions)

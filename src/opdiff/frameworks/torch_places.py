@@ -15,7 +15,7 @@ from opdiff.frameworks.torch_gradients import next_node_number
 from opdiff.frameworks.torch_values import source_line
 
 
-class Place(NamedTuple):
+class CodePlace(NamedTuple):
     module: str | None
     source: str | None
     is_backward: bool = False
@@ -25,7 +25,7 @@ class Places:
     def __init__(self) -> None:
         self._names = WeakIdKeyDictionary()
         self._open: list[str] = []
-        self._of_node: dict[int, Place] = {}
+        self._of_node: dict[int, CodePlace] = {}
         self._roots = 0
 
     @contextmanager
@@ -36,13 +36,13 @@ class Places:
         ):
             yield
 
-    def current(self) -> Place:
+    def current(self) -> CodePlace:
         """A backward operator belongs where its forward operator ran."""
         node = torch._C._current_autograd_node()
         if node is not None and not self._open:
-            forward = self._of_node.get(node._sequence_nr(), Place(None, None))
+            forward = self._of_node.get(node._sequence_nr(), CodePlace(None, None))
             return forward._replace(is_backward=True)
-        place = Place(self._open[-1] if self._open else None, source_line())
+        place = CodePlace(self._open[-1] if self._open else None, source_line())
         self._of_node.setdefault(next_node_number() - 1, place)  # autograd has just made it
         return place
 

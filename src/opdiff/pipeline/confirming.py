@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from opdiff.core.dtypes import BY_NAME
 from opdiff.core.errors import OpdiffError
-from opdiff.diagnosis.mending import Build, Request
+from opdiff.diagnosis.mending import Build, Trial
 
 if TYPE_CHECKING:
     from opdiff.replay.model import Model
@@ -21,7 +21,7 @@ def build_of(toolchain: str | None, model: Model | None) -> Build:
     return Build(toolchain, partial(_confirmed, model)) if model else Build(toolchain)
 
 
-def _confirmed(model: Model, request: Request) -> Sequence[str] | None:
+def _confirmed(model: Model, request: Trial) -> Sequence[str] | None:
     from opdiff.emulation.emulator import Emulator
     from opdiff.emulation.foreign import emulated
     from opdiff.emulation.prediction import mend

@@ -11,7 +11,7 @@ from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message
-from opdiff.formats.prototxt import Layer
+from opdiff.formats.prototxt import LayerText
 from opdiff.frameworks.caffe_model import CaffeModel
 from opdiff.replay.network import Node, run_in_order
 
@@ -70,12 +70,12 @@ class CaffeNetwork:
         return [tops[slot] for slot in slots]
 
 
-def _type(layer: Layer) -> str:
+def _type(layer: LayerText) -> str:
     is_old = layer.block.key == "layers"
     return _OLD_TYPES.get(layer.type, layer.type.title().replace("_", "")) if is_old else layer.type
 
 
-def _parameters(layer: Layer) -> dict[str, Any]:
+def _parameters(layer: LayerText) -> dict[str, Any]:
     """By their full names, as `convolution_param.stride`."""
     found: dict[str, Any] = {}
     for block in layer.block.fields:

@@ -21,7 +21,7 @@ from opdiff.frameworks.inputs import Input
 from opdiff.frameworks.tensorflow_runner import (
     RESOURCE,
     VARIANT,
-    Call,
+    NodeCall,
     NodeRunner,
     attributes,
     signature,
@@ -47,8 +47,8 @@ class TensorFlowNetwork:
         self._defs = {node.name: node for node in graph_def.node}
         self._stored: dict[str, str] = {}  # each constant, and the Const that holds it
         self._arrays: dict[str, Array] = {}
-        self._calls: dict[str, list[Call]] = {}  # what runs for each node, itself last
-        self._lists: dict[str, list[Call]] = {}  # what makes each list of tensors
+        self._calls: dict[str, list[NodeCall]] = {}  # what runs for each node, itself last
+        self._lists: dict[str, list[NodeCall]] = {}  # what makes each list of tensors
         read = {port for op in graph.ops.values() for port in op.inputs}
         fed = (op.name for op in graph.ops.values() if op.type in _FED)
         self.inputs = {name: Port(name, 0) for name in fed if Port(name, 0) in read}
@@ -139,7 +139,7 @@ class TensorFlowNetwork:
             inputs = tuple(x for x, dtype in zip(reads, takes, strict=False) if dtype != RESOURCE)
             return node._replace(inputs=inputs, is_opaque=True)
         before = {x.node.name: x for value in reads for x in self._lists.get(value, ())}
-        calls = self._calls[op.name] = [*before.values(), Call(definition, reads, made, {})]
+        calls = self._calls[op.name] = [*before.values(), NodeCall(definition, reads, made, {})]
         self._lists |= {value: calls for value in made if value not in arrays}
         if not before:
             return node

@@ -57,14 +57,14 @@ _USUAL_ENDINGS = (
 )
 
 
-class Step(NamedTuple):
+class FusedStep(NamedTuple):
     type: str
     operands: tuple[int, ...]  # an input's slot, or -1 for the first result, -2 for the second...
 
 
 class Fusion(NamedTuple):
     own_inputs: int  # how many the operator's own function takes; 0 if it is the first step
-    steps: tuple[Step, ...]
+    steps: tuple[FusedStep, ...]
     axes: tuple[int, ...] = ()  # of the step that reduces, if one does
 
     def run(self, own: Function, call: Call, box: Box) -> Array:
@@ -162,7 +162,7 @@ def _wirings(call: Call, types: tuple[str, ...], own: int) -> Iterator[Fusion]:
     count, first = len(call.inputs), int(own > 0)
 
     def wire(
-        steps: tuple[Step, ...],
+        steps: tuple[FusedStep, ...],
         operands: tuple[int, ...],
         fresh: tuple[int, ...],
         slot: int,
@@ -174,7 +174,9 @@ def _wirings(call: Call, types: tuple[str, ...], own: int) -> Iterator[Fusion]:
         elif len(operands) == _OPERANDS[name := types[len(steps)]]:
             if name not in _COMMUTING or operands[0] <= operands[1]:
                 made = ~(first + len(steps))
-                yield from wire((*steps, Step(name, operands)), (), (made, *fresh), slot, spare)
+                yield from wire(
+                    (*steps, FusedStep(name, operands)), (), (made, *fresh), slot, spare
+                )
         else:
             for x in fresh:
                 rest = tuple(other for other in fresh if other != x)

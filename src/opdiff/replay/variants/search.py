@@ -31,15 +31,13 @@ _FITTING_STEPS = 24
 _MISFITS = (Declined, OpdiffError, ValueError, TypeError, LookupError, ArithmeticError)
 
 
-class Match(NamedTuple):
+class Fit(NamedTuple):
     cause: str
     change: str
     left: float  # the relative error that remains
 
 
-def matches(
-    replay: Replay, view: View, known: Arithmetic, centre: Sequence[int]
-) -> Iterator[Match]:
+def matches(replay: Replay, view: View, known: Arithmetic, centre: Sequence[int]) -> Iterator[Fit]:
     """The variants that give the values in `view`, each nearer than the one before."""
     with suppress(*_MISFITS):
         replay = replay.found() if isinstance(replay, Deferred) else replay
@@ -52,7 +50,7 @@ class _Search:
         self.actual = boxes.read(view, box).astype(np.float64)
         self.deadline = time.process_time() + _SECONDS
 
-    def matches(self) -> Iterator[Match]:
+    def matches(self) -> Iterator[Fit]:
         least = self._distance(self.replay)
         for each in self._variants():
             if time.process_time() > self.deadline:
@@ -64,7 +62,7 @@ class _Search:
                 weight = weight_of(variant.replay, self.view, self.box, self.known)
                 if weight.judged and not weight.is_wrong:
                     least, left = distance, math.sqrt(weight.error / (weight.size or 1))
-                    yield Match(variant.cause, variant.change, left)
+                    yield Fit(variant.cause, variant.change, left)
                     if weight.error <= weight.floor:
                         return
 
