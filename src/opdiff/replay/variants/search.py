@@ -25,7 +25,7 @@ from opdiff.replay.variants.of_compiled import CompiledVariants
 from opdiff.replay.variants.of_nodes import NodeVariants
 from opdiff.replay.variants.variant import Dial, Variant
 
-_SECONDS = 2.0  # of processor time, for one operator
+_SECONDS = 2.0  # for one operator; of this thread, so that pairs compared beside it cost it nothing
 _FITTING_STEPS = 24
 # A variant need not fit its operator's shapes or dtypes.
 _MISFITS = (Declined, OpdiffError, ValueError, TypeError, LookupError, ArithmeticError)
@@ -48,12 +48,12 @@ class _Search:
     def __init__(self, replay: Replay, view: View, known: Arithmetic, box: boxes.Box) -> None:
         self.replay, self.view, self.known, self.box = replay, view, known, box
         self.actual = boxes.read(view, box).astype(np.float64)
-        self.deadline = time.process_time() + _SECONDS
+        self.deadline = time.thread_time() + _SECONDS
 
     def matches(self) -> Iterator[Fit]:
         least = self._distance(self.replay)
         for each in self._variants():
-            if time.process_time() > self.deadline:
+            if time.thread_time() > self.deadline:
                 return
             with suppress(*_MISFITS):
                 variant = self._fitted(each) if isinstance(each, Dial) else each
