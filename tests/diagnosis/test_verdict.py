@@ -145,6 +145,11 @@ def test_extract_saves_a_reproducer_that_runs(tmp_path, emulator, cli):
     assert np.abs(result - np.load(saved / "output_0.actual.npy")).max() > 0.5
 
 
+def test_extract_takes_an_original_nodes_name(run, cli):
+    assert cli("extract", *command(run)[1:], "-op", "bn2").code == 0
+    assert "conv2relu2" in (run / "out" / "reproducer" / "operator.json").read_text()
+
+
 def test_extract_suggests_names(run, cli):
     done = cli("extract", *command(run)[1:], "-op", "conv2rleu2")
     assert done.code == 2 and "conv2relu2" in done.err

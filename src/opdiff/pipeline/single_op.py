@@ -8,14 +8,14 @@ from dataclasses import replace
 from opdiff.compat import element_files
 from opdiff.compat.single_op_files import SingleOpFiles
 from opdiff.core.elements import ElementComparison, Elements, TensorComparison
-from opdiff.core.errors import OpdiffError, nearest
+from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder
-from opdiff.core.messages import Message, sentences
+from opdiff.core.messages import Message
 from opdiff.core.options import Options
 from opdiff.core.result import Status, Verdict
-from opdiff.core.run import mangle
 from opdiff.engine.workers import workers
 from opdiff.pairing.lone_files import Which
+from opdiff.pairing.lookup import operator_named
 from opdiff.pairing.plan import Plan, Row
 from opdiff.pairing.planning import Planned
 from opdiff.pipeline.comparison import diagnosed
@@ -40,7 +40,7 @@ def compare_tensor(
 ) -> ElementComparison:
     """With 0 for `max_lines`, no detail files are written."""
     *runs, plan = planned
-    op, notes = _named(planned, op)
+    op, notes = operator_named(planned, op)
     name = f"{op}:{which[0]}:{which[1]}"
     files = None if out is None else SingleOpFiles(output_folder(out), name)
     if files:
@@ -73,27 +73,6 @@ def compare_tensor(
     files.write("_summary.txt", element_files.summary(result, table.legacy))
     files.list_long_names()
     return replace(result, tensor=replace(tensor, files=files.written))
-
-
-def _named(planned: Planned, name: str) -> tuple[str, list[str]]:
-    """The operator meant by its name or an original node's, however spelled, and a note on it."""
-    ops, spelled = planned.plan.graph.ops, mangle(name)
-    alike = [name] if name in ops else [known for known in ops if mangle(known) == spelled]
-    if len(alike) == 1:
-        return alike[0], []
-    made = [x.name for x in ops.values() if name in x.original_names] or [
-        x.name for x in ops.values() if spelled in map(mangle, x.original_names)
-    ]
-    # Of the operators that one node became, the node's result is that of the last.
-    last = [x for x in made if not set(planned.plan.graph.consumers[x]) & set(made)]
-    if len(last) == 1:
-        return last[0], [Message("single_op.compiled_into", name=name, op=last[0])]
-    if made:
-        raise OpdiffError(Message("single_op.fused", name=name, fused=made))
-    if planned.plan.graph.path and planned.reference.find(name):
-        raise OpdiffError(Message("single_op.removed", name=name))
-    known = {*ops, *(node for x in ops.values() for node in x.original_names)}
-    raise OpdiffError(sentences(Message("single_op.no_such_op", name=name), nearest(name, known)))
 
 
 def _row(plan: Plan, op: str, which: Which) -> Row:

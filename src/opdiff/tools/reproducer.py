@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opdiff.core.errors import OpdiffError, nearest
+from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, publish, vacated
 from opdiff.core.graph import Op
-from opdiff.core.messages import Message, sentences
+from opdiff.core.messages import Message
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.replaying import Replayer
 from opdiff.diagnosis.steps import walk
 from opdiff.diagnosis.tolerances import Settings
 from opdiff.formats.npy_writing import publish_array
 from opdiff.metrics.jobs import Outcome
+from opdiff.pairing.lookup import operator_named
 from opdiff.pairing.plan import Row
 from opdiff.pairing.planning import Planned
 
@@ -33,7 +34,7 @@ class Reproducer:
 
 
 def save_reproducer(planned: Planned, name: str, model: Model | None, out: PathLike) -> Reproducer:
-    operator = _find(planned, name)
+    operator = planned.plan.graph.ops[operator_named(planned, name)[0]]
     flow = Flow(planned.plan, [Outcome()] * len(planned.plan.rows), Settings())
     if operator.name not in flow.ports:
         raise OpdiffError(Message("extract.not_dumped", name=operator.name))
@@ -51,16 +52,6 @@ def save_reproducer(planned: Planned, name: str, model: Model | None, out: PathL
     publish(folder / "operator.json", _description(operator, tensors))
     files = tuple(sorted(path.name for path in folder.iterdir()))
     return Reproducer(operator.name, str(folder), files, tuple(notes))
-
-
-def _find(planned: Planned, name: str) -> Op:
-    ops = planned.plan.graph.ops
-    owners = {original: op for op in ops.values() for original in op.original_names}
-    if found := ops.get(name) or owners.get(name):
-        return found
-    raise OpdiffError(
-        sentences(Message("single_op.no_such_op", name=name), nearest(name, [*ops, *owners]))
-    )
 
 
 def _save(row: Row, folder: Path, name: str) -> dict[str, Any]:
