@@ -5,6 +5,7 @@ import pytest
 
 from opdiff.emulation.builder import Builder
 from opdiff.emulation.planting import Fault
+from opdiff.replay.compiled.backend import TYPES
 from tests.diagnosis.runs import (
     HandMade,
     blamed,
@@ -220,3 +221,15 @@ def test_a_mask_that_leaves_only_small_values_adds_no_error(tmp_path):
 def test_a_nan_in_a_masked_softmax_did_not_leak_from_the_mask(tmp_path, overflow):
     attention(tmp_path, [Fault("nan", "soft", 0.01, "scattered")], _overflow=overflow)
     assert blamed(compared(tmp_path)) == [("soft", "nan")]
+
+
+@pytest.mark.parametrize("shapes", [[(4, 0)], [(4, 0), (0, 4)], [(0, 4), (4, 4)]], ids=str)
+@pytest.mark.parametrize("result", [(4, 0), (4, 4)], ids=str)
+def test_no_type_of_operator_fails_on_empty_tensors(tmp_path, shapes, result):
+    run, zeros = HandMade(tmp_path), np.zeros(result, np.float32)
+    names = [f"x{number}" for number in range(len(shapes))]
+    for name, shape in zip(names, shapes, strict=True):
+        run.add(name, "Data", [], (normal(*shape), normal(*shape)))
+    for kind in sorted(TYPES):
+        run.add(f"op_{kind}", kind, names, (zeros, zeros))
+    assert blamed(run.add("y", "Data", [], (normal(8), normal(8))).compare()) == []

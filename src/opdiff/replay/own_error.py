@@ -64,7 +64,7 @@ def _ratio(squares: float, size: float) -> float:
 def examine(question: Question, backends: Sequence[Backend]) -> OwnError | None:
     """None if the operator cannot be replayed. `backends` come best first."""
     result = question.site.result.actual
-    if result.tensor.dtype.kind == "complex":
+    if result.tensor.dtype.kind == "complex" or 0 in result.shape:
         return None
     # NaN and overflow are what we are looking into.
     with np.errstate(all="ignore"), reading.keeping_reads():
@@ -131,8 +131,7 @@ def _own_error(replay: Replay, question: Question) -> OwnError:
         floors = math.inf if broken else 0.0
         weight = Weight(floors, floors, floors, 0.0, 0.0, 1, question.centre, has_tie=True)
         return OwnError(replay, weight, 1.0, known, broken)
-    if not (total := math.prod(view.shape)):
-        raise Declined
+    total = math.prod(view.shape)
     if not question.is_whole:
         box = replay.sample(question.centre)
         share = math.prod(boxes.extents(box)) / total

@@ -49,6 +49,9 @@ class Compiled:
         is_float = [x.actual.tensor.dtype.kind == "float" for x in site.inputs if x]
         if op.type in products.REPLAYS and is_float.count(True) < 2:
             return  # it works on quantised codes, or its weights are not known
+        first = site.inputs[0] if site.inputs else None
+        if first and 0 in first.actual.shape and not traits(op.type) & Trait.MOVES:
+            return  # a mean or a maximum of nothing is not defined
         constant = [bool(each and each.is_constant) for each in site.inputs]
         actual = Inputs([each and each.actual for each in site.inputs], constant)
         # The device's constants serve the reference too: it seldom has them, in that shape.
