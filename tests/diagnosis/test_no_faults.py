@@ -233,3 +233,11 @@ def test_no_type_of_operator_fails_on_empty_tensors(tmp_path, shapes, result):
     for kind in sorted(TYPES):
         run.add(f"op_{kind}", kind, names, (zeros, zeros))
     assert blamed(run.add("y", "Data", [], (normal(8), normal(8))).compare()) == []
+
+
+@pytest.mark.parametrize("gain", [1, 1.02])
+def test_a_reduction_to_one_number_is_replayed_past_axes_that_do_not_fit(tmp_path, gain):
+    x = normal(1, 1, 64, mean=1)
+    run = HandMade(tmp_path).add("x", "Data", [], (x, x))
+    run.add("sum", "ReduceSum", ["x"], (np.float32(gain * x.sum()), x.sum()))
+    assert [x.op for x in run.compare().culprits] == ["sum"] * (gain != 1)

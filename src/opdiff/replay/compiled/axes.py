@@ -17,8 +17,8 @@ REDUCTIONS = {f"Reduce{x}": getattr(np, x.lower()) for x in ("Mean", "Sum", "Max
 
 def unreduced(shape: Shape, axes: Collection[int], box: Box) -> Box:
     """The part of a tensor of `shape` that reduces to `box`, whether or not axes are kept."""
-    kept = (x for i, x in enumerate(box) if len(box) < len(shape) or i not in axes)
-    return tuple(slice(0, n) if i in axes else next(kept) for i, n in enumerate(shape))
+    kept = [x for i, x in enumerate(box) if len(box) < len(shape) or i not in axes]
+    return tuple(slice(0, n) if i in axes else kept.pop(0) for i, n in enumerate(shape))
 
 
 def reduced(name: str, x: Array, axes: Collection[int], box: Box) -> Array:
