@@ -167,6 +167,15 @@ def test_one_wrong_index_is_no_scale(tmp_path):
     assert blamed(run.compare()) == [("x", "input")]
 
 
+def test_the_same_overflow_twice_is_no_earlier_tensor(tmp_path):
+    x = (X * 400).astype(np.float16).astype(np.float32)
+    with np.errstate(over="ignore"):
+        square = half(x * x)
+    run = HandMade(tmp_path).add("x", "Data", [], half(x)).add("y", "Identity", ["x"], half(x))
+    run.add("first", "Square", ["x"], square).add("second", "Square", ["y"], square)
+    assert sorted(blamed(run.compare())) == [("first", "overflow"), ("second", "overflow")]
+
+
 def test_an_earlier_tensors_values_were_never_written_over(tmp_path):
     run = HandMade(tmp_path).add("x", "Data", [], half(X)).add("y", "Neg", ["x"], half(-X))
     result = run.add("op", "Custom", ["y"], (np.float16(X), np.sin(X * 3))).compare()

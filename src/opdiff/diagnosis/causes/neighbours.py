@@ -45,9 +45,22 @@ def earlier_tensor(flow: Flow, step: Step) -> Explanation | None:
         if (theirs.min, theirs.max) != (ours.min, ours.max) or other.op in read or not view:
             continue
         is_earlier = flow.position.get(other.op, math.inf) < flow.position[step.op.name]
-        if is_earlier and has_values(other.row) and _holds(reading, view):
+        if not is_earlier or _does_the_same(flow, step, other.op):
+            continue
+        if has_values(other.row) and _holds(reading, view):
             return Explanation("not_written", Message("evidence.stale", op=other.op), 0.0)
     return None
+
+
+def _does_the_same(flow: Flow, step: Step, name: str) -> bool:
+    """Operators of one type that read the same values rightly give the same result."""
+    other = flow.graph.ops[name]
+    if other.type != step.op.type or step.traits & Trait.MATRIX:  # weights may not be dumped
+        return False
+    theirs = flow.upstream(other).readings
+    return bool(theirs) and [x.stats.actual for x in step.inputs] == [
+        x.stats.actual for x in theirs
+    ]
 
 
 def constant_result(reading: Reading) -> Explanation | None:
