@@ -274,4 +274,4 @@ def test_a_models_results_are_summed_over_its_inferences(tmp_path):
     for _ in ("compared", "resumed"):
         series = opdiff.compare_series(*sides, tmp_path / "out", tmp_path / "graph.json")
         (note,) = (note for note in series.notes if note.startswith(one.name))
-        assert f"{3 * one.count} rows" in note
+        assert f"Rows: {3 * one.count}." in note
