@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+# `make(Kind, values)` is a NamedTuple of all its values, in half the time of `Kind(*values)`.
+make = tuple.__new__
+
+
+def also_dataclass(kind: type[T]) -> type[T]:
+    """A NamedTuple that `dataclasses.asdict`, `replace` and orjson take for a frozen dataclass."""
+    return dataclass(frozen=True, init=False, repr=False, eq=False, match_args=False)(kind)
 
 
 class Slotted:

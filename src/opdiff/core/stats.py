@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from opdiff.core.compact import Slotted
+from opdiff.core.compact import also_dataclass
 
 
-@dataclass(frozen=True, slots=True)
-class Side(Slotted):
+@also_dataclass
+class Side(NamedTuple):
     """One tensor's values, over the positions where both sides are finite."""
 
     mean: float
@@ -28,26 +29,26 @@ class Side(Slotted):
         return max(self.max, -self.min)
 
 
-@dataclass(frozen=True, slots=True)
-class Element(Slotted):
-    index: tuple[int, ...]
+@also_dataclass
+class Element(NamedTuple):
+    index: tuple[int, ...]  # type: ignore[assignment]
     actual: float
     reference: float
 
 
-@dataclass(frozen=True, slots=True)
-class Slice(Slotted):
+@also_dataclass
+class Slice(NamedTuple):
     """The `count` elements at one `index` of one `axis`: a channel, a row or a column."""
 
     axis: int
-    index: int
-    count: int
+    index: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]
     error_rms: float
     reference_rms: float
 
 
-@dataclass(frozen=True, slots=True)
-class Stats(Slotted):
+@dataclass(frozen=True)
+class Stats:
     count: int
     finite: int  # positions that the numbers below cover
     differing: int
@@ -86,4 +87,8 @@ class Stats(Slotted):
     @property
     def is_void(self) -> bool:
         """Whether both sides are broken alike, which leaves nothing to compare."""
-        return bool(self.actual.nan) and not (self.finite or self.differing)
+        return not (self.finite or self.differing) and bool(self.actual.nan)
+
+    def unpacked(self) -> Stats:
+        """As results show it. What was just measured is a `PackedStats`."""
+        return self

@@ -14,28 +14,31 @@ def judge(stats: Stats, tolerance: Tolerance, exact: bool = False) -> str | None
     """Why the tensor diverges, or None if it agrees. `exact` is for integers and booleans."""
     if not stats.differing:
         return None
-    if stats.first_nonfinite_mismatch is not None:
-        wrong, first = stats.nonfinite_mismatches, stats.first_nonfinite_mismatch
+    if (first := stats.first_nonfinite_mismatch) is not None:
+        wrong = stats.nonfinite_mismatches
         return Message("judge.nonfinite", wrong=wrong, count=stats.count, index=first)
     if exact:
         return Message("judge.unequal", wrong=stats.differing, count=stats.count)
-    error, size = stats.relative_error, stats.reference.rms
-    if error is None or stats.gain is None or not size:
+    # Each field is read once: they are unpacked on the way, for every tensor of a run.
+    error, gain, reference = stats.relative_error, stats.gain, stats.reference
+    if error is None or gain is None or not (size := reference.rms):
         return Message("judge.zero_reference")
     if is_stuck(stats, tolerance):
         limit = stats.actual.peak
         return Message("judge.stuck", wrong=stats.saturated, count=stats.count, limit=limit)
-    if is_rescaled(stats, tolerance):
-        return Message("judge.gain", gain=stats.gain)
+    bias = _bias_allowed(stats, tolerance)
+    if _is_gain(error, gain, bias):
+        return Message("judge.gain", gain=gain)
     if not error <= tolerance.error:
         return Message("judge.error", error=error, allowed=tolerance.error)
     # Noise that ReLU or rounding clips also shrinks the gain, by about the error's square.
-    bias = _bias_allowed(stats, tolerance)
-    if abs(stats.gain - 1) > bias + error**2:
-        return Message("judge.gain_and_more", gain=stats.gain)
-    if abs(offset := stats.actual.mean - stats.reference.mean) > bias * size:
+    if abs(gain - 1) > bias + error**2:
+        return Message("judge.gain_and_more", gain=gain)
+    if abs(offset := stats.actual.mean - reference.mean) > bias * size:
         return Message("judge.offset", offset=offset)
-    if fault := lost_values(stats, tolerance) or _local_fault(stats, tolerance):
+    part, faint = stats.worst_dense_slice, tolerance.faint(size)
+    fault = _zeroed_slice(part, faint) or _lost(stats, tolerance, size)
+    if fault := fault or _local_fault(stats, tolerance, part, faint):
         return fault
     # Huge mask values that are right would drown any error in the rest.
     return judge(stats.unmasked, tolerance) if stats.unmasked else None
@@ -43,26 +46,35 @@ def judge(stats: Stats, tolerance: Tolerance, exact: bool = False) -> str | None
 
 def is_stuck(stats: Stats, tolerance: Tolerance) -> bool:
     """Whether values stop at their dtype's limit, where the reference goes clearly further."""
-    ours, theirs = stats.actual.peak, stats.reference.peak
-    return bool(stats.saturated) and theirs > ours * (1 + tolerance.bias)
+    return bool(stats.saturated) and stats.reference.peak > stats.actual.peak * (1 + tolerance.bias)
 
 
 def is_rescaled(stats: Stats, tolerance: Tolerance) -> bool:
     """Whether a wrong gain is nearly all of the error."""
-    if stats.gain is None or stats.relative_error is None:
-        return False
-    off = abs(stats.gain - 1)
-    rest = math.sqrt(max(stats.relative_error**2 - off**2, 0))
-    return off > _bias_allowed(stats, tolerance) and off > thresholds.GRADUAL_GROWTH * rest
+    error, gain, bias = stats.relative_error, stats.gain, _bias_allowed(stats, tolerance)
+    return error is not None and gain is not None and _is_gain(error, gain, bias)
+
+
+def _is_gain(error: float, gain: float, allowed: float) -> bool:
+    off = abs(gain - 1)
+    return off > allowed and off > thresholds.GRADUAL_GROWTH * math.sqrt(max(error**2 - off**2, 0))
 
 
 def lost_values(stats: Stats, tolerance: Tolerance) -> str | None:
     """Zeros in place of values. Noise makes none."""
     part, size = stats.worst_dense_slice, stats.reference.rms
-    if part and part.error_rms > tolerance.faint(size) and _is_zeroed(part):
+    return _zeroed_slice(part, tolerance.faint(size)) or _lost(stats, tolerance, size)
+
+
+def _zeroed_slice(part: Slice | None, faint: float) -> str | None:
+    if part and part.error_rms > faint and _is_zeroed(part):
         return Message("judge.slice", index=part.index, axis=part.axis, error=1.0)
-    is_most = 2 * stats.lost_rms > stats.rms_error
-    if is_most and stats.lost_max > thresholds.PART / 2 * tolerance.error * size:
+    return None
+
+
+def _lost(stats: Stats, tolerance: Tolerance, size: float) -> str | None:
+    is_large = stats.lost_max > thresholds.PART / 2 * tolerance.error * size
+    if is_large and 2 * stats.lost_rms > stats.rms_error:
         return Message("judge.lost", largest=stats.lost_max)
     return None
 
@@ -84,15 +96,16 @@ def _is_zeroed(part: Slice) -> bool:
     return math.isclose(part.error_rms, part.reference_rms, rel_tol=1e-5)
 
 
-def _local_fault(stats: Stats, tolerance: Tolerance) -> str | None:
+def _local_fault(
+    stats: Stats, tolerance: Tolerance, part: Slice | None, faint: float
+) -> str | None:
     """Errors too few, or in values too small, to move the whole tensor's."""
-    part, allowed = stats.worst_dense_slice, thresholds.PART * tolerance.error
-    error = slice_error(part, tolerance.faint(stats.reference.rms))
+    error, allowed = slice_error(part, faint), thresholds.PART * tolerance.error
     if part and error > 2 * allowed:
         return Message("judge.slice", index=part.index, axis=part.axis, error=error)
-    peak, worst = stats.peak_error, stats.worst_element
-    towers = peak > max(allowed, thresholds.TOWERS * stats.typical_error)
-    if worst and (towers or peak > thresholds.PEAK * tolerance.error):
+    peak = stats.peak_error
+    towers = peak > allowed and peak > thresholds.TOWERS * stats.typical_error
+    if (towers or peak > thresholds.PEAK * tolerance.error) and (worst := stats.worst_element):
         return Message(
             "judge.element", index=worst.index, actual=worst.actual, reference=worst.reference
         )

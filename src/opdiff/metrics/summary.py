@@ -3,7 +3,8 @@
 import math
 
 from opdiff.core.layouts import Shape
-from opdiff.core.stats import Element, Side, Slice, Stats
+from opdiff.core.packed_stats import packed
+from opdiff.core.stats import Side, Stats
 from opdiff.metrics import slots as s
 from opdiff.metrics.walks import Walk
 
@@ -52,19 +53,15 @@ def summarise(t: list[float], walk: Walk, rank: int) -> Stats:
     mean_a, mean_r = centre_a + off_a, centre_r + off_r
     dd, rr, dr = t[s.SUM_DD] / n, t[s.SUM_RR] / n, t[s.SUM_DR] / n
 
-    def side(mean: float, variance: float, high: int, nan: int, inf: int) -> Side:
-        if not finite:
-            return Side(0.0, 0.0, 0.0, 0.0, int(t[nan]), int(t[inf]))
-        low = 0.0 - t[high + 1] * unit
-        std = math.sqrt(variance) * unit
-        return Side(mean * unit, std, low, t[high] * unit, int(t[nan]), int(t[inf]))
-
+    low_a, low_r = 0.0 - t[s.NEG_MIN_A] * unit, 0.0 - t[s.NEG_MIN_R] * unit
+    actual = mean_a * unit, math.sqrt(var_a) * unit, low_a, t[s.MAX_A] * unit
+    reference = mean_r * unit, math.sqrt(var_r) * unit, low_r, t[s.MAX_R] * unit
     worst = None
     if t[s.MAX_D]:
         index = _unravel(t[s.WORST_AT], walk.shape)[:rank]
-        worst = Element(index, t[s.WORST_A] * unit, t[s.WORST_R] * unit)
+        worst = index, t[s.WORST_A] * unit, t[s.WORST_R] * unit
     mismatches = int(t[s.MISMATCHES])
-    return Stats(
+    return packed(
         count=int(t[s.COUNT]),
         finite=finite,
         differing=int(t[s.DIFFERING]) + mismatches,
@@ -73,8 +70,8 @@ def summarise(t: list[float], walk: Walk, rank: int) -> Stats:
             _unravel(-t[s.NEG_FIRST_MISMATCH], walk.shape)[:rank] if mismatches else None
         ),
         saturated=int(t[s.SATURATED]),
-        actual=side(mean_a, var_a, s.MAX_A, s.NAN_A, s.INF_A),
-        reference=side(mean_r, var_r, s.MAX_R, s.NAN_R, s.INF_R),
+        actual=(*(actual if finite else _NO_VALUES[:4]), int(t[s.NAN_A]), int(t[s.INF_A])),
+        reference=(*(reference if finite else _NO_VALUES[:4]), int(t[s.NAN_R]), int(t[s.INF_R])),
         cosine=_cosine(var_a + mean_a**2, rr, covariance + mean_a * mean_r, dd, dr),
         max_abs_error=t[s.MAX_D] * unit,
         accumulated_relative_error=t[s.SUM_RELATIVE],
@@ -111,7 +108,7 @@ def _kl_divergence(t: list[float]) -> float | None:
     return max(t[s.SUM_P_LOG] / t[s.SUM_P] - log_ratio, 0.0)
 
 
-def _slice(t: list[float], at: int, walk: Walk, unit: float) -> Slice | None:
+def _slice(t: list[float], at: int, walk: Walk, unit: float) -> tuple[float, ...] | None:
     number, index, count, dd, rr = t[at : at + s.SLICE_FIELDS]
     if number < 0:
         return None
@@ -119,7 +116,7 @@ def _slice(t: list[float], at: int, walk: Walk, unit: float) -> Slice | None:
     # Where the walk merged axes, name the place along the first of them.
     place = (int(index) << axis.bin_shift) * walk.shape[axis.logical] // axis.extent
     error, size = math.sqrt(dd / count) * unit, math.sqrt(rr / count) * unit
-    return Slice(axis.logical, place, int(count), error, size)
+    return axis.logical, place, int(count), error, size
 
 
 def _unravel(position: float, shape: Shape) -> tuple[int, ...]:
