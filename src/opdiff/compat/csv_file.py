@@ -5,9 +5,10 @@ from __future__ import annotations
 import csv
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
-from itertools import compress, groupby, islice
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, lru_cache
+from itertools import compress, islice
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -16,11 +17,14 @@ from opdiff.compat.columns import NOT_COMPUTED
 from opdiff.core.dtypes import FLOAT16
 from opdiff.core.graph import Graph
 from opdiff.core.layouts import show
-from opdiff.core.result import Comparison, Source, TensorResult
+from opdiff.core.result import Comparison, OpResult, Skip, Source, TensorResult, tensor_name
 from opdiff.core.run import mangle
+from opdiff.core.stats import Stats
+from opdiff.core.table import Table, map_shared
 
 _FORMULA_STARTS = frozenset("=+-@%\t\r")
-_NEAR = 1024  # rows
+_TOGETHER = 512  # rows
+_Member = tuple[str, Sequence[str]]  # an operator of a group: its name and originals
 _NOTHING = Source("", NOT_COMPUTED, "")
 
 
@@ -67,12 +71,10 @@ def table(rows: Iterable[Sequence[object]]) -> str:
     return out.getvalue()
 
 
-def results(result: Comparison, layout: Columns) -> bytes:
-    """Encoded in parts, as the whole table's text would be held three times."""
-    rows, out = _result_rows(result, layout), io.BytesIO()
-    while part := table(islice(rows, _NEAR)):
-        out.write(part.encode("utf-8", "backslashreplace"))
-    return out.getvalue()
+def results(result: Comparison, layout: Columns) -> Iterator[bytes]:
+    lines = _result_lines(result, layout)
+    while part := list(islice(lines, _TOGETHER)):
+        yield "\r\n".join([*part, ""]).encode("utf-8", "backslashreplace")
 
 
 def mapping(
@@ -81,8 +83,11 @@ def mapping(
     shown = [True, layout.sequence, not layout.legacy, *[True] * 5]
     header = ["Index", "OpSequence", "OpType", *layout.sides, "TensorIndex"]
     rows: list[Sequence[object]] = [[*header, *(f"{side}Path" for side in layout.sides)]]
-    members = ((groups[x.name], x.name, x.original_names) for x in graph.ops.values())
-    names = _group_names(members, layout.reference_graph)
+    members: dict[int, list[_Member]] = {}
+    for op in graph.ops.values():
+        members.setdefault(groups[op.name], []).append((op.name, op.original_names))
+    compiled = _compiled_into(layout.reference_graph)
+    names = {group: _group_names(each, compiled) for group, each in members.items()}
     for name, index, *paths in tensors:
         op, group = graph.ops[name], groups[name]
         texts = [_optional(x) for x in (index, *(x and os.path.abspath(x) for x in paths))]
@@ -96,41 +101,82 @@ def calls(tensors: Iterable[Hdf5Row], metrics: Sequence[str]) -> str:
     for order, *names, tensor in tensors:
         shape = NOT_COMPUTED if tensor.shape is None else show(tensor.shape)
         described = [order, *map(_optional, names), (tensor.actual or _NOTHING).dtype, shape]
-        rows.append([*described, *(_cell(x, tensor) for x in metrics), text(failure(tensor))])
+        why = tensor.reason if _has_failed(tensor.stats, tensor.skip, tensor.custom) else ""
+        rows.append([*described, *_cells(metrics, tensor.stats, tensor.custom), text(why)])
     return table(rows)
 
 
 def metric_lines(tensor: TensorResult) -> str:
     metrics = dict.fromkeys((*columns.METRICS, *(tensor.custom or ())))
-    return "".join(f"{metric}: {_cell(metric, tensor)}\n" for metric in metrics)
+    return "".join(f"{x}: {_cell(x, tensor.stats, tensor.custom)}\n" for x in metrics)
 
 
 def _optional(cell: str | None) -> str:
     return text(cell) if cell else NOT_COMPUTED
 
 
-def _group_names(
-    ops: Iterable[tuple[int, str, Sequence[str]]], reference_graph: Graph | None
-) -> dict[int, tuple[str, str]]:
-    """Each group's compiled and original names, from its operators' (group, name, originals)."""
+def _quoted(cell: str) -> str:
+    """As `csv` does it, which takes most of the time of a long table."""
+    if "," in cell or '"' in cell or "\n" in cell or "\r" in cell:
+        return '"' + cell.replace('"', '""') + '"'
+    return cell
+
+
+def _compiled_into(reference_graph: Graph | None) -> dict[str, list[str]]:
     compiled: dict[str, list[str]] = {}
     for op in reference_graph.ops.values() if reference_graph else ():
         for node in op.original_names:
             compiled.setdefault(node, []).append(op.name)
-    names = {}
-    for group, members in groupby(sorted(ops, key=itemgetter(0)), itemgetter(0)):
-        ours, theirs, seen = [], [], set[str]()
-        for _, name, originals in members:  # an operator's own repeats stay, as in the vendor's
-            ours.append(name)
-            theirs += [node for node in originals if node not in seen]
-            seen.update(originals)
-        if compiled:
-            theirs = [*dict.fromkeys(x for node in theirs for x in compiled.get(node, [node]))]
-        names[group] = text(",".join(ours)), text(",".join(theirs) or "*")
-    return names
+    return compiled
 
 
-def _result_rows(result: Comparison, layout: Columns) -> Iterator[Sequence[object]]:
+def _group_names(members: Iterable[_Member], compiled: Mapping[str, list[str]]) -> tuple[str, str]:
+    """A group's compiled and original names."""
+    ours, theirs, seen = [], list[str](), set[str]()
+    for name, originals in members:  # an operator's own repeats stay, as in the vendor's
+        ours.append(name)
+        theirs += [node for node in originals if node not in seen] if seen else originals
+        seen.update(originals)
+    if compiled:
+        theirs = [*dict.fromkeys(x for node in theirs for x in compiled.get(node, [node]))]
+    return text(",".join(ours)), text(",".join(theirs) or "*")
+
+
+def _op_cells(
+    ops: Table[OpResult], layout: Columns, by_files: bool
+) -> Callable[[str], tuple[str, ...]]:
+    """From an operator's name to its group, id and type, and its group's names on both sides."""
+    names, types, ids, groups, originals = (
+        list(ops.columns[x]) for x in ("name", "type", "id", "group", "originals")
+    )
+    place = {name: n for n, name in enumerate(names)}
+    by_group = sorted(sorted(place.values(), key=ids.__getitem__), key=groups.__getitem__)
+    starts = [groups[n] for n in by_group]
+    compiled, spelled_type = _compiled_into(layout.reference_graph), cache(_type_cell)
+
+    @lru_cache(1)  # a group's rows follow each other
+    def named(group: int) -> tuple[str, str]:
+        own = by_group[bisect_left(starts, group) : bisect_right(starts, group)]
+        if by_files:
+            members: list[_Member] = [(x := mangle(names[n]), [x]) for n in own]
+        else:
+            members = [(names[n], originals[n]) for n in own]
+        ours, theirs = _group_names(members, compiled)
+        return _quoted(ours), _quoted(theirs)
+
+    @lru_cache(1)
+    def cells(name: str) -> tuple[str, ...]:
+        n = place[name]
+        return str(groups[n]), str(ids[n]), spelled_type(types[n]), *named(groups[n])
+
+    return cells
+
+
+def _type_cell(kind: str) -> str:
+    return _quoted(_optional(kind))
+
+
+def _result_lines(result: Comparison, layout: Columns) -> Iterator[str]:
     left, right = layout.sides
     # Older releases had no type, dtype, address or shape columns.
     modern = not layout.legacy
@@ -139,57 +185,55 @@ def _result_rows(result: Comparison, layout: Columns) -> Iterator[Sequence[objec
     pick = itemgetter(*compress(range(len(shown)), shown))
     header = ["Index", "OpSequence", "OpType", left, "DataType", "Address"]
     header += [right, "DataType", "Address", "TensorIndex", "Shape", "OverFlow"]
-    yield [*pick(header), *map(text, layout.metrics), "CompareFailReason"]
+    yield ",".join(map(_quoted, [*pick(header), *map(text, layout.metrics), "CompareFailReason"]))
 
-    ops = {op.name: op for op in sorted(result.ops, key=lambda op: op.id)}
+    def figures(stats: Stats | None, custom: Mapping[str, str] | None = None) -> str:
+        return "".join([_quoted(cell) + "," for cell in _cells(layout.metrics, stats, custom)])
+
     # Two device runs without a graph go by their files' names, on both sides.
     by_files = result.graph is None and all(layout.addresses)
-    members = (
-        (op.group, mangle(op.name), [mangle(op.name)])
-        if by_files
-        else (op.group, op.name, op.originals)
-        for op in ops.values()
+    op_cells, tensors = _op_cells(result.op_table, layout, by_files), result.tensor_table
+    spelled_shape = cache(lambda shape: NOT_COMPUTED if shape is None else _quoted(show(shape)))
+    no_figures = figures(None)
+    rows = zip(
+        tensors.values("op", "direction", "slot", "skip", "reason", "shape"),
+        tensors.values("actual", "reference", "stats", "custom"),
+        map_shared(figures, tensors.columns["stats"]),  # copies share their statistics
+        strict=True,
     )
-    names = _group_names(members, layout.reference_graph)
-    spelled_shape, spelled_type = cache(show), cache(_optional)
-    cells: dict[int, list[str]] = {}  # copies share their statistics
-    for tensor in result.tensors:
-        op = ops[tensor.op]
-        ours, theirs = names[op.group]
-        if result.graph is None and not tensor.reference:  # the operator is on one side only
-            ours, theirs = ("*", theirs) if tensor.skip == "not_dumped" else (ours, "*")
-        actual, reference = tensor.actual or _NOTHING, tensor.reference or _NOTHING
-        index = mangle(tensor.name) if by_files else tensor.name
+    for (op, direction, slot, skip, reason, shape), (actual, reference, stats, custom), own in rows:
+        group, number, kind, ours, theirs = op_cells(op)
+        if result.graph is None and not reference:  # the operator is on one side only
+            ours, theirs = ("*", theirs) if skip == "not_dumped" else (ours, "*")
+        _, our_dtype, _, our_address = actual or _NOTHING
+        _, their_dtype, _, their_address = reference or _NOTHING
+        index = tensor_name(mangle(op) if by_files else op, direction, slot)
         row = (
-            op.group, op.id, spelled_type(op.type),
-            ours, actual.dtype, actual.address or NOT_COMPUTED,
-            theirs, reference.dtype, reference.address or NOT_COMPUTED,
-            text(index) if tensor.direction else NOT_COMPUTED,
-            NOT_COMPUTED if tensor.shape is None else spelled_shape(tensor.shape),
-            layout.overflow and _overflow(tensor),
+            group, number, kind,
+            ours, our_dtype, str(our_address or NOT_COMPUTED),
+            theirs, their_dtype, str(their_address or NOT_COMPUTED),
+            _quoted(text(index)) if direction else NOT_COMPUTED,
+            spelled_shape(shape), layout.overflow and _overflow(stats, our_dtype),
         )  # fmt: skip
-        key = id(tensor.stats)
-        if tensor.custom or key not in cells:
-            if len(cells) > _NEAR:
-                cells.clear()
-            cells[key] = _cells(layout.metrics, tensor)
-        yield [*pick(row), *cells[key], text(failure(tensor))]
+        own = figures(stats, custom) if custom else own or no_figures
+        why = _quoted(text(reason)) if reason and _has_failed(stats, skip, custom) else ""
+        yield f"{','.join(pick(row))},{own}{why}"
 
 
-def _cells(metrics: Sequence[str], tensor: TensorResult) -> list[str]:
-    stats = tensor.stats
-    if stats and not (stats.nonfinite_mismatches or stats.summarised or tensor.custom):  # most rows
-        return [
-            columns.METRICS[x](stats) if x in columns.METRICS else NOT_COMPUTED for x in metrics
-        ]
-    return [_cell(metric, tensor) for metric in metrics]
+def _cells(
+    metrics: Sequence[str], stats: Stats | None, custom: Mapping[str, str] | None
+) -> list[str]:
+    if stats and not (stats.nonfinite_mismatches or stats.summarised or custom):  # most rows
+        known = columns.METRICS
+        return [known[x](stats) if x in known else NOT_COMPUTED for x in metrics]
+    return [_cell(metric, stats, custom) for metric in metrics]
 
 
-def _cell(metric: str, tensor: TensorResult) -> str:
-    if tensor.custom and metric in tensor.custom:
-        value = tensor.custom[metric]
+def _cell(metric: str, stats: Stats | None, custom: Mapping[str, str] | None) -> str:
+    if custom and metric in custom:
+        value = custom[metric]
         return value if _is_number(value) else text(value)
-    return columns.cell(metric, tensor.stats) if metric in columns.METRICS else NOT_COMPUTED
+    return columns.cell(metric, stats) if metric in columns.METRICS else NOT_COMPUTED
 
 
 def _is_number(value: str) -> bool:
@@ -200,16 +244,12 @@ def _is_number(value: str) -> bool:
     return True
 
 
-def failure(tensor: TensorResult) -> str:
+def _has_failed(stats: Stats | None, skip: Skip | None, custom: Mapping[str, str] | None) -> bool:
     """Scripts take any reason for a failed comparison, so a mere divergence gives none."""
-    stats = tensor.stats
-    is_plain = (
-        stats and (stats.summarised or stats.cosine is not None) and stats.finite == stats.count
-    )
-    return "" if is_plain and not tensor.skip and not tensor.custom else tensor.reason
+    if skip or custom or not stats:
+        return True
+    return not (stats.summarised or stats.cosine is not None) or stats.finite != stats.count
 
 
-def _overflow(tensor: TensorResult) -> str:
-    if not (tensor.stats and tensor.actual and tensor.actual.dtype == FLOAT16.name):
-        return NOT_COMPUTED
-    return columns.overflows(tensor.stats)
+def _overflow(stats: Stats | None, dtype: str) -> str:
+    return columns.overflows(stats) if stats and dtype == FLOAT16.name else NOT_COMPUTED

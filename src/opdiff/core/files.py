@@ -6,7 +6,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -115,11 +115,27 @@ def _own_handle(path: PathLike) -> int | None:
 
 def publish_timed(folder: Path, pattern: str, content: str | bytes) -> Path:
     """Write a new file whose name is `pattern` with the first free second for `{time}`."""
-    with draft_in(folder) as draft:
+    with drafting_timed(folder, pattern) as (draft, named):
         draft.write_bytes(_as_bytes(content))
+        return named()
+
+
+@contextmanager
+def drafting_timed(folder: Path, pattern: str) -> Iterator[tuple[Path, Callable[[], Path]]]:
+    """Yield a draft to write, and what gives it its name once it is complete."""
+
+    def named() -> Path:
         now = time.time()
         names = (folder / pattern.replace("{time}", stamp(now + n)) for n in itertools.count())
         return next(path for path in names if _claim(draft, path))
+
+    with draft_in(folder) as draft:
+        yield draft, named
+
+
+def write_pieces(draft: Path, pieces: Iterable[bytes]) -> None:
+    with draft.open("wb") as file:
+        file.writelines(pieces)
 
 
 def set_aside(path: Path) -> Path:

@@ -6,12 +6,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from opdiff.core.compact import Slotted
+from opdiff.core.compact import Slotted, also_dataclass
 from opdiff.core.plots import Plots
 from opdiff.core.quality import LayerLoss, OutputQuality
 from opdiff.core.stats import Stats
+from opdiff.core.table import Table, TupleOnDemand
 
 FORMAT_VERSION = 1
 
@@ -36,8 +37,8 @@ Skip = Literal[
 ]
 
 
-@dataclass(frozen=True, slots=True)
-class Source(Slotted):
+@also_dataclass
+class Source(NamedTuple):
     """Where one side's tensor is, and how it is stored."""
 
     path: str
@@ -71,17 +72,23 @@ class TensorResult(Slotted):
     @property
     def name(self) -> str:
         """As in the `TensorIndex` column."""
-        return f"{self.op}:{self.direction}:{self.slot}" if self.direction else self.op
+        return tensor_name(self.op, self.direction, self.slot)
 
     @property
     def error(self) -> float | None:
         """The relative error, an attention mask aside; inf where no finite figure describes it."""
-        if self.stats is None:
-            return None
-        stats = self.stats.unmasked or self.stats
-        if stats.nonfinite_mismatches or stats.relative_error is None:
-            return math.inf if stats.differing else 0.0
-        return stats.relative_error
+        return None if self.stats is None else error_of(self.stats)
+
+
+def tensor_name(op: str, direction: Direction | None, slot: int) -> str:
+    return f"{op}:{direction}:{slot}" if direction else op
+
+
+def error_of(stats: Stats) -> float:
+    stats = stats.unmasked or stats
+    if stats.nonfinite_mismatches or (error := stats.relative_error) is None:
+        return math.inf if stats.differing else 0.0
+    return error
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,6 +181,10 @@ class Viewable:
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Viewable):
+    """`ops` and `tensors` are made on first use. Reports read the tables, and never make them."""
+
+    __slots__ = ()  # so that orjson asks for each field, and does not take what `vars` holds
+
     verdict: Verdict
     summary: str
     culprits: tuple[Finding, ...]  # best first
@@ -196,6 +207,20 @@ class Comparison(Viewable):
     def __repr__(self) -> str:
         return f"<Comparison {self.verdict}: {self.summary}>"
 
+    @property
+    def op_table(self) -> Table[OpResult]:
+        return _table(OpResult, vars(self)["ops"])
+
+    @property
+    def tensor_table(self) -> Table[TensorResult]:
+        return _table(TensorResult, vars(self)["tensors"])
+
+    def changed(self, **changes: Any) -> Comparison:
+        """As `dataclasses.replace`, which would make `ops` and `tensors`."""
+        return Comparison(
+            **{name: vars(self)[name] for name in self.__dataclass_fields__} | changes
+        )
+
     def tensor(self, name: str) -> TensorResult:
         """The result named `op:output:0`, or the like."""
         return self._by_name[name]
@@ -203,3 +228,11 @@ class Comparison(Viewable):
     @cached_property
     def _by_name(self) -> dict[str, TensorResult]:
         return {tensor.name: tensor for tensor in reversed(self.tensors)}
+
+
+for _name in ("ops", "tensors"):
+    setattr(Comparison, _name, TupleOnDemand(_name))
+
+
+def _table(kind: type, items: Any) -> Any:
+    return items if isinstance(items, Table) else Table.of(kind, items)

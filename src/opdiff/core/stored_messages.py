@@ -16,14 +16,20 @@ from operator import attrgetter
 from typing import Any
 
 from opdiff.core.messages import Message, recalled
+from opdiff.core.table import Table
 
 Restored = Mapping[str, Mapping[str, str]]  # by field, then by English text
+_WORDED = ("reason", "custom")  # a table's other columns hold names and paths, and are long
 _hints: Callable[[Any], dict[str, Any]] = cache(typing.get_type_hints)
 
 
 def of_result(result: Any) -> dict[str, dict[str, Any]]:
     """`result` is a dataclass. Every field that is annotated as text is looked at, however deep."""
-    return {place: of_texts(found) for place, found in _found([result], type(result), "")}
+    return {
+        place: of_texts(found)
+        for name, kind in _hints(type(result)).items()
+        for place, found in _found_in(vars(result)[name], kind, name)
+    }
 
 
 def of_texts(texts: Iterable[str]) -> dict[str, Any]:
@@ -41,6 +47,15 @@ def restored(stored: Mapping[str, Mapping[str, Any]]) -> Restored:
 
 def within(place: str, field: str) -> str:
     return f"{place}.{field}" if place else field
+
+
+def _found_in(value: Any, kind: Any, place: str) -> Iterator[tuple[str, list[str]]]:
+    if not isinstance(value, Table):
+        yield from _found([value], kind, place)
+        return
+    for name, hint in _hints(value.kind).items():
+        if name in _WORDED:
+            yield from _found(list(value.columns[name]), hint, within(place, name))
 
 
 def _found(column: list[Any], kind: Any, place: str) -> Iterator[tuple[str, list[str]]]:

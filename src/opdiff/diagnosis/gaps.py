@@ -9,6 +9,7 @@ from opdiff.core.graph import OUTPUT_TYPE, Port
 from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Finding, Remedy, TensorResult
 from opdiff.core.run import Run, mangle
+from opdiff.core.table import Table
 from opdiff.diagnosis.flow import Flow
 
 
@@ -27,10 +28,10 @@ def damaged_ports(flow: Flow) -> Iterator[Port]:
 
 
 def damage_before(
-    culprits: Sequence[Finding], tensors: Sequence[TensorResult]
+    culprits: Sequence[Finding], tensors: Table[TensorResult]
 ) -> list[TensorResult | None]:
     """For each culprit, a damaged tensor of an operator that may be the real one."""
-    damaged = {x.op: x for x in tensors if x.skip == "damaged" and x.direction != "input"}
+    damaged = {x.op: x for x in tensors.where("skip", "damaged") if x.direction != "input"}
     return [next((damaged[op] for op in each.span if op in damaged), None) for each in culprits]
 
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import partial
+from operator import attrgetter, itemgetter, methodcaller
 
 from opdiff.core.codes import as_stored
-from opdiff.core.graph import OUTPUT_TYPE, Port
+from opdiff.core.compact import make
+from opdiff.core.graph import OUTPUT_TYPE, Op, Port
 from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Coverage, OpResult, OpState, Skip, Source, Status, TensorResult
 from opdiff.core.run import Run
 from opdiff.core.stats import Stats
+from opdiff.core.table import Column, Derived, Table, field_of, sparse
 from opdiff.core.view import View
 from opdiff.diagnosis.attribution import CHOICES, Ruling
 from opdiff.diagnosis.findings import added_error
@@ -20,52 +23,64 @@ from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.gaps import damaged_ports
 from opdiff.diagnosis.inquiry import Inquiry
 from opdiff.diagnosis.levels import bounded
+from opdiff.diagnosis.tolerances import Tolerance
+from opdiff.pairing.plan import Row
+from opdiff.replay.own_error import OwnError
 
 _EXPECTED: tuple[Skip, ...] = ("constant", "internal", "not_dumped")
-_NEAR = 1024  # rows
+_place = attrgetter("tensor.path", "tensor.dtype.name", "tensor.layout", "tensor.address")
 _SEVERITY = {"sound": 0, "unchecked": 1, "wrong": 2}
 
 
-def tensor_results(inquiry: Inquiry) -> tuple[TensorResult, ...]:
-    flow, results = inquiry.flow, []
+def tensor_results(inquiry: Inquiry) -> Table[TensorResult]:
+    """It refers to the rows, and to nothing else that is large."""
+    flow, count = inquiry.flow, len(inquiry.flow.rows)
     choices = [each.op for each in inquiry.excused if each.cause in CHOICES]
     follows = Message("finding.follows_choice", names=choices)
-    # A producer's row and its consumers' lie near each other, and share these.
-    source, spelled = lru_cache(_NEAR)(Source), lru_cache(_NEAR)(str)
+    statuses: list[tuple[Status, Skip | None, str]] = []
+    tolerances: list[Tolerance | None] = [None] * count
+    stats: list[Stats | None] = [None] * count
+    replayed, rows = {}, []
     for number, row in enumerate(flow.rows):
-        reading = flow.readings.get(number)
-        status, skip, reason = _status(inquiry, number, follows)
+        if reading := flow.readings.get(number):
+            tolerances[number], stats[number] = reading.tolerance, _shown(flow, reading)
+        statuses.append(_status(inquiry, number, row, reading, follows))
         ruling = inquiry.rulings.get(row.port) if row.direction == "output" else None
-        results.append(
-            TensorResult(
-                row.op,
-                row.direction,
-                row.slot,
-                status,
-                reason,
-                skip,
-                row.actual.recipe.shape if row.actual else None,
-                row.actual and source(*_place(row.actual)),
-                row.reference and source(*_place(row.reference)),
-                spelled(row.origin) if row.origin else None,
-                reading.tolerance.precision if reading else None,
-                reading.tolerance.error if reading else None,
-                _shown(flow, reading) if reading else None,
-                *_replayed(ruling),
-            )
-        )
-    return tuple(results)
+        if ruling and ruling.own:
+            replayed[number] = _replayed(ruling, ruling.own)
+        rows.append(_in_files(row))
+    actual, figures = field_of(rows, "actual"), sparse(replayed, count)
+    columns: dict[str, Column] = {
+        **{name: field_of(rows, name) for name in ("op", "direction", "slot")},
+        "status": Derived(itemgetter(0), statuses),
+        "reason": Derived(itemgetter(2), statuses),
+        "skip": Derived(itemgetter(1), statuses),
+        "shape": Derived(lambda view: view and view.recipe.shape, actual),
+        "actual": Derived(_source, actual),
+        "reference": Derived(_source, field_of(rows, "reference")),
+        "reference_name": Derived(lambda x: x and f"{x[0]}:{x[1]}", field_of(rows, "origin")),
+        "precision": Derived(lambda x: x and x.precision, tolerances),
+        "tolerance": Derived(lambda x: x and x.error, tolerances),
+        "stats": stats,
+        "own_error": Derived(lambda x: x and x[0], figures),
+        "floor": Derived(lambda x: x and x[1], figures),
+        "replayed_share": Derived(lambda x: x and x[2], figures),
+        "custom": sparse({}, count),
+    }
+    return Table(TensorResult, columns, {"stats": methodcaller("unpacked")})
 
 
-def _status(inquiry: Inquiry, number: int, follows: str) -> tuple[Status, Skip | None, str]:
+def _status(
+    inquiry: Inquiry, number: int, row: Row, reading: Reading | None, follows: str
+) -> tuple[Status, Skip | None, str]:
     """The one place where a tensor gets its status."""
-    flow = inquiry.flow
-    row, reading = flow.rows[number], flow.readings.get(number)
     if number in inquiry.accused:
         return "diverges", None, (reading and reading.divergence) or inquiry.accused[number]
     if reading and not reading.divergence:
-        remark = _remark(flow, reading)
-        return "agrees", row.skip, sentences(row.reason, remark) if remark else row.reason
+        remark = _remark(inquiry.flow, reading)
+        if not (remark or row.reason or row.skip):
+            return "agrees", None, ""  # one object for nearly all rows
+        return "agrees", row.skip, sentences(row.reason, remark)
     if not reading and row.skip != "shape_mismatch":
         return "not_compared", row.skip, row.reason
     op, ruling = row.port.op if row.port else row.op, inquiry.rulings.get(row.port)
@@ -81,10 +96,8 @@ def _status(inquiry: Inquiry, number: int, follows: str) -> tuple[Status, Skip |
     return "not_compared", row.skip, row.reason
 
 
-def _replayed(ruling: Ruling | None) -> tuple[float | None, float | None, float | None]:
+def _replayed(ruling: Ruling, own: OwnError) -> tuple[float | None, float | None, float]:
     """Own error, its floor, and the share of the tensor that those figures rest on."""
-    if not (ruling and (own := ruling.own)):
-        return None, None, None
     error = added_error(ruling) if own.weight.is_wrong else own.error
     return bounded(error), bounded(own.floor), own.share if error == own.error else 1.0
 
@@ -106,78 +119,100 @@ def _remark(flow: Flow, reading: Reading) -> str:
     return ""
 
 
-def _place(view: View) -> tuple[str, str, str, int]:
-    tensor = (as_stored(view) if view.tensor.fetch else view).tensor
-    return tensor.path, tensor.dtype.name, tensor.layout, tensor.address
+def _in_files(row: Row) -> Row:
+    """Without computed values, which a result must not keep alive."""
+    actual, reference = row.actual, row.reference
+    if not ((actual and actual.tensor.fetch) or (reference and reference.tensor.fetch)):
+        return row
+    return row._replace(
+        actual=actual and _stored(actual), reference=reference and _stored(reference)
+    )
 
 
-def coverage_of(flow: Flow, tensors: Sequence[TensorResult]) -> Coverage:
+def _stored(view: View) -> View:
+    return View(as_stored(view).tensor._replace(fetch=None), view.recipe)
+
+
+def _source(view: View | None) -> Source | None:
+    return view and make(Source, _place(view))
+
+
+def coverage_of(flow: Flow, tensors: Table[TensorResult]) -> Coverage:
     compared: dict[Port | int, bool] = {}
-    is_damaged = False
-    for number, (row, tensor) in enumerate(zip(flow.rows, tensors, strict=True)):
-        is_damaged |= tensor.skip == "damaged"
-        if tensor.skip == "damaged" and not row.direction:
-            continue  # a whole file, which is counted by the tensors that it should hold
-        if tensor.skip not in _EXPECTED and not (row.port and row.port.op in flow.plan.constants):
-            key = row.port or number
-            compared[key] = compared.get(key, False) or tensor.skip is None
+    skipped: Counter[Skip] = Counter()
+    constants, is_damaged = flow.plan.constants, False
+    for number, (row, skip) in enumerate(zip(flow.rows, tensors.columns["skip"], strict=True)):
+        # A device never dumps the operator that hands results to the host.
+        if skip and not (skip == "not_dumped" and flow.graph.ops[row.op].type == OUTPUT_TYPE):
+            skipped[skip] += 1
+        if skip == "damaged":
+            is_damaged = True
+            if not row.direction:
+                continue  # a whole file, which is counted by the tensors that it should hold
+        port = row.port
+        if skip not in _EXPECTED and not (port and port.op in constants):
+            compared[port or number] = skip is None or compared.get(port or number, False)
     uncounted = {row.port for row in flow.rows} - compared.keys() if is_damaged else set()
     for port in damaged_ports(flow) if is_damaged else ():
         if port not in uncounted and port.op not in flow.plan.constants:
             compared[port] = False
-    # A device never dumps the operator that hands results to the host.
-    hosts = {op.name for op in flow.graph.ops.values() if op.type == OUTPUT_TYPE}
-    left_out = (x for x in tensors if x.skip and not (x.skip == "not_dumped" and x.op in hosts))
-    skipped = Counter(tensor.skip for tensor in left_out if tensor.skip)
     more = flow.plan.unlisted
     return Coverage(len(compared) + more, sum(compared.values()) + more, dict(skipped))
 
 
-def op_results(
-    inquiry: Inquiry, tensors: Sequence[TensorResult], actual: Run
-) -> tuple[OpResult, ...]:
+def op_results(inquiry: Inquiry, tensors: Table[TensorResult], actual: Run) -> Table[OpResult]:
     flow, states = inquiry.flow, _states(inquiry, tensors)
     worst: dict[str, Ruling] = {}
     for ruling in inquiry.rulings.values():
-        if ruling.check == "unchecked" and ruling.step.op.name in flow.plan.constants:
+        name = ruling.step.op.name
+        if ruling.check == "unchecked" and name in flow.plan.constants:
             continue  # it computes nothing
-        known = worst.setdefault(ruling.step.op.name, ruling)
-        if _SEVERITY[ruling.check] > _SEVERITY[known.check]:
-            worst[ruling.step.op.name] = ruling
+        known = worst.setdefault(name, ruling)
+        if known is not ruling and _SEVERITY[ruling.check] > _SEVERITY[known.check]:
+            worst[name] = ruling
     # What lies in a gap was checked together with the operator that ends it.
     for ruling in list(worst.values()):
         if ruling.basis == "span" and ruling.check == "sound":
             worst |= {name: ruling for name in ruling.step.span if name not in worst}
-    ops, groups = flow.graph.ops, flow.plan.groups
-    return tuple(
-        OpResult(
-            op.name,
-            op.type,
-            op.id,
-            groups[op.name],
-            op.original_names,
-            tuple(dict.fromkeys([port.op for port in op.inputs if port.op in ops])),
-            states.get(op.name, "not_compared"),
-            found.check if found else "unchecked" if flow.computes(op) else None,
-            found.basis if found else None,
-            record.parent if record else None,
-            record.source if record else None,
-        )
-        for op in flow.graph.order
-        for found, record in [(worst.get(op.name), actual.find(op.name))]
-    )
+    order, ops = flow.graph.order, flow.graph.ops
+    names = field_of(order, "name")
+    found = list(map(worst.get, names))
+    has_calls = any(record.parent or record.source for record in actual.ops)
+    records = [actual.find(name) for name in names] if has_calls else ()
+    columns: dict[str, Column] = {
+        **{name: field_of(order, name) for name in ("name", "type", "id")},
+        "group": Derived(flow.plan.groups.__getitem__, names),
+        "originals": field_of(order, "original_names"),
+        "producers": Derived(partial(_producers, ops), order),
+        "state": [states.get(name, "not_compared") for name in names],
+        "check": [
+            ruling.check if ruling else "unchecked" if flow.computes(op) else None
+            for op, ruling in zip(order, found, strict=True)
+        ],
+        "basis": [ruling and ruling.basis for ruling in found],
+        "parent": sparse({n: x.parent for n, x in enumerate(records) if x}, len(order)),
+        "source": sparse({n: x.source for n, x in enumerate(records) if x}, len(order)),
+    }
+    return Table(OpResult, columns)
 
 
-def _states(inquiry: Inquiry, tensors: Sequence[TensorResult]) -> dict[str, OpState]:
+def _producers(ops: Mapping[str, Op], op: Op) -> tuple[str, ...]:
+    return tuple({name: None for name, _ in op.inputs if name in ops})
+
+
+def _states(inquiry: Inquiry, tensors: Table[TensorResult]) -> dict[str, OpState]:
+    flow, statuses = inquiry.flow, list(tensors.columns["status"])
     states: dict[str, OpState] = {}
-    for port, number in inquiry.flow.witness.items():
-        status = tensors[number].status
-        if status != "not_compared" and states.get(port.op) != "inherits":
-            states[port.op] = "agrees" if status == "agrees" else "inherits"
+    for (name, _), number in flow.witness.items():
+        if statuses[number] == "diverges":
+            states[name] = "inherits"
+        elif statuses[number] == "agrees":
+            states.setdefault(name, "agrees")
     # A consumer's copy may agree, but green would hide that the operator's own file is lacking.
-    flow, dumped = inquiry.flow, {x.op for x in tensors if x.skip != "not_dumped"}
-    lacking = {x.op for x in tensors if x.skip == "damaged" and x.direction != "input"}
-    lacking |= {x for x in states.keys() - dumped if flow.computes(flow.graph.ops[x])}
+    dumped = {op for op, skip in tensors.values("op", "skip") if skip != "not_dumped"}
+    lacking = {x.op for x in tensors.where("skip", "damaged") if x.direction != "input"}
+    lacking |= {x for x in states if x not in dumped and flow.computes(flow.graph.ops[x])}
     states |= {name: "not_compared" for name in lacking if states.get(name) == "agrees"}
     states |= {finding.op: "excused" for finding in inquiry.excused}
-    return states | {finding.op: "culprit" for finding in inquiry.culprits}
+    states |= {finding.op: "culprit" for finding in inquiry.culprits}
+    return states

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.result import (
     REPLAYED,
+    Basis,
     Certainty,
     Comparison,
     Coverage,
@@ -21,6 +22,7 @@ from opdiff.core.result import (
     Verdict,
 )
 from opdiff.core.run import Run
+from opdiff.core.table import Table
 from opdiff.diagnosis import gaps, summaries
 from opdiff.diagnosis.attribution import CHOICES
 from opdiff.diagnosis.flow import Flow
@@ -75,8 +77,8 @@ def diagnose(
         actual=actual.path,
         reference=reference.path,
         graph=plan.graph.path or None,
-        ops=ops,
-        tensors=tensors,
+        ops=cast(Any, ops),  # which reads as a tuple
+        tensors=cast(Any, tensors),
         certainty=certainty,
         removed=gaps.removed_nodes(inquiry.flow, reference),
         outputs=inquiry.outputs,
@@ -84,10 +86,17 @@ def diagnose(
     )
 
 
-def _certainty(inquiry: Inquiry, ops: Sequence[OpResult], reference: Run) -> Certainty:
+def _certainty(inquiry: Inquiry, ops: Table[OpResult], reference: Run) -> Certainty:
     flow = inquiry.flow
-    computing = [x for x in ops if flow.computes(flow.graph.ops[x.name])]
-    rulings = [x for x in inquiry.rulings.values() if flow.computes(x.step.op)]
+    idle = {op.name for op in flow.graph.order if not flow.computes(op)}
+    checks = Counter(
+        (a, b) for name, a, b in ops.values("name", "check", "basis") if name not in idle
+    )
+    checked: Counter[Basis] = Counter()
+    for (check, basis), count in checks.items():
+        if basis and check != "unchecked":
+            checked[basis] += count
+    rulings = [x for x in inquiry.rulings.values() if x.step.op.name not in idle]
     # Moving data is exact, and would make the typical operator look better checked than it is.
     sizes = sorted(
         x.smallest_fault
@@ -95,8 +104,8 @@ def _certainty(inquiry: Inquiry, ops: Sequence[OpResult], reference: Run) -> Cer
         if x.smallest_fault and x.smallest_fault < math.inf and not x.step.traits & Trait.MOVES
     )
     return Certainty(
-        checked=dict(Counter(x.basis for x in computing if x.basis and x.check != "unchecked")),
-        unchecked=sum(x.check == "unchecked" for x in computing),
+        checked=dict(checked),
+        unchecked=sum(count for (check, _), count in checks.items() if check == "unchecked"),
         sampled=len({x.step.op.name for x in rulings if x.own and x.own.share < 1}),
         smallest_fault=sizes[len(sizes) // 2] if sizes else None,
         smallest_fault_anywhere=sizes[-1] if sizes else None,
@@ -105,7 +114,7 @@ def _certainty(inquiry: Inquiry, ops: Sequence[OpResult], reference: Run) -> Cer
 
 
 def _divergence(
-    inquiry: Inquiry, tensors: Sequence[TensorResult], damage: Sequence[TensorResult | None]
+    inquiry: Inquiry, tensors: Table[TensorResult], damage: Sequence[TensorResult | None]
 ) -> str | None:
     if inquiry.culprits:
         first, more = inquiry.culprits[0], len(inquiry.culprits) - 1
@@ -114,27 +123,26 @@ def _divergence(
             advice = Message("gaps.copy_again", op=damage[0].op)
             return sentences(Message("gaps.headline", op=first.op), advice, others)
         return sentences(Message("verdict.diverges", op=first.op, title=first.title), others)
-    stray = next((tensor for tensor in tensors if tensor.status == "diverges"), None)
+    stray = next(tensors.where("status", "diverges"), None)
     return Message("verdict.stray", tensor=stray.name, reason=stray.reason) if stray else None
 
 
 def _obstacle(
     inquiry: Inquiry,
-    tensors: Sequence[TensorResult],
+    tensors: Table[TensorResult],
     coverage: Coverage,
     runs: tuple[Run, Run],
     settings: Settings,
 ) -> str | None:
     """Why a run in which nothing diverges still cannot be said to agree."""
     flow, reference = inquiry.flow, runs[1]
-    for tensor in tensors:
+    if tensor := next(tensors.where("skip", "damaged", "shape_mismatch"), None):
         if (
             tensor.skip == "shape_mismatch"
             and traits(flow.graph.ops[tensor.op].type) & Trait.CHOOSES
         ):
             return Message("verdict.blind", op=tensor.op, reason=Message("verdict.other_count"))
-        if tensor.skip in ("damaged", "shape_mismatch"):
-            return Message("verdict.unreadable", tensor=tensor.name, reason=tensor.reason)
+        return Message("verdict.unreadable", tensor=tensor.name, reason=tensor.reason)
     if flow.plan.is_alone:
         return Message("verdict.alone")
     if not coverage.compared:
@@ -162,18 +170,19 @@ def _obstacle(
     return other_bits and sentences(other_bits, Message("summaries.only_bits"))
 
 
-def _uncompared_output(inquiry: Inquiry, tensors: Sequence[TensorResult]) -> str | None:
+def _uncompared_output(inquiry: Inquiry, tensors: Table[TensorResult]) -> str | None:
     flow, outputs = inquiry.flow, set(inquiry.flow.plan.outputs)
-    rows = [(r, t) for r, t in zip(flow.rows, tensors, strict=True) if r.port in outputs]
-    settled = {row.port for row, tensor in rows if not tensor.skip}
-    for row, tensor in rows:
+    rows = [(row, n) for n, row in enumerate(flow.rows) if row.port in outputs]
+    skips, reasons = tensors.columns["skip"], tensors.columns["reason"]
+    settled = {row.port for row, number in rows if not skips[number]}
+    for row, number in rows:
         assert row.port
         is_folded = row.port.op in flow.plan.constants and not row.reference
         is_chosen = (
-            row.port.op in inquiry.after_choice and tensor.skip == "internal" and row.reference
+            row.port.op in inquiry.after_choice and skips[number] == "internal" and row.reference
         )
         if row.port not in settled and not (is_folded or is_chosen):
-            return Message("verdict.output_not_compared", output=row.port, reason=tensor.reason)
+            return Message("verdict.output_not_compared", output=row.port, reason=reasons[number])
     return None
 
 

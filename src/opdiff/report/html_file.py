@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from base64 import b64encode
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -30,6 +31,10 @@ _VIEWS = (
 
 
 def page(result: Comparison | Series) -> bytes:
+    return b"".join(pieces(result))
+
+
+def pieces(result: Comparison | Series) -> Iterator[bytes]:
     if isinstance(result, Series):
         data, script = page_data.of_series(result), _joined(*_COMMON, "series.js")
         style, licences = _joined("page.css", "series.css"), b""
@@ -38,15 +43,19 @@ def page(result: Comparison | Series) -> bytes:
         style = _joined("vendor/uPlot.min.css", "page.css", "comparison.css")
         licences = b"<!-- uPlot:\n" + _joined("vendor/LICENSE") + b"-->"
     parts = {
-        # Without a "<", no name can end the element that holds it.
-        b"data": json_file.dumps(data, page_data.in_both_languages).replace(b"<", rb"\u003c"),
         b"chinese": _joined("zh.json"),
         b"style": style,
         b"script": script,
         b"script_hash": b64encode(hashlib.sha256(script).digest()),
         b"licences": licences,
     }
-    return re.sub(rb"\{\{(\w+)\}\}", lambda found: parts[found[1]], _joined("page.html"))
+    for number, piece in enumerate(re.split(rb"\{\{(\w+)\}\}", _joined("page.html"))):
+        if piece == b"data":
+            # Without a "<", no name can end the element that holds it.
+            text = json_file.streamed(data, page_data.in_both_languages)
+            yield from (each.replace(b"<", rb"\u003c") for each in text)
+        else:
+            yield parts[piece] if number % 2 else piece
 
 
 @cache

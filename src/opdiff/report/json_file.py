@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
+from itertools import islice, repeat
 from typing import Any, TypeVar
 
 import orjson
@@ -18,6 +19,8 @@ from opdiff.core.files import PathLike, read_text
 from opdiff.core.messages import Message
 from opdiff.core.result import FORMAT_VERSION, Comparison
 from opdiff.core.series import Series
+from opdiff.core.stats import Stats
+from opdiff.core.table import Table, map_shared
 
 T = TypeVar("T")
 _TOGETHER = 128  # items of a long list, whose text then stays in the processor's cache
@@ -29,20 +32,54 @@ def encode(result: Any) -> bytes:
 
 def pieces(result: Any) -> Iterator[bytes]:
     """`result` is a dataclass of `core.result`. Whole, its text would be as large as itself."""
-    fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-    document = {"format_version": FORMAT_VERSION, "opdiff_version": __version__, **fields}
-    del document["files"]  # they say where this process wrote, which a copied report cannot
-    document["messages"] = stored_messages.of_result(result)
-    for number, (name, value) in enumerate(document.items()):
-        yield b"," if number else b"{"
-        if not (isinstance(value, tuple) and len(value) > _TOGETHER):
-            yield dumps({name: value})[1:-2]
-            continue
-        for start in range(0, len(value), _TOGETHER):
-            yield b"," if start else f'"{name}":['.encode()
-            yield dumps(value[start : start + _TOGETHER])[1:-2]
-        yield b"]"
-    yield b"}\n"
+    fields = {field.name: vars(result)[field.name] for field in dataclasses.fields(result)}
+    del fields["files"]  # they say where this process wrote, which a copied report cannot
+    if isinstance(result, Comparison):
+        fields |= {"ops": _objects(result.op_table), "tensors": _objects(result.tensor_table)}
+    elif isinstance(result, Series):
+        fields["cells"] = iter(result.cells)
+    versions = {"format_version": FORMAT_VERSION, "opdiff_version": __version__}
+    return streamed({**versions, **fields, "messages": stored_messages.of_result(result)})
+
+
+def _objects(table: Table[Any]) -> Iterator[dict[str, Any]]:
+    columns: dict[str, Iterable[Any]] = dict(table.columns)
+    if "stats" in columns:  # most of the text, and copies share theirs
+        columns["stats"] = map_shared(_written, columns["stats"])
+    rows = zip(*columns.values(), strict=True)
+    return map(dict, map(zip, repeat(tuple(columns)), rows))
+
+
+def _written(stats: Stats) -> orjson.Fragment:
+    return orjson.Fragment(dumps(stats.unpacked())[:-1])
+
+
+def streamed(document: object, text: Callable[[Message], object] = str) -> Iterator[bytes]:
+    """As `dumps`, in pieces. An iterator is a long list, and a function makes its value in turn."""
+    yield from _streamed(document, text)
+    yield b"\n"
+
+
+def _streamed(value: Any, text: Callable[[Message], object]) -> Iterator[bytes]:
+    if callable(value):
+        yield from _streamed(value(), text)
+    elif isinstance(value, Iterator):
+        opening = b"["
+        while items := list(islice(value, _TOGETHER)):
+            yield opening + dumps(items, text)[1:-2]
+            opening = b","
+        yield b"]" if opening == b"," else b"[]"
+    elif isinstance(value, dict) and any(map(_is_deferred, value.values())):
+        for number, (name, item) in enumerate(value.items()):
+            yield f'{"," if number else "{"}"{name}":'.encode()
+            yield from _streamed(item, text)
+        yield b"}"
+    else:
+        yield dumps(value, text)[:-1]
+
+
+def _is_deferred(value: object) -> bool:
+    return callable(value) or isinstance(value, Iterator)
 
 
 def dumps(document: object, text: Callable[[Message], object] = str) -> bytes:

@@ -8,28 +8,29 @@ from __future__ import annotations
 import math
 from array import array
 from base64 import b64encode
-from collections.abc import Hashable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import count
 from typing import Any
 
 from opdiff import __version__
 from opdiff.core import thresholds
 from opdiff.core.messages import Message, worded
-from opdiff.core.result import Comparison, Source
+from opdiff.core.result import Comparison, Source, TensorResult, error_of
 from opdiff.core.series import Series
+from opdiff.core.stats import Stats
+from opdiff.core.table import Table, map_shared
 from opdiff.report.labels import label
 
 
 def of_comparison(result: Comparison) -> dict[str, Any]:
-    ops, tensors = result.ops, result.tensors
-    place = {op.name: number for number, op in enumerate(ops)}
-    # The finite part's figures would make a broken tensor look sound.
-    stats = [
-        (x.stats.unmasked or x.stats) if x.stats and not x.stats.nonfinite_mismatches else None
-        for x in tensors
-    ]
+    """For `json_file.streamed`, so that only one column is held at a time."""
+    ops, tensors = result.op_table, result.tensor_table
+    place = {name: number for number, name in enumerate(ops.columns["name"])}
     return {
         **_answer(result),
-        "labels": _labels((op.name, op.originals) for op in ops),
+        "labels": _labels(ops.values("name", "originals")),
         "graph": result.graph,
         "coverage": result.coverage,
         "excused": result.excused,
@@ -40,37 +41,39 @@ def of_comparison(result: Comparison) -> dict[str, Any]:
         "losses": result.losses,
         "moment": result.moment,
         "removed": result.removed,
-        "ops": {
-            "name": list(place),
-            "type": _coded([op.type for op in ops]),
-            "state": _coded([op.state for op in ops]),
-            "parent": _coded([op.parent for op in ops]),
-            "source": _coded([op.source for op in ops]),
-            "check": _coded([op.check for op in ops]),
-            "basis": _coded([op.basis for op in ops]),
-            "originals": [None if op.originals == (op.name,) else op.originals for op in ops],
-            "producers": [[place[name] for name in op.producers] for op in ops],
+        "ops": lambda: {
+            "name": iter(place),
+            **_coded_columns(ops, "type", "state", "parent", "source", "check", "basis"),
+            "originals": (None if x == (op,) else x for op, x in ops.values("name", "originals")),
+            "producers": ([place[name] for name in names] for names in ops.columns["producers"]),
         },
-        "tensors": {
-            "op": [place[x.op] for x in tensors],
-            "direction": _coded([x.direction for x in tensors]),
-            "slot": [x.slot for x in tensors],
-            "status": _coded([x.status for x in tensors]),
-            "skip": _coded([x.skip for x in tensors]),
-            "reason": _coded([x.reason for x in tensors]),
-            "shape": _coded([x.shape for x in tensors]),
-            "actual": _storage([x.actual for x in tensors]),
-            "reference": _storage([x.reference for x in tensors]),
-            "referenceName": _coded([x.reference_name for x in tensors]),
-            "tolerance": _coded([x.tolerance for x in tensors]),
-            "error": _floats([x.error for x in tensors]),
-            "ownError": _floats([x.own_error for x in tensors]),
-            "floor": _floats([x.floor for x in tensors]),
-            "share": _floats([x.replayed_share for x in tensors]),
-            "cosine": _floats([x.cosine if x else None for x in stats]),
-            "maxError": _floats([x.max_abs_error if x else None for x in stats]),
-        },
+        "tensors": partial(_tensors, tensors, place),
     }
+
+
+def _tensors(tensors: Table[TensorResult], place: Mapping[str, int]) -> dict[str, Any]:
+    columns, stats = tensors.columns, tensors.columns["stats"]
+    return {
+        "op": map(place.__getitem__, columns["op"]),
+        **_coded_columns(tensors, "direction"),
+        "slot": iter(columns["slot"]),
+        **_coded_columns(tensors, "status", "skip", "reason", "shape"),
+        "actual": partial(_storage, columns["actual"]),
+        "reference": partial(_storage, columns["reference"]),
+        "referenceName": partial(_coded, columns["reference_name"]),
+        **_coded_columns(tensors, "tolerance"),
+        "error": partial(_floats, map_shared(error_of, stats)),
+        "ownError": partial(_floats, columns["own_error"]),
+        "floor": partial(_floats, columns["floor"]),
+        "share": partial(_floats, columns["replayed_share"]),
+        "cosine": partial(_floats, map_shared(partial(_figure, "cosine"), stats)),
+        "maxError": partial(_floats, map_shared(partial(_figure, "max_abs_error"), stats)),
+    }
+
+
+def _figure(name: str, stats: Stats) -> Any:
+    """The finite part's figures would make a broken tensor look sound."""
+    return None if stats.nonfinite_mismatches else getattr(stats.unmasked or stats, name)
 
 
 def of_series(series: Series) -> dict[str, Any]:
@@ -102,17 +105,22 @@ def _labels(named: Iterable[tuple[str, Sequence[str]]]) -> list[tuple[str, str]]
     return [(name, short) for name, nodes in named if (short := label(name, nodes)) != name]
 
 
-def _storage(sources: Sequence[Source | None]) -> dict[str, Any]:
-    return _coded([x and (x.dtype, x.layout) for x in sources])
+def _storage(sources: Iterable[Source | None]) -> dict[str, Any]:
+    return _coded(x and (x.dtype, x.layout) for x in sources)
 
 
-def _coded(values: Sequence[Hashable]) -> dict[str, Any]:
-    codes = {value: code for code, value in enumerate(dict.fromkeys(values))}
-    if len(codes) == 1:
-        return {"value": values[0], "length": len(values)}
-    return {"values": list(codes), "codes": list(map(codes.__getitem__, values))}
+def _coded_columns(table: Table[Any], *names: str) -> dict[str, Any]:
+    return {name: partial(_coded, table.columns[name]) for name in names}
 
 
-def _floats(values: Sequence[float | None]) -> str:
+def _coded(values: Iterable[Hashable]) -> dict[str, Any]:
+    known: dict[Hashable, int] = defaultdict(count().__next__)
+    codes = list(map(known.__getitem__, values))
+    if len(known) == 1:
+        return {"value": next(iter(known)), "length": len(codes)}
+    return {"values": list(known), "codes": codes}
+
+
+def _floats(values: Iterable[float | None]) -> str:
     """As float32 bytes, which are short and can hold inf. NaN stands for None."""
     return b64encode(array("f", [math.nan if x is None else x for x in values])).decode()

@@ -56,7 +56,8 @@ def _series_lines(series: Series, language: Language) -> Iterator[str]:
 
 def _lines(result: Comparison, language: Language) -> Iterator[str]:
     yield _verdict(result, language)
-    sources = {op.name: op.source for op in result.ops if op.source}
+    ops, tensors = result.op_table, result.tensor_table
+    sources = {name: x for name, x in ops.values("name", "source") if x} if result.culprits else {}
     for rank, finding in enumerate(result.culprits[:_CULPRITS_SHOWN], 1):
         yield from ("", *_culprit(rank, finding, result.files, language))
         if source := sources.get(finding.op):
@@ -70,17 +71,18 @@ def _lines(result: Comparison, language: Language) -> Iterator[str]:
         least = _SLIGHT_LOSS * result.losses[0].cost
         shown = (x for x in result.losses[:_CULPRITS_SHOWN] if x.cost >= least)
         yield from (_INDENT + worded(loss.words, language) for loss in shown)
-    if followers := [label(op.name, op.originals) for op in result.ops if op.state == "inherits"]:
+    names, originals = ops.columns["name"], ops.columns["originals"]
+    if followers := [label(names[n], originals[n]) for n in ops.places("state", "inherits")]:
         yield Message("screen.followers", ops=some(followers, _NAMES_SHOWN))
     for each in result.excused[:_CULPRITS_SHOWN]:
         yield Message("screen.no_fault", op=each.op, title=each.title, evidence=each.evidence)
-    damaged = dict.fromkeys(tensor.reason for tensor in result.tensors if tensor.skip == "damaged")
+    damaged = dict.fromkeys(tensor.reason for tensor in tensors.where("skip", "damaged"))
     for reason in list(damaged)[:_CULPRITS_SHOWN]:
         if reason not in result.summary:
             yield Message("screen.damaged", reason=reason)
     yield from (Message("screen.note", note=note) for note in result.notes)
     yield _coverage(result.coverage)
-    if lacking := next((x for x in result.tensors if x.skip == "no_reference"), None):
+    if lacking := next(tensors.where("skip", "no_reference"), None):
         yield Message("screen.example", tensor=lacking.name, reason=lacking.reason)
     yield from (Message("screen.wrote", path=path) for path in result.files.values())
 

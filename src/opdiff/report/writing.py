@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from opdiff.core.files import PathLike, publish, publish_named, publishing
+from opdiff.core.files import PathLike, publish, publish_named, publishing, write_pieces
 from opdiff.core.options import Options
 from opdiff.core.result import Comparison
 from opdiff.core.series import Series
@@ -43,15 +43,18 @@ def write_whole(result: Comparison | Series, folder: Path) -> dict[str, Path]:
 
 def write_json(result: Comparison | Series, folder: Path) -> Path:
     path = folder / "report.json"
-    with publishing(path) as draft, draft.open("wb") as file:
-        file.writelines(json_file.pieces(result))
+    with publishing(path) as draft:
+        write_pieces(draft, json_file.pieces(result))
     return path
 
 
 def finished(result: Result, files: dict[str, Path], options: Options) -> Result:
     if options.junit:
         files["junit"] = write_junit(result, options.junit)
-    return replace(result, files={kind: str(path) for kind, path in files.items()})
+    paths = {kind: str(path) for kind, path in files.items()}
+    return (
+        replace(result, files=paths) if isinstance(result, Series) else result.changed(files=paths)
+    )
 
 
 def linked(series: Series, home: Path, folder: Path) -> Series:
