@@ -6,6 +6,7 @@ It takes a quarter of the memory of the numbers' objects, and passes quickly bet
 from __future__ import annotations
 
 import sys
+from operator import attrgetter
 from collections.abc import Callable, Sequence
 from functools import cache
 from struct import Struct, calcsize
@@ -57,15 +58,45 @@ class PackedStats(Stats, bytes):  # type: ignore[misc]
 
     def unpacked(self) -> Stats:
         stats = object.__new__(Stats)
-        fields = vars(stats)
-        fields.update(_BLANK)  # in their order
-        fields.update(zip(_NUMBERS, _read_numbers(self), strict=True))
-        for name in _OPTIONAL:
-            if fields[name] == _UNDEFINED:
-                fields[name] = None
-        for name, read in _PARTS:
-            fields[name] = read(self)
+        vars(stats).update(zip(Stats.__dataclass_fields__, _every_field(self), strict=True))
         return stats
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `dataclasses.asdict` gives, spelled out: it is most of a report.json."""
+        (
+            count, finite, differing, mismatches, saturated, cosine, max_abs, accumulated, relative,
+            kl, mean_abs, rms, max_relative, mean_relative, gain, peak, typical, lost_rms, lost_max,
+        ) = _read_numbers(self)  # fmt: skip
+        worst = self.worst_element
+        return {
+            "count": count, "finite": finite, "differing": differing,
+            "nonfinite_mismatches": mismatches,
+            "first_nonfinite_mismatch": self.first_nonfinite_mismatch, "saturated": saturated,
+            "actual": _side(*_read_actual(self)), "reference": _side(*_read_reference(self)),
+            "cosine": None if cosine == _UNDEFINED else cosine, "max_abs_error": max_abs,
+            "accumulated_relative_error": accumulated,
+            "relative_error": None if relative == _UNDEFINED else relative,
+            "kl_divergence": None if kl == _UNDEFINED else kl, "mean_abs_error": mean_abs,
+            "rms_error": rms, "max_relative_error": max_relative,
+            "mean_relative_error": mean_relative, "gain": None if gain == _UNDEFINED else gain,
+            "peak_error": peak, "typical_error": typical, "lost_rms": lost_rms,
+            "lost_max": lost_max,
+            "worst_element":
+                worst and {"index": worst[0], "actual": worst[1], "reference": worst[2]},
+            "worst_slice": _slice(*_read_slice(self)),
+            "worst_dense_slice": _slice(*_read_dense_slice(self)),
+            "unmasked": None, "summarised": False,
+        }  # fmt: skip
+
+
+def _side(mean: float, std: float, low: float, high: float, nan: int, inf: int) -> object:
+    return {"mean": mean, "std": std, "min": low, "max": high, "nan": nan, "inf": inf}
+
+
+def _slice(axis: int, index: int, count: int, error: float, size: float) -> object:
+    if axis < 0:
+        return None
+    return {"axis": axis, "index": index, "count": count, "error_rms": error, "reference_rms": size}
 
 
 def packed(
@@ -148,9 +179,10 @@ def _reader(name: str) -> Callable[[bytes], Any]:
     return optional if name in _OPTIONAL else by_code.get(_CODES[name], number)
 
 
-_BLANK = {name: getattr(Stats, name, None) for name in Stats.__dataclass_fields__}
-_NUMBERS = [name for name, code in _CODES.items() if code in ("q", "d")]
-_PARTS = [(name, _reader(name)) for name in _CODES if name not in _NUMBERS]
-_read_numbers = _unpacker(*_NUMBERS)
+_every_field = attrgetter(*Stats.__dataclass_fields__)
+_read_numbers = _unpacker(*(name for name, code in _CODES.items() if code in ("q", "d")))
+_read_actual, _read_reference, _read_slice, _read_dense_slice = map(
+    _unpacker, ("actual", "reference", "worst_slice", "worst_dense_slice")
+)
 for _name in _CODES:
     setattr(PackedStats, _name, property(_reader(_name)))

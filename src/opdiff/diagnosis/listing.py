@@ -28,7 +28,6 @@ from opdiff.pairing.plan import Row
 from opdiff.replay.own_error import OwnError
 
 _EXPECTED: tuple[Skip, ...] = ("constant", "internal", "not_dumped")
-_place = attrgetter("tensor.path", "tensor.dtype.name", "tensor.layout", "tensor.address")
 _SEVERITY = {"sound": 0, "unchecked": 1, "wrong": 2}
 
 
@@ -134,7 +133,10 @@ def _stored(view: View) -> View:
 
 
 def _source(view: View | None) -> Source | None:
-    return view and make(Source, _place(view))
+    if view is None:
+        return None
+    tensor = view.tensor
+    return make(Source, (tensor.path, tensor.dtype.name, tensor.layout, tensor.address))
 
 
 def coverage_of(flow: Flow, tensors: Table[TensorResult]) -> Coverage:

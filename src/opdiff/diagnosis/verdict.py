@@ -123,6 +123,9 @@ def _divergence(
             advice = Message("gaps.copy_again", op=damage[0].op)
             return sentences(Message("gaps.headline", op=first.op), advice, others)
         return sentences(Message("verdict.diverges", op=first.op, title=first.title), others)
+    if inquiry.accused:  # a spoiled result, for which no operator is to blame
+        number, reason = next(iter(inquiry.accused.items()))
+        return Message("verdict.stray", tensor=tensors[number].name, reason=reason)
     stray = next(tensors.where("status", "diverges"), None)
     return Message("verdict.stray", tensor=stray.name, reason=stray.reason) if stray else None
 

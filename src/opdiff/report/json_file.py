@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 
 import orjson
 
+from opdiff.core.packed_stats import PackedStats
 from opdiff import __version__
 from opdiff.core import limits, stored_messages
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, read_text
 from opdiff.core.messages import Message
-from opdiff.core.result import FORMAT_VERSION, Comparison
+from opdiff.core.result import FORMAT_VERSION, Comparison, Source, TensorResult
 from opdiff.core.series import Series
 from opdiff.core.stats import Stats
 from opdiff.core.table import Table, map_shared
@@ -44,14 +45,23 @@ def pieces(result: Any) -> Iterator[bytes]:
 
 def _objects(table: Table[Any]) -> Iterator[dict[str, Any]]:
     columns: dict[str, Iterable[Any]] = dict(table.columns)
-    if "stats" in columns:  # most of the text, and copies share theirs
-        columns["stats"] = map_shared(_written, columns["stats"])
+    if table.kind is TensorResult:
+        columns["stats"] = map_shared(_written, columns["stats"])  # copies share theirs
+        columns |= {side: map(_source, columns[side]) for side in ("actual", "reference")}
     rows = zip(*columns.values(), strict=True)
     return map(dict, map(zip, repeat(tuple(columns)), rows))
 
 
 def _written(stats: Stats) -> orjson.Fragment:
-    return orjson.Fragment(dumps(stats.unpacked())[:-1])
+    return orjson.Fragment(dumps(stats.as_dict() if type(stats) is PackedStats else stats)[:-1])
+
+
+def _source(source: Source | None) -> object:
+    """orjson writes a dict in a fifth of the time."""
+    if source is None:
+        return None
+    path, dtype, layout, address = source
+    return {"path": path, "dtype": dtype, "layout": layout, "address": address}
 
 
 def streamed(document: object, text: Callable[[Message], object] = str) -> Iterator[bytes]:
