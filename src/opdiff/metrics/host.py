@@ -25,3 +25,8 @@ def target_machine() -> Any:
 
 def converts_float16() -> bool:
     return platform.machine().lower() in ("arm64", "aarch64") or "+f16c" in description()[2]
+
+
+def vector_bits() -> int:
+    features = description()[2].split(",")
+    return 512 if "+avx512f" in features else 256 if "+avx" in features else 128

@@ -19,35 +19,20 @@ def pointer(context: Any, address: Any, element: Any) -> Any:
     )
 
 
-def _reinterpret(source: Any, target: Any) -> Any:
-    @intrinsic
-    def cast(context: Any, value: Any) -> Any:
-        return target(source), lambda ctx, b, _, args: b.bitcast(
-            args[0], ctx.get_value_type(target)
-        )
-
-    return cast
-
-
-bits_of = _reinterpret(types.float32, types.int32)
-float_of = _reinterpret(types.int32, types.float32)
-
-
-def _extreme(comparison: str) -> Any:
+def extreme(b: Any, comparison: str, x: Any, y: Any) -> Any:
     """LLVM vectorises these only if told that there is no NaN. The kernels remove NaN first."""
-
-    def emit(ctx: Any, b: Any, sig: Any, args: Any) -> Any:
-        flags = ("nnan", "nsz")
-        return b.select(b.fcmp_ordered(comparison, *args, flags=flags), *args, flags=flags)
-
-    @intrinsic
-    def choose(context: Any, x: Any, y: Any) -> Any:
-        return x(x, x), emit
-
-    return choose
+    flags = ("nnan", "nsz")
+    return b.select(b.fcmp_ordered(comparison, x, y, flags=flags), x, y, flags=flags)
 
 
-larger, smaller = _extreme(">"), _extreme("<")
+@intrinsic
+def larger(context: Any, x: Any, y: Any) -> Any:
+    return x(x, x), lambda ctx, b, sig, args: extreme(b, ">", *args)
+
+
+@intrinsic
+def smaller(context: Any, x: Any, y: Any) -> Any:
+    return x(x, x), lambda ctx, b, sig, args: extreme(b, "<", *args)
 
 
 @intrinsic
@@ -55,6 +40,18 @@ def exact_difference(context: Any, x: Any, y: Any) -> Any:
     """x - y, which must not be reassociated into the sum around it."""
     # Numba adds its fastmath flags only to instructions that have none.
     return x(x, x), lambda ctx, b, sig, args: b.fsub(*args, flags=("nsz",))
+
+
+@intrinsic
+def rarely(context: Any, condition: Any) -> Any:
+    """The condition. LLVM would otherwise compute both branches of a short one every time."""
+
+    def emit(ctx: Any, b: Any, sig: Any, args: Any) -> Any:
+        kind = ir.FunctionType(args[0].type, [args[0].type] * 2)
+        expect = b.module.declare_intrinsic("llvm.expect", [args[0].type], kind)
+        return b.call(expect, [args[0], args[0].type(0)])
+
+    return types.boolean(types.boolean), emit
 
 
 @intrinsic
@@ -67,16 +64,24 @@ def square_root(context: Any, x: Any) -> Any:
     return x(x), emit
 
 
-@intrinsic
-def call_gather(context: Any, function: Any, request: Any) -> Any:
-    """Call the compiled gather at address `function`."""
+def _caller(result: Any) -> Any:
+    """`call(address, arguments)` calls a compiled function that takes 64-bit integers."""
 
-    def emit(ctx: Any, b: Any, sig: Any, args: Any) -> None:
-        values = [b.extract_value(args[1], i) for i in range(len(request))]
-        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
-        b.call(b.inttoptr(args[0], kind.as_pointer()), values)
+    def emit(ctx: Any, b: Any, sig: Any, args: Any) -> Any:
+        values = [b.extract_value(args[1], i) for i in range(len(sig.args[1]))]
+        returned = ir.VoidType() if result is types.void else ctx.get_value_type(result)
+        kind = ir.FunctionType(returned, [value.type for value in values])
+        answer = b.call(b.inttoptr(args[0], kind.as_pointer()), values)
+        return None if result is types.void else answer
 
-    return types.void(types.int64, request), emit
+    @intrinsic
+    def call(context: Any, function: Any, request: Any) -> Any:
+        return result(types.int64, request), emit
+
+    return call
+
+
+call_gather, call_read = _caller(types.void), _caller(types.int64)
 
 
 def _address(b: Any, base: Any, index: Any, element: Any, value_type: Any) -> Any:

@@ -15,7 +15,8 @@ from opdiff.core.stats import Stats
 from opdiff.core.view import View
 from opdiff.metrics import slots as s
 from opdiff.metrics import summary, walks
-from opdiff.metrics.passes import FLOAT32_SAFE, Pass, needs_float64
+from opdiff.metrics.passes import Pass, needs_float64
+from opdiff.metrics.slots import FLOAT32_SAFE
 
 RunAll = Callable[[Iterable[Any]], Iterable[Any]]  # Pass objects to their totals
 

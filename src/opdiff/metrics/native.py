@@ -23,7 +23,9 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
 from opdiff.metrics import host
 
-_SOURCES = ("slots", "intrinsics", "gather", "tile_sums", "kernel", "compiler", "host")
+_SOURCES = (
+    "slots", "intrinsics", "vectors", "gather", "slabs", "tile_sums", "kernel", "compiler", "host",
+)  # fmt: skip
 _CHECKSUM_BYTES = 32
 _lock = threading.Lock()
 _engines: dict[str, Any] = {}  # each owns its function's memory
@@ -36,9 +38,10 @@ def gather(dtype: str) -> int:
 
 
 @cache
-def kernel(precision: str) -> Callable[..., None]:
-    """`kernel.walk_slab`. Calls through ctypes release the GIL."""
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 10)(_address(f"kernel-{precision}"))
+def kernel(precision: str) -> Callable[..., int]:
+    """`kernel.walk_slabs`. Calls through ctypes release the GIL."""
+    kind = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
+    return kind(_address(f"kernel-{precision}"))
 
 
 @cache

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import io
+import os
+import struct
 import threading
 from typing import NamedTuple
 
@@ -10,16 +14,22 @@ import numpy as np
 from opdiff.core import cancel
 from opdiff.core.dtypes import FLOAT64, Array, DType
 from opdiff.core.tensor import Stream
-from opdiff.core.view import Region, View
+from opdiff.core.view import View
 from opdiff.metrics import native, slots, walks
 
 _LOW_BITS = 0x7FF  # what float64 can lack of a 64-bit integer
-FLOAT32_SAFE = 1e15  # squares of larger values overflow a tile's sum
+_AT_A_TIME = 16  # slabs, between looks for Ctrl-C
+_REQUEST = struct.Struct(f"{slots.REFERENCE + slots.SIDE_FIELDS}q")
+# The kernel reads files itself where it can, so that threads seldom need the GIL.
+_PREAD = ctypes.cast(ctypes.CDLL(None).pread, ctypes.c_void_p).value if os.name == "posix" else 0
+_FILLED = (-1, 0)  # a side's file and offset, once its buffer holds the slab
+
+_Side = tuple[int, ...]
 
 
 class _Buffer:
     def __init__(self, size: int = 0) -> None:
-        block = np.empty(size + 64, np.uint8)
+        block = np.empty(size + 128, np.uint8)  # the kernel loads whole vectors, past the end too
         skip = -block.ctypes.data % 64
         self.array = block[skip : skip + size]
         self.bytes, self.address = self.array.data, block.ctypes.data + skip
@@ -60,43 +70,70 @@ class Pass(NamedTuple):
         buffer = _workspace.reserve(_TOTALS, 8 * walk.totals_size)
         totals = np.frombuffer(buffer.bytes, np.float64, walk.totals_size)
         totals[: len(known)] = known
+
+        def run(begin: int, end: int, side_a: _Side, side_r: _Side) -> int:
+            request = (phases, begin, end, buffer.address, scratch, _PREAD, *side_a, *side_r)
+            return kernel(_REQUEST.pack(*request), walk.fields)
+
         if not slabs:
-            kernel(phases, walk.slab(0).address, buffer.address, scratch, 0, 0, 0, 0, 0, 0)
+            run(0, 0, *[(0,) * slots.SIDE_FIELDS] * 2)
             return totals.copy()
         with actual.tensor.open() as stream_a, reference.tensor.open() as stream_r:
-            for number in slabs:
+            side_a = _unread(actual, stream_a, walk, _ACTUAL)
+            side_r = _unread(reference, stream_r, walk, _REFERENCE)
+            slab = slabs.start
+            while 0 <= slab < slabs.stop:
                 cancel.check()
-                slab = walk.slab(number)
-                side_a = _load(actual, stream_a, slab.actual, _ACTUAL)
-                side_r = _load(reference, stream_r, slab.reference, _REFERENCE)
-                kernel(phases, slab.address, buffer.address, scratch, *side_a, *side_r)
-                if phases & slots.SLICES:
-                    break
-                phases &= ~slots.RESET
-                if (
-                    precision == "float32"
-                    and max(totals[slots.MAX_A : slots.MAX_RELATIVE]) > FLOAT32_SAFE
-                ):
-                    break  # it will all be done again in float64
+                end = min(slab + _AT_A_TIME, slabs.stop) if side_a and side_r else slab + 1
+                slab = run(
+                    slab,
+                    end,
+                    side_a or _loaded(actual, stream_a, walk, _ACTUAL, slab),
+                    side_r or _loaded(reference, stream_r, walk, _REFERENCE, slab),
+                )
+                if slab < end:  # a read fell short: Python's will finish it, or say what is wrong
+                    side_a = side_r = None
+                if slab > slabs.start:
+                    phases &= ~slots.RESET
         return totals.copy()
 
 
-def _load(view: View, stream: Stream, part: Region, which: int) -> tuple[int, int, int]:
-    """Read a slab. Returns the kernel's description of it: address, gather and form."""
-    dtype, size = view.tensor.dtype, part.size
-    if dtype.name in native.gathered_dtypes() and not view.tensor.big_endian:
+def _is_gathered(view: View) -> bool:
+    return view.tensor.dtype.name in native.gathered_dtypes() and not view.tensor.big_endian
+
+
+def _unread(view: View, stream: Stream, walk: walks.Walk, which: int) -> _Side | None:
+    """The side, if the kernel can read it from its file."""
+    if not (_PREAD and isinstance(stream, io.FileIO) and _is_gathered(view)):
+        return None
+    dtype = view.tensor.dtype
+    buffer = _workspace.reserve(which, walk.buffer_sizes[which] * dtype.bits // 8)
+    place = (stream.fileno(), view.tensor.offset, dtype.bits // 8)
+    return buffer.address, native.gather(dtype.name), dtype is FLOAT64, *place
+
+
+def _loaded(view: View, stream: Stream, walk: walks.Walk, which: int, slab: int) -> _Side:
+    """The side, with one slab of it in its buffer."""
+    dtype, part, size = view.tensor.dtype, walk.region(which, slab), walk.buffer_sizes[which]
+    if _is_gathered(view) and part.dims == walk.buffered[which]:
         buffer = _workspace.reserve(which, size * dtype.bits // 8)
         view.read_bytes(stream, part, buffer.bytes)
-        return buffer.address, native.gather(dtype.name), dtype is FLOAT64
-    values = view.values(stream, part)
-    buffer = _workspace.reserve(which, 16 * size)
-    if not needs_float64(dtype):
-        buffer.array.view(np.float32)[:size] = values
-        return buffer.address, native.gather("float32"), 0
-    target = buffer.array.view(np.float64)
+        return (
+            buffer.address,
+            native.gather(dtype.name),
+            dtype is FLOAT64,
+            *_FILLED,
+            dtype.bits // 8,
+        )
+    values = view.values(stream, part).reshape([dim.extent for dim in part.dims])
+    name, buffer = (
+        "float64" if needs_float64(dtype) else "float32",
+        _workspace.reserve(which, 16 * size),
+    )
+    room = np.ndarray((2, *(dim.extent for dim in walk.buffered[which])), name, buffer.bytes)
+    high, low = room[(slice(None), *map(slice, values.shape))]
     if dtype.kind == "int" and dtype.bits == 64:
-        low = values & _LOW_BITS
-        target[:size], target[size : 2 * size] = values - low, low
-        return buffer.address, native.gather("float64"), buffer.address + 8 * size
-    target[:size] = values
-    return buffer.address, native.gather("float64"), 1
+        high[:], low[:] = values - (values & _LOW_BITS), values & _LOW_BITS
+        return buffer.address, native.gather(name), buffer.address + 8 * size, *_FILLED, 8
+    high[:] = values
+    return buffer.address, native.gather(name), name == "float64", *_FILLED, room.itemsize

@@ -4,17 +4,30 @@ TILE = 4096  # elements; both sides' tiles stay in the first-level cache
 PITCH = TILE + 80  # between arrays in the scratch; a power of two would make them evict each other
 TILE_ROWS = 16
 FAINT = 1e-6  # float16 keeps almost nothing of smaller values
-SCRATCH_BYTES = 7 * PITCH * 8
+WALK_AT = 10 * PITCH * 8  # bytes into the scratch, after the tiles: the kernel's copy of the walk
+SCRATCH_BYTES = WALK_AT + (1 << 14)
+FLOAT32_SAFE = 1e15  # squares of larger values overflow a tile's sum
 
 # Phases of a kernel call.
 RESET, FIRST, SECOND, SLICES = 1, 2, 4, 8
 EQUALITY = 16  # with FIRST: only count the unequal elements
 
+# A request, which ends with two sides. The kernel walks slabs BEGIN to END.
+PHASES, BEGIN, END, TOTALS, SCRATCH, READ, ACTUAL = range(7)
+# A side. FILE is -1 if the caller has filled the BUFFER. FORM is 0 for float32 tiles, 1 for
+# float64 tiles, or the address of the low bits that float64 lacks of 64-bit integers.
+BUFFER, GATHER, FORM, FILE, OFFSET, ITEM_BYTES, SIDE_FIELDS = range(7)
+REFERENCE = ACTUAL + SIDE_FIELDS
+
 # A walk is its rank, then these fields for each axis. The last two axes are tiled.
+# WHOLE is cut into slabs of BOX. The kernel sets the EXTENT and START of the one that it is in.
 # Index i of an axis lies at i // block * outer + i % block * inner in a side's buffer.
-EXTENT, START, FLAT_STRIDE, PROFILE, BINS, BIN_SHIFT = range(6)
-ACTUAL_STEPS, REFERENCE_STEPS, AXIS_FIELDS = 6, 9, 12
+EXTENT, START, WHOLE, BOX, FLAT_STRIDE, PROFILE, BINS, BIN_SHIFT = range(8)
+ACTUAL_STEPS, REFERENCE_STEPS, AXIS_FIELDS = 8, 11, 14
 BLOCK, OUTER, INNER = range(3)
+# Then, for each side, the number of stored axes down to the one along which a read runs, and
+# these fields for each. One with no AXIS (-1) is read whole, and STEP is then its extent.
+AXIS, STEP, FILE_STRIDE, BUFFER_STRIDE, STORED_FIELDS = range(5)
 
 # Totals. First the settings.
 SCALE, RELATIVE_FLOOR, SATURATION, MASK_LEVEL, UNDERFLOW = range(5)

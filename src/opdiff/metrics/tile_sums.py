@@ -10,14 +10,9 @@ from typing import Any
 from numba import float32, int32, njit
 
 from opdiff.metrics import slots as s
-from opdiff.metrics.intrinsics import (
-    bits_of,
-    exact_difference,
-    float_of,
-    larger,
-    smaller,
-    square_root,
-)
+from opdiff.metrics import vectors as v
+from opdiff.metrics.intrinsics import exact_difference, larger, rarely, smaller, square_root
+from opdiff.metrics.vectors import first_lanes, load, spread, square_plus, store, total, where
 
 # Reassociation lets sums vectorise. Blanket fastmath would also assume away NaN and inf.
 kernel = njit(
@@ -28,58 +23,67 @@ kernel = njit(
 )
 
 # Where each array lies in a tile's scratch. Constant offsets prove that they do not overlap.
-A, R, D, COLUMN_DD, COLUMN_RR, COLUMN_NONZERO = (n * s.PITCH for n in range(6))
+# COLUMNS and ROWS are three arrays each: dd, rr and the non-zero references.
+A, R, D, COLUMNS, ROWS, SPARE = (n * s.PITCH for n in (0, 1, 2, 3, 6, 9))
 KL_FLOOR = 2.0**-23
 
 
 @kernel
 def log_ratio(p: Any, q: Any) -> Any:
     """ln(p / q) for positive float32, with one division and no call."""
-    power = int32(int32(bits_of(p) - bits_of(q) + (1 << 22)) >> 23)
-    near = float_of(bits_of(q) + (power << 23))
+    power, near = v.scaled_towards(q, p)
     x = (p - near) / (p + near)
     y = x * x
-    series = float32(2 / 5) + y * (float32(2 / 7) + y * float32(2 / 9))
-    return float32(power) * float32(math.log(2)) + x * (
-        float32(2) + y * (float32(2 / 3) + y * series)
-    )
+    return power * math.log(2) + x * (2 + y * (2 / 3 + y * (2 / 5 + y * (2 / 7))))
+
+
+@kernel
+def needs_centring(totals: Any) -> bool:
+    """Whether a spread or a covariance would lose digits, if taken from the first pass's sums."""
+    finite, rr = totals[s.COUNT] - totals[s.DROPPED], totals[s.SUM_RR]
+    return bool(totals[s.SUM_DD] > rr / 100 or totals[s.SUM_R] ** 2 > 0.75 * rr * finite)
+
+
+@kernel
+def centre_on_zero(totals: Any) -> None:
+    dd, rr, dr = totals[s.SUM_DD], totals[s.SUM_RR], totals[s.SUM_DR]
+    totals[s.CENTRE_A] = totals[s.CENTRE_R] = 0
+    totals[s.CENTRED_A], totals[s.CENTRED_R] = totals[s.SUM_A], totals[s.SUM_R]
+    totals[s.CENTRED_AA], totals[s.CENTRED_RR] = rr + 2 * dr + dd, rr
+    totals[s.CENTRED_AR] = rr + dr
 
 
 def build(real: Any) -> SimpleNamespace:
-    wide = real.bitwidth == 64
-
-    @kernel
-    def difference(tile: Any, i: int) -> Any:
-        """Wide tiles keep theirs, as it can hold the low bits of 64-bit integers."""
-        return tile[D + i] if wide else exact_difference(tile[A + i], tile[R + i])
-
-    @kernel
-    def widen(totals: Any, low_a: Any, high_a: Any, low_r: Any, high_r: Any) -> None:
-        totals[s.NEG_MIN_A] = max(totals[s.NEG_MIN_A], -low_a)
-        totals[s.MAX_A] = max(totals[s.MAX_A], high_a)
-        totals[s.NEG_MIN_R] = max(totals[s.NEG_MIN_R], -low_r)
-        totals[s.MAX_R] = max(totals[s.MAX_R], high_r)
+    wide, lanes = real.bitwidth == 64, v.lanes_of(real)
 
     @kernel
     def are_finite(a: Any, r: Any) -> Any:
         return (abs(a) < real(math.inf)) & (abs(r) < real(math.inf))
 
     @kernel
-    def count_nonfinite(tile: Any, n: int, totals: Any) -> int:
-        """Returns the first position at which the sides are unlike, or `n`."""
+    def is_kept(a: Any, r: Any, level: Any) -> Any:
+        """Non-finite and masked positions are dropped: they are summed as zeros."""
+        return are_finite(a, r) & ~((a <= level) & (r <= level))
+
+    @kernel
+    def count_nonfinite(tile: Any, lines: Any, totals: Any) -> int:
+        """Returns the first position at which the sides are unlike, or the tile's size."""
+        rows, width, reference, pitch = lines
         inf, zero, one, level = real(math.inf), real(0), real(1), real(totals[s.MASK_LEVEL])
         nan_a = nan_r = inf_a = inf_r = mismatches = zero
-        first = real(n)
-        for i in range(n):
-            a, r = tile[A + i], tile[R + i]
-            counts = not ((a <= level) & (r <= level))
-            unlike = counts & (not are_finite(a, r)) & (a != r) & ((a == a) | (r == r))
-            nan_a += one if a != a else zero
-            nan_r += one if r != r else zero
-            inf_a += one if counts & (abs(a) == inf) else zero
-            inf_r += one if counts & (abs(r) == inf) else zero
-            mismatches += one if unlike else zero
-            first = smaller(first, real(int32(i)) if unlike else inf)
+        first = real(rows * width)
+        for y in range(rows):
+            for x in range(width):
+                i = y * width + x
+                a, r = tile[A + i], reference[y * pitch + x]
+                counts = not ((a <= level) & (r <= level))
+                unlike = counts & (not are_finite(a, r)) & (a != r) & ((a == a) | (r == r))
+                nan_a += one if a != a else zero
+                nan_r += one if r != r else zero
+                inf_a += one if counts & (abs(a) == inf) else zero
+                inf_r += one if counts & (abs(r) == inf) else zero
+                mismatches += one if unlike else zero
+                first = smaller(first, real(int32(i)) if unlike else inf)
         totals[s.NAN_A] += nan_a
         totals[s.NAN_R] += nan_r
         totals[s.INF_A] += inf_a
@@ -88,101 +92,104 @@ def build(real: Any) -> SimpleNamespace:
         return int(first)
 
     @kernel
-    def is_kept(a: Any, r: Any, level: Any) -> Any:
-        return are_finite(a, r) & (not ((a <= level) & (r <= level)))
+    def count_saturated(tile: Any, lines: Any, totals: Any) -> None:
+        rows, width, reference, pitch = lines
+        saturated, limit, level = real(0), real(totals[s.SATURATION]), real(totals[s.MASK_LEVEL])
+        for y in range(rows):
+            for x in range(width):
+                a, r = tile[A + y * width + x], reference[y * pitch + x]
+                stuck = (abs(a) == limit) & (abs(r) > limit) & is_kept(a, r, level)
+                saturated += real(1) if stuck else real(0)
+        totals[s.SATURATED] += saturated
 
     @kernel
-    def survey_kept(tile: Any, n: int, totals: Any) -> Any:
-        """Record the ranges of what `drop` will keep. Returns whether all is finite."""
-        inf, zero, level = real(math.inf), real(0), real(totals[s.MASK_LEVEL])
-        low_a = low_r = inf
-        high_a = high_r = -inf
-        dropped = poison = zero
-        for i in range(n):
-            a, r = tile[A + i], tile[R + i]
-            keep = is_kept(a, r, level)
-            dropped += zero if keep else real(1)
-            poison += zero if are_finite(a, r) else real(1)
-            low_a, high_a = smaller(low_a, a if keep else inf), larger(high_a, a if keep else -inf)
-            low_r, high_r = smaller(low_r, r if keep else inf), larger(high_r, r if keep else -inf)
-        totals[s.DROPPED] += dropped
-        widen(totals, low_a, high_a, low_r, high_r)
-        return poison == 0
+    def count_unequal(tile: Any, lines: Any, totals: Any) -> None:
+        rows, width, reference, pitch = lines
+        unequal = zero = spread(real(0))
+        for y in range(rows):
+            for x in range(0, width, lanes):
+                is_equal = load(tile, A + y * width + x) == load(reference, y * pitch + x)
+                unequal = where(first_lanes(width - x, zero) & ~is_equal, unequal + 1, unequal)
+        totals[s.DIFFERING] += total(unequal)
 
     @kernel
-    def drop(tile: Any, n: int, totals: Any) -> None:
-        """Zero the non-finite and the masked positions."""
-        zero, level = real(0), real(totals[s.MASK_LEVEL])
-        for i in range(n):
-            a, r = tile[A + i], tile[R + i]
-            keep = is_kept(a, r, level)
-            tile[A + i], tile[R + i] = (a if keep else zero), (r if keep else zero)
-            if wide:
-                d = tile[D + i]
-                tile[D + i] = d if keep else zero
+    def find_error(tile: Any, lines: Any, totals: Any, error: Any) -> Any:
+        """The row and column of the first error of this size."""
+        rows, width, reference, pitch = lines
+        for y in range(rows):
+            for x in range(width):
+                a, r = tile[A + y * width + x], reference[y * pitch + x]
+                # Wide tiles keep their difference, as it can hold the low bits of 64-bit integers.
+                d = tile[D + y * width + x] if wide else exact_difference(a, r)
+                if abs(d) >= error and is_kept(a, r, real(totals[s.MASK_LEVEL])):
+                    return y, x
+        return rows - 1, width - 1
 
     @kernel
-    def first_sums(tile: Any, n: int, totals: Any, is_surveyed: bool) -> Any:
-        """Returns the largest error; or -1, with nothing added, if the tile needs a survey."""
-        zero, one = real(0), real(1)
-        floor, limit = real(totals[s.RELATIVE_FLOOR]), real(totals[s.SATURATION])
-        sum_a = sum_r = sum_d = max_d = zero
-        low_a = high_a = tile[A]
-        low_r = high_r = tile[R]
-        for i in range(n):
-            a, r, d = tile[A + i], tile[R + i], abs(difference(tile, i))
-            sum_a, sum_r, sum_d, max_d = sum_a + a, sum_r + r, sum_d + d, larger(max_d, d)
-            low_a, high_a = smaller(low_a, a), larger(high_a, a)
-            low_r, high_r = smaller(low_r, r), larger(high_r, r)
-        if not is_surveyed:
-            if not sum_d < math.inf:
-                return real(-1)
-            widen(totals, low_a, high_a, low_r, high_r)
-        # A loop of its own, as one would need more registers than there are.
-        sum_relative = max_relative = differing = sum_lost = max_lost = zero
-        for i in range(n):
-            r, d = abs(tile[R + i]), abs(difference(tile, i))
-            relative = d / (r if r > floor else real(math.inf))
-            lost = d if tile[A + i] == zero else zero
-            sum_relative, max_relative = sum_relative + relative, larger(max_relative, relative)
-            sum_lost, max_lost = sum_lost + lost * lost, larger(max_lost, lost)
-            differing += one if d > zero else zero
-        totals[s.COUNT] += n
-        totals[s.SUM_A] += sum_a
-        totals[s.SUM_R] += sum_r
-        totals[s.SUM_ABS_D] += sum_d
-        totals[s.SUM_RELATIVE] += sum_relative
-        totals[s.DIFFERING] += differing
-        totals[s.SUM_LOST] += sum_lost
-        totals[s.MAX_LOST] = max(totals[s.MAX_LOST], max_lost)
-        totals[s.MAX_RELATIVE] = max(totals[s.MAX_RELATIVE], max_relative)
-        if max(high_a, -low_a) >= limit:
-            saturated = zero
-            for i in range(n):
-                stuck = (abs(tile[A + i]) == limit) & (abs(tile[R + i]) > limit)
-                saturated += one if stuck else zero
-            totals[s.SATURATED] += saturated
-        return max_d
+    def first_sums(tile: Any, lines: Any, totals: Any, must_drop: bool) -> Any:
+        """Returns the largest error, and whether any value is not finite.
 
-    @kernel
-    def count_unequal(tile: Any, n: int, totals: Any) -> None:
-        unequal = real(0)
-        for i in range(n):
-            unequal += real(0) if tile[A + i] == tile[R + i] else real(1)
-        totals[s.DIFFERING] += unequal
-
-    @kernel
-    def row_sums(tile: Any, start: int, width: int) -> Any:
-        """One row's share of the profiles. Its columns' shares gather in the scratch."""
-        dd = rr = dr = nonzero = real(0)
-        for x in range(width):
-            r, d = tile[R + start + x], difference(tile, start + x)
-            present = real(1) if r != 0 else real(0)
-            dd, rr, dr, nonzero = dd + d * d, rr + r * r, dr + d * r, nonzero + present
-            tile[COLUMN_DD + x] += d * d
-            tile[COLUMN_RR + x] += r * r
-            tile[COLUMN_NONZERO + x] += present
-        return dd, rr, dr, nonzero
+        If one is, nothing is added unless `must_drop`. The sums of each row and each column are
+        left in the scratch.
+        """
+        rows, width, reference, pitch = lines
+        floor, level = real(totals[s.RELATIVE_FLOOR]), real(totals[s.MASK_LEVEL])
+        sum_a = sum_r = sum_d = sum_dr = sum_relative = sum_lost = zero = spread(real(0))
+        max_d = max_relative = max_lost = differing = dropped = nonfinite = zero
+        low_a = low_r = zero + math.inf
+        high_a = high_r = zero - math.inf
+        for x in range(0, width, lanes):
+            for part in range(3):
+                store(tile, COLUMNS + part * s.PITCH + x, zero)
+        for y in range(rows):
+            dd = rr = nonzero = zero
+            for x in range(0, width, lanes):
+                i, live = y * width + x, first_lanes(width - x, zero)
+                a, r = load(tile, A + i), load(reference, y * pitch + x)
+                if rarely(must_drop):
+                    nonfinite = where(live & ~are_finite(a, r), zero + 1, nonfinite)
+                    dropped = where(live & ~is_kept(a, r, level), dropped + 1, dropped)
+                    live = live & is_kept(a, r, level)
+                low_a = where(live, smaller(low_a, a), low_a)
+                low_r = where(live, smaller(low_r, r), low_r)
+                high_a = where(live, larger(high_a, a), high_a)
+                high_r = where(live, larger(high_r, r), high_r)
+                a, r = where(live, a, 0), where(live, r, 0)
+                d = where(live, load(tile, D + i), 0) if wide else a - r
+                error, size = abs(d), abs(r)
+                sum_a, sum_r, sum_d, sum_dr = sum_a + a, sum_r + r, sum_d + error, sum_dr + d * r
+                relative, is_lost = where(size > floor, error / size, 0), a == 0
+                sum_relative, max_relative = sum_relative + relative, larger(max_relative, relative)
+                sum_lost = where(is_lost, square_plus(d, sum_lost), sum_lost)
+                max_lost = where(is_lost, larger(max_lost, error), max_lost)
+                max_d, differing = larger(max_d, error), where(d != 0, differing + 1, differing)
+                present, at = where(r != 0, zero + 1, 0), COLUMNS + x
+                dd, rr, nonzero = square_plus(d, dd), square_plus(r, rr), nonzero + present
+                store(tile, at, square_plus(d, load(tile, at)))
+                store(tile, at + s.PITCH, square_plus(r, load(tile, at + s.PITCH)))
+                store(tile, at + 2 * s.PITCH, load(tile, at + 2 * s.PITCH) + present)
+            tile[ROWS + y], tile[ROWS + s.PITCH + y] = total(dd), total(rr)
+            tile[ROWS + 2 * s.PITCH + y] = total(nonzero)
+        if not (must_drop or total(sum_d) < math.inf):
+            return real(0), True
+        totals[s.COUNT] += rows * width
+        totals[s.DROPPED] += total(dropped)
+        totals[s.SUM_A] += total(sum_a)
+        totals[s.SUM_R] += total(sum_r)
+        totals[s.SUM_ABS_D] += total(sum_d)
+        totals[s.SUM_DR] += total(sum_dr)
+        totals[s.SUM_RELATIVE] += total(sum_relative)
+        totals[s.DIFFERING] += total(differing)
+        totals[s.SUM_LOST] += total(sum_lost)
+        totals[s.MAX_LOST] = max(totals[s.MAX_LOST], v.largest(max_lost))
+        totals[s.MAX_RELATIVE] = max(totals[s.MAX_RELATIVE], v.largest(max_relative))
+        totals[s.NEG_MIN_A] = max(totals[s.NEG_MIN_A], -v.smallest(low_a))
+        totals[s.NEG_MIN_R] = max(totals[s.NEG_MIN_R], -v.smallest(low_r))
+        totals[s.MAX_A] = max(totals[s.MAX_A], v.largest(high_a))
+        totals[s.MAX_R] = max(totals[s.MAX_R], v.largest(high_r))
+        if max(v.largest(high_a), -v.smallest(low_a)) >= real(totals[s.SATURATION]):
+            count_saturated(tile, lines, totals)
+        return v.largest(max_d), total(nonfinite) > 0
 
     @kernel
     def unit_range(neg_min: float, high: float) -> Any:
@@ -192,47 +199,55 @@ def build(real: Any) -> SimpleNamespace:
         return real(0), real(0), float32(1)
 
     @kernel
-    def second_sums(tile: Any, n: int, totals: Any) -> None:
-        finite = max(totals[s.COUNT] - totals[s.DROPPED], 1.0)
+    def second_sums(tile: Any, lines: Any, totals: Any) -> None:
+        rows, width, reference, pitch = lines
+        if pitch == width:
+            rows, width = 1, rows * width
+        finite, level = max(totals[s.COUNT] - totals[s.DROPPED], 1.0), real(totals[s.MASK_LEVEL])
         centre_a, centre_r = real(totals[s.SUM_A] / finite), real(totals[s.SUM_R] / finite)
         totals[s.CENTRE_A], totals[s.CENTRE_R] = centre_a, centre_r
         rms = real(square_root(totals[s.SUM_RR] / finite)) if totals[s.SUM_RR] else real(math.inf)
-        sum_a = sum_r = aa = rr = ar = peak = local = real(0)
-        for i in range(n):
-            a, r = exact_difference(tile[A + i], centre_a), exact_difference(tile[R + i], centre_r)
-            sum_a, sum_r, aa, rr, ar = sum_a + a, sum_r + r, aa + a * a, rr + r * r, ar + a * r
-            error = abs(difference(tile, i)) / (abs(tile[R + i]) + rms)
-            peak, local = larger(peak, error), local + error
-        totals[s.CENTRED_A] += sum_a
-        totals[s.CENTRED_R] += sum_r
-        totals[s.CENTRED_AA] += aa
-        totals[s.CENTRED_RR] += rr
-        totals[s.CENTRED_AR] += ar
-        totals[s.SUM_LOCAL_ERROR] += local
-        totals[s.PEAK] = max(totals[s.PEAK], peak)
-        if totals[s.DROPPED] or not totals[s.DIFFERING]:
-            return
-
         offset_a, factor_a, floor_a = unit_range(totals[s.NEG_MIN_A], totals[s.MAX_A])
         offset_r, factor_r, floor_r = unit_range(totals[s.NEG_MIN_R], totals[s.MAX_R])
-        sum_p = sum_q = excess = p_log = float32(0)
-        for i in range(n):
-            p = larger(float32((tile[A + i] + offset_a) * factor_a), floor_a)
-            q = larger(float32((tile[R + i] + offset_r) * factor_r), floor_r)
-            sum_p, sum_q, excess = sum_p + p, sum_q + q, excess + exact_difference(p, q)
-            p_log += p * log_ratio(p, q)
-        totals[s.SUM_P] += sum_p
-        totals[s.SUM_Q] += sum_q
-        totals[s.SUM_P_MINUS_Q] += excess
-        totals[s.SUM_P_LOG] += p_log
+        must_drop, is_centred = totals[s.DROPPED] > 0, needs_centring(totals)
+        has_divergence = totals[s.DIFFERING] > 0 and not must_drop
+        sum_a = sum_r = aa = rr = ar = peak = local = zero = spread(real(0))
+        sum_p = sum_q = excess = p_log = v.narrowed(zero)
+        for y in range(rows):
+            for x in range(0, width, lanes):
+                i, live = y * width + x, first_lanes(width - x, zero)
+                a, r = load(tile, A + i), load(reference, y * pitch + x)
+                d = load(tile, D + i) if wide else a - r
+                if rarely(must_drop):
+                    keep = is_kept(a, r, level)
+                    a, r, d = where(keep, a, 0), where(keep, r, 0), where(keep, d, 0)
+                error = where(live, abs(d) / (abs(r) + rms), 0)
+                peak, local = larger(peak, error), local + error
+                if has_divergence:
+                    p = where(live, larger(v.narrowed((a + offset_a) * factor_a), floor_a), 0)
+                    q = where(live, larger(v.narrowed((r + offset_r) * factor_r), floor_r), 0)
+                    sum_p, sum_q, excess = sum_p + p, sum_q + q, excess + (p - q)
+                    p_log = where(live, p_log + p * log_ratio(p, q), p_log)
+                if rarely(is_centred):
+                    a, r = where(live, a - centre_a, 0), where(live, r - centre_r, 0)
+                    sum_a, sum_r = sum_a + a, sum_r + r
+                    aa, rr, ar = aa + a * a, rr + r * r, ar + a * r
+        totals[s.CENTRED_A] += total(sum_a)
+        totals[s.CENTRED_R] += total(sum_r)
+        totals[s.CENTRED_AA] += total(aa)
+        totals[s.CENTRED_RR] += total(rr)
+        totals[s.CENTRED_AR] += total(ar)
+        totals[s.SUM_LOCAL_ERROR] += total(local)
+        totals[s.PEAK] = max(totals[s.PEAK], v.largest(peak))
+        totals[s.SUM_P] += total(sum_p)
+        totals[s.SUM_Q] += total(sum_q)
+        totals[s.SUM_P_MINUS_Q] += total(excess)
+        totals[s.SUM_P_LOG] += total(p_log)
 
     return SimpleNamespace(
-        difference=difference,
         count_nonfinite=count_nonfinite,
-        survey_kept=survey_kept,
-        drop=drop,
         count_unequal=count_unequal,
+        find_error=find_error,
         first_sums=first_sums,
-        row_sums=row_sums,
         second_sums=second_sums,
     )

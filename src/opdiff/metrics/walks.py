@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
+import struct
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
 from opdiff.core import view
-from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Dim, Shape
 from opdiff.core.view import Region
 from opdiff.metrics import slots
@@ -20,15 +18,9 @@ _MAX_BINS = 1 << 16
 _SHORT_PLANE = 1024  # planes this small are too little work for a tile
 _MIN_SLICE = 4  # fewer elements say nothing about a row or a channel
 _UNBLOCKED = 1 << 60
+_SCALAR = (Dim(-1, 1, 1),)
 
 Dims = tuple[Dim, ...]
-
-
-class Slab(NamedTuple):
-    actual: Region
-    reference: Region
-    fields: Array  # the kernel's walk
-    address: int
 
 
 class Axis(NamedTuple):
@@ -49,7 +41,10 @@ class Walk:
         self._box = self._slab_extents()
         self._grid = [-(-axis.extent // n) for axis, n in zip(self.axes, self._box, strict=True)]
         self.slab_count = math.prod(self._grid)
-        self.slab = lru_cache(maxsize=64)(self._slab)
+        # What each side's buffer holds. A slab at an edge leaves gaps in it.
+        self.buffered = [view.covering_dims(dims, self._box) for dims in self.dims]
+        self.buffer_sizes = [math.prod(dim.extent for dim in dims) for dims in self.buffered]
+        self.fields = self._fields()
 
     def _slab_extents(self) -> Shape:
         """Halve whichever axis keeps the reads longest, until a slab is small enough."""
@@ -80,30 +75,33 @@ class Walk:
             box = half
         return box
 
-    def _slab(self, number: int) -> Slab:
+    def region(self, side: int, slab: int) -> Region:
         starts, extents = [0] * len(self.axes), list(self._box)
         for i in reversed(range(len(starts))):
-            number, cell = divmod(number, self._grid[i])
+            slab, cell = divmod(slab, self._grid[i])
             starts[i] = cell * self._box[i]
             extents[i] = min(self._box[i], self.axes[i].extent - starts[i])
-        box = tuple(extents)
-        actual, reference = (view.region(dims, tuple(starts), box) for dims in self.dims)
-        fields = _fields(self.axes, box, actual.dims, reference.dims).copy()
-        fields[1 + slots.START :: slots.AXIS_FIELDS] = starts
-        return Slab(actual, reference, fields, fields.ctypes.data)
+        return view.region(self.dims[side], tuple(starts), tuple(extents))
+
+    def _fields(self) -> bytes:
+        """The walk as the kernel reads it."""
+        fields, profile = [len(self.axes)], slots.PROFILES
+        for i, axis in enumerate(self.axes):
+            fields += [0, 0, axis.extent, self._box[i], axis.flat_stride]
+            fields += [profile, axis.bins, axis.bin_shift]
+            fields += [step for dims in self.buffered for step in _steps(dims, i)]
+            profile += 3 * axis.bins
+        for dims, buffered in zip(self.dims, self.buffered, strict=True):
+            count = view.last_cut(dims, buffered) + 1
+            fields.append(count)
+            strides = view.strides(dims), view.strides(buffered)
+            for dim, *both in zip(dims[:count], *strides, strict=False):
+                is_cut = dim.axis >= 0 and dim.step == view.block(dims, dim.axis)
+                fields += [dim.axis, dim.step, *both] if is_cut else [-1, dim.extent, *both]
+        return struct.pack(f"{len(fields)}q", *fields)
 
 
 plan = lru_cache(maxsize=512)(Walk)
-
-
-@lru_cache(maxsize=1024)
-def _fields(axes: tuple[Axis, ...], box: Shape, actual: Dims, reference: Dims) -> Array:
-    fields, profile = [len(axes)], slots.PROFILES
-    for i, axis in enumerate(axes):
-        fields += [box[i], 0, axis.flat_stride, profile, axis.bins, axis.bin_shift]
-        fields += [*_steps(actual, i), *_steps(reference, i)]
-        profile += 3 * axis.bins
-    return np.array(fields, np.int64)
 
 
 def _steps(dims: Dims, axis: int) -> tuple[int, int, int]:
@@ -135,7 +133,7 @@ def _arrange(shape: Shape, sides: tuple[Dims, Dims]) -> tuple[tuple[Axis, ...], 
     while len(axes) < 2:
         axes.insert(0, Axis(-2, 1, 0))
     order = {axis.logical: i for i, axis in enumerate(axes)}
-    dims = [tuple(d._replace(axis=order.get(d.axis, -1)) for d in x) for x in sides]
+    dims = [tuple(d._replace(axis=order.get(d.axis, -1)) for d in x) or _SCALAR for x in sides]
     count = math.prod(shape)
     return tuple(_with_bins(axis, count, axis is axes[-1]) for axis in axes), dims
 
