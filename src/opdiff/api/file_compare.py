@@ -54,7 +54,7 @@ def file_compare(
         verdict, remark = "inconclusive", Message("judge.only_nan")
     is_dump = len(lone_files.held(records[0])) > 1
     name = f"{records[0].name}:{which[0]}:{which[1]}" if is_dump else records[0].name
-    result = TensorComparison(verdict, divergence or remark, name, view.shape, stats)
+    result = TensorComparison(verdict, divergence or remark, name, view.shape, stats.unpacked())
     if out is None:
         return result
     listing = columns.listing(stats, columns.FILE_METRICS)

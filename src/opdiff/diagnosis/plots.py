@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import DamagedFile
 from opdiff.core.plots import Bins, ErrorMap, Histogram, Plots, Scatter, WrongElement
-from opdiff.core.result import Comparison, TensorResult
+from opdiff.core.result import Comparison, TensorResult, tensor_name
 from opdiff.metrics.measure import MASK_LEVEL
 from opdiff.pairing.plan import Plan, Row
 
@@ -30,19 +29,24 @@ def with_plots(result: Comparison, plan: Plan) -> Comparison:
         budget = _OTHER_BOX if plots else _FIRST_BOX
         # The verdict stands even if a file has gone since it was measured.
         with suppress(DamagedFile), np.errstate(all="ignore"):
-            plots.append(_plots(result.tensors[number], plan.rows[number], budget))
-    return replace(result, plots=tuple(plots))
+            plots.append(_plots(result.tensor_table[number], plan.rows[number], budget))
+    return result.changed(plots=tuple(plots))
 
 
 def _suspects(result: Comparison) -> list[int]:
     """The rows of the first culprits, then the last output that their error reaches."""
-    tensors, place = result.tensors, {op.name: n for n, op in enumerate(result.ops)}
-    wrong = [n for n, x in enumerate(tensors) if x.status == "diverges" and x.stats]
-    wrong = [n for n in wrong if (stats := tensors[n].stats) and not stats.summarised]
-    wrong.sort(key=lambda n: place[tensors[n].op])
-    by_name = {tensors[number].name: number for number in wrong}
+    tensors = result.tensor_table
+    place = {name: n for n, name in enumerate(result.op_table.columns["name"])}
+    ops, directions, slots, stats = (
+        tensors.columns[x] for x in ("op", "direction", "slot", "stats")
+    )
+    wrong = [
+        n for n in tensors.places("status", "diverges") if stats[n] and not stats[n].summarised
+    ]
+    wrong.sort(key=lambda n: place[ops[n]])
+    by_name = {tensor_name(ops[n], directions[n], slots[n]): n for n in wrong}
     blamed = [by_name[each.tensor] for each in result.culprits if each.tensor in by_name]
-    last = [number for number in wrong if tensors[number].direction == "output"][-1:]
+    last = [number for number in wrong if directions[number] == "output"][-1:]
     return list(dict.fromkeys([*(blamed[:_CULPRITS] or wrong[:1]), *last]))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from opdiff.core import cancel
 from opdiff.core.tensor import Stream, Tensor
 
-_CHUNK = 1 << 20
+_CHUNK = 1 << 20  # each read must win the GIL back
 # Unlike `==`, it releases the GIL.
 _memcmp = ctypes.CDLL("msvcrt" if os.name == "nt" else None).memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]

@@ -20,7 +20,7 @@ from opdiff.core.graph import Graph
 from opdiff.core.messages import Message
 from opdiff.core.options import Options
 from opdiff.core.quality import OutputQuality
-from opdiff.core.result import Comparison, Moment
+from opdiff.core.result import Comparison, Moment, error_of
 from opdiff.core.run import Run
 from opdiff.core.series import Cell
 from opdiff.engine import checkpoints
@@ -173,7 +173,9 @@ def _with_graph(options: Options, run: Run) -> Options:
 
 def _summarised(result: Comparison, place: Place) -> Finished:
     first = result.culprits[0] if result.culprits else None
-    errors = (x.error for x in result.tensors if x.error is not None and not x.skip)
+    errors = (
+        error_of(x) for x, skip in result.tensor_table.values("stats", "skip") if x and not skip
+    )
     error = max((min(each, _HOPELESS) for each in errors), default=None)
     op, cause = (first.op, first.cause) if first else (None, None)
     cell = Cell(
@@ -189,5 +191,5 @@ def _summarised(result: Comparison, place: Place) -> Finished:
         len(result.certainty.unseen) if result.certainty else 0,
         "html" in result.files,
     )
-    wrong = (n for n, each in enumerate(result.ops) if each.state in ("culprit", "inherits"))
-    return Finished(cell, next(wrong, 0), result.notes, outputs=result.outputs)
+    wrong = result.op_table.places("state", "culprit", "inherits")
+    return Finished(cell, min(wrong, default=0), result.notes, outputs=result.outputs)

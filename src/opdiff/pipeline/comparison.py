@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from opdiff.compat import columns
-from opdiff.compat.tables import write_tables
 from opdiff.core.files import PathLike, output_folder
 from opdiff.core.messages import Message
 from opdiff.core.options import Options
@@ -20,6 +19,7 @@ from opdiff.pairing.summarised import measure_any
 from opdiff.pipeline.checks import settings_of
 from opdiff.pipeline.confirming import build_of
 from opdiff.pipeline.pytorch import replaying
+from opdiff.pipeline.reports import write_reports
 from opdiff.pipeline.sources import read_and_plan, reference_folder
 from opdiff.replay.loading import load_model
 from opdiff.report import writing
@@ -56,14 +56,12 @@ def compare_on(
             arguments = options.metric_options or {}
             result = with_custom_metrics(result, planned.plan, custom, arguments, pool)
     notes = [Message("compat.no_column", word=word) for word in unknown]
-    result = replace(result, notes=(*result.notes, *notes), moment=moment)
+    result = result.changed(notes=(*result.notes, *notes), moment=moment)
     files = {}
     if folder is not None and is_brief and result.verdict == "agree":
         files = {"json": writing.write_json(result, folder)}
     elif folder is not None:
-        files = writing.write_whole(result, folder)
-        files |= write_tables(result, folder, planned, options, metrics)
-        files |= writing.write_remedies(result, folder)
+        files = write_reports(result, folder, planned, options, metrics, pool)
     return writing.finished(result, files, options)
 
 

@@ -67,7 +67,7 @@ def _whole(args: argparse.Namespace) -> Exit:
         return EXITS[result.verdict]
     if not isinstance(result, Comparison):
         return _show_batch(result)
-    if os.path.isfile(args.actual) and len(result.tensors) == 1 and result.tensors[0].stats:
+    if os.path.isfile(args.actual) and len(result.tensor_table) == 1 and result.tensors[0].stats:
         say(csv_file.metric_lines(result.tensors[0]))
     return show(result)
 
