@@ -204,7 +204,8 @@ def test_error_that_creeps_past_the_tolerance_is_a_divergence(tmp_path):
     for depth in range(1, 9):
         noisy = x + normal(40, 50, seed=depth) * 2**depth / 4000
         run.add(f"n{depth}", "Custom", [f"n{depth - 1}"], (half(noisy)[0], x))
-    assert [culprit.cause for culprit in run.compare().culprits] == ["cancellation"]
+    result = run.compare()
+    assert (result.verdict, result.culprits) == ("diverge", ())
 
 
 def test_a_mask_that_leaves_only_small_values_adds_no_error(tmp_path):
@@ -241,3 +242,43 @@ def test_a_reduction_to_one_number_is_replayed_past_axes_that_do_not_fit(tmp_pat
     run = HandMade(tmp_path).add("x", "Data", [], (x, x))
     run.add("sum", "ReduceSum", ["x"], (np.float32(gain * x.sum()), x.sum()))
     assert [x.op for x in run.compare().culprits] == ["sum"] * (gain != 1)
+
+
+@pytest.mark.parametrize("model", [False, True])
+def test_rounding_that_grows_in_many_operators_is_put_in_none(tmp_path, model):
+    """Each step of the logistic map doubles the error, and adds one rounding."""
+    net, value = Builder(), "x"
+    for n in range(8):
+        square = net.add("Mul", f"square{n}", value, value)
+        value = net.add("Sub", f"next{n}", square, np.float32(2))
+    x = 2 * np.cos(normal(40, 50, scale=9))
+    emulator_of(net, [value], x=x, _fusion="off").write_run(tmp_path)
+    result = compared(tmp_path, model)
+    assert (result.verdict, result.culprits) == ("diverge", ())
+    assert "rounding errors add up" in result.summary and "opdiff emulate" in result.summary
+
+
+def test_a_saved_inf_that_its_reader_never_saw_is_no_evidence_against_the_reader(tmp_path):
+    """The runtime passes float32 on, and saves a rounded copy."""
+    x = normal(30, 20)
+    ours, theirs = (
+        60000 + 6000 * (x[:, :1] > 1) + 8 * y for y in (x + normal(30, 20, seed=1) / 9, x)
+    )
+    soft = [np.exp(v - v.max(1, keepdims=True)) for v in (ours, theirs)]
+    soft = [v / v.sum(1, keepdims=True) for v in soft]
+    run = HandMade(tmp_path).add("x", "Data", [], half(x))
+    with np.errstate(over="ignore"):
+        run.add("scores", "Custom", ["x"], (half(ours)[0], np.float32(theirs)))
+    run.add(
+        "soft", "SoftmaxV2", ["scores"], (half(soft[0])[0], half(soft[1])[1]), attrs={"axes": [1]}
+    )
+    assert blamed(run.compare()) == [("scores", "overflow")]
+
+
+def test_an_operator_that_only_picks_values_may_add_only_their_rounding(tmp_path):
+    table, indices = normal(50, 64), np.arange(30, dtype=np.int32)
+    for noise, culprits in ((0, []), (0.003, ["lookup"])):
+        run = HandMade(tmp_path / str(noise)).add("indices", "Data", [], (indices, indices))
+        ours = table[indices] + noise * normal(30, 64, seed=1)
+        run.add("lookup", "Embedding", ["indices"], (half(ours)[0], table[indices]))
+        assert [culprit.op for culprit in run.compare().culprits] == culprits

@@ -150,14 +150,14 @@ def along_axes():
     normal = F.layer_norm(X / 1000, [8], ROW, -ROW, 1e-6)
     small, epsilon = X / 1000, {"epsilon": 1e-6}
     stated = epsilon | {"begin_norm_axis": 3}
-    yield cases("LayerNorm LayerNormV3", [small, ROW, -ROW], normal, {}, stated)
+    yield cases("LayerNorm LayerNormV3 LayerNormalization", [small, ROW, -ROW], normal, {}, stated)
     yield cases("LayerNormV4", [small, [8], ROW, -ROW], normal, {}, epsilon)
     yield cases("RmsNorm", [small, ROW], F.rms_norm(small, [8], ROW, 1e-6), {}, epsilon)
     yield cases("ReduceSumD", [X], X, {"axes": [], "noop_with_empty_axes": True})
     yield cases("ReduceMinD", [X], X.min()[None], {"axes": []})
     a, b, mean, variance = ROW[:4], ROW[4:], drawn(4, seed=3), drawn(4, seed=4).abs()
     normal, given = F.batch_norm(X, mean, variance, a, b, eps=1e-3), [a, b, mean, variance]
-    yield cases("BatchNorm BNInfer", [X, *given], normal, {}, {"epsilon": 1e-3})
+    yield cases("BatchNorm BNInfer BatchNormalization", [X, *given], normal, {}, {"epsilon": 1e-3})
     yield cases(
         "BatchNorm", [last(X), *given], last(normal), {"data_format": "NHWC", "epsilon": 1e-3}
     )

@@ -241,7 +241,7 @@ def _is_telling(step: Step, own: OwnError) -> bool:
         return own.is_confirmed or not step.diverges or is_explained
     # A result that is far nearer the reference than the replay is did not come from those dumps.
     stats = reading.stats
-    if not step.diverges and any(each.stats.nonfinite_mismatches for each in step.inputs):
+    if not stats.nonfinite_mismatches and any(x.stats.nonfinite_mismatches for x in step.inputs):
         return False
     is_nearer = own.weight.error > thresholds.CLEARLY**2 * stats.rms_error**2 * stats.count
     return not is_nearer or bool(

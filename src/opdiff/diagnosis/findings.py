@@ -15,7 +15,7 @@ from opdiff.core.result import Finding, Remedy
 from opdiff.core.run import Run
 from opdiff.diagnosis.attribution import Ruling
 from opdiff.diagnosis.flow import Flow
-from opdiff.diagnosis.harm import Harm
+from opdiff.diagnosis.harm import Harm, does_harm
 from opdiff.diagnosis.levels import bounded
 from opdiff.diagnosis.mending import PRECISION_CAUSES, Mending
 from opdiff.diagnosis.naming import name_cause, name_harm
@@ -97,7 +97,8 @@ def _confirmed_rounder(
     listed = [x for x in ops if not needed.isdisjoint(x.step.op.original_names)]
     if any(x.step.op.name == harm.rounder.step.op.name for x in listed):
         return harm.rounder
-    return max(listed, key=added_error, default=harm.rounder)
+    harming = (x for x in listed if does_harm(x, harm.result))
+    return max(harming, key=added_error, default=harm.rounder)
 
 
 def excused(flow: Flow, rulings: Iterable[Ruling], harmed: set[str]) -> list[Finding]:

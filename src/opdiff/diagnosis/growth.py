@@ -28,7 +28,8 @@ def bounds(step: Step, result: Reading, is_strict: bool) -> tuple[Levels, float]
     growth = thresholds.GRADUAL_GROWTH if is_strict or is_bounded else thresholds.GROWTH
     slack = thresholds.by_chance(result.stats.count) * math.sqrt(1 + len(step.span))
     growth *= slack
-    least = thresholds.GROWTH * result.tolerance.step
+    is_copy = step.traits & Trait.MOVES and not result.stats.summarised  # it adds one rounding
+    least = (thresholds.GRADUAL_GROWTH if is_copy else thresholds.GROWTH) * result.tolerance.step
     if step.traits & Trait.MATRIX:
         least = max(least, thresholds.FLOORS * result.matrix_step)
     error = max(growth * passed.error, least)

@@ -14,6 +14,7 @@ from opdiff.core import thresholds
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Port
+from opdiff.core.messages import Message, sentences
 from opdiff.core.optypes import Trait
 from opdiff.core.result import REPLAYED
 from opdiff.core.view import View
@@ -95,11 +96,20 @@ class Results:
                 continue
             if result.tolerance.precision == "int8":
                 lossy.append((result, reason))
+            elif not does_harm(steepest, result):
+                spoiled[result.number] = sentences(reason, self._accumulation)
             else:
                 rounder = self._rounder(steepest)
                 harms[rounder.step.op.name] = Harm(result, reason, steepest, rounder)
                 self.flow.spread([rounder.step.op.name], harmed)
         return Outlook(list(harms.values()), spoiled, lossy, blind_spot)
+
+    @cached_property
+    def _accumulation(self) -> str:
+        computing = (x for x in self.rulings.values() if x.step.inputs and x.step.reading)
+        is_vouched = self.model or all(x.basis in REPLAYED for x in computing)
+        doubt = "" if is_vouched else Message("finding.accumulates_unreplayed")
+        return sentences(Message("finding.accumulates"), Message("advice.accumulates"), doubt)
 
     def _judged(self, result: Reading) -> str | None:
         """By its precision's tolerance: a tighter one only serves to find faults."""
@@ -217,6 +227,16 @@ def _size(reading: Reading, is_absolute: bool) -> tuple[float, Levels]:
 def _is_vouched_for(ruling: Ruling) -> bool:
     is_valid_choice = ruling.check == "sound" and ruling.excuse and ruling.excuse.cause in CHOICES
     return bool(is_valid_choice or ruling.basis in REPLAYED)
+
+
+def does_harm(ruling: Ruling, result: Reading) -> bool:
+    """Whether a real share of a result's error arises at this operator, and not along the way."""
+    step = ruling.step
+    error, _, _, part = step.levels
+    if not step.reading or thresholds.CLEARLY * max(error, part) < min(result.levels.error, 1):
+        return False
+    is_fresh = min(error, step.inherited.error) <= thresholds.FLOORS * step.reading.tolerance.step
+    return is_fresh or growth_at(ruling) > thresholds.CLEARLY
 
 
 def growth_at(ruling: Ruling) -> float:

@@ -70,7 +70,8 @@ class Replayer:
         assert result
         inputs = [self._input(op, slot) for slot in flow.input_slots(op)]
         if not self.model:
-            return Site(op, step.port.slot, result, inputs, {})
+            has_gap = bool(step.span) or flow.has_unknown_inputs(op)
+            return Site(op, step.port.slot, result, inputs, {}, has_gap)
         known = () if flow.has_unknown_inputs(op) else step.inputs
         near = filter(None, (*(self._dumped(each.row) for each in known), *inputs))
         sources = ChainMap({x.origin: x for x in near if x.origin}, self._by_origin)

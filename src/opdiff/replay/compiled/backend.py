@@ -17,7 +17,16 @@ from opdiff.core.dtypes import Array
 from opdiff.core.graph import Op
 from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.replay import reading
-from opdiff.replay.compiled import axes, choices, elementwise, fusions, moving, products, windows
+from opdiff.replay.compiled import (
+    axes,
+    choices,
+    elementwise,
+    fusions,
+    implied,
+    moving,
+    products,
+    windows,
+)
 from opdiff.replay.compiled.call import Call, Function, Guess, Inputs
 from opdiff.replay.compiled.guesses import guesses
 from opdiff.replay.protocol import Contract, Declined, Site
@@ -64,6 +73,9 @@ class Compiled:
             for x, each in zip(constant, sound, strict=True)
         ]
         replay = CompiledReplay(call, Inputs(sound, exact) if has_all else None)
+        if op.type in implied.TYPES and any(site.inputs) and not all(site.inputs):
+            yield from _with_implied_constants(replay, site)
+            return
         is_stated = _meaning_is_known(op)
         with suppress(Declined), _declining():
             for guess in _meanings(call):
@@ -122,6 +134,21 @@ class CompiledReplay(NamedTuple):
     def on_reference(self) -> CompiledReplay | None:
         inputs = self.reference_inputs
         return None if inputs is None else self._replace(call=self.call._replace(inputs=inputs))
+
+
+def _with_implied_constants(replay: CompiledReplay, site: Site) -> Iterator[CompiledReplay]:
+    sound, result = replay.on_reference(), site.result.reference
+    if site.has_span or not (sound and result):
+        return  # what is missing may be no constant
+    with suppress(Declined), _declining():
+        for guess in guesses(sound.call):
+            call = sound.call._replace(turned=guess)
+            if found := implied.constants(call, REPLAYS[call.op.type], result):
+                ours, theirs = (
+                    implied.with_constants(x.call.inputs, found) for x in (replay, sound)
+                )
+                yield CompiledReplay(call._replace(inputs=ours), theirs, is_guess=True)
+                return
 
 
 def _product(call: Call, box: Box) -> Array:
