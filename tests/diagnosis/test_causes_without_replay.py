@@ -94,3 +94,15 @@ def test_a_few_tiny_inputs_are_no_cause_if_the_error_is_as_large_without_them(tm
     run = HandMade(tmp_path).add("x", "Data", [], half(x))
     run.add("op", "Custom", ["x"], (half(x + noise)[0], x))
     assert blamed(run.compare()) == [("op", "unknown")]
+
+
+def test_a_cause_is_named_though_the_operator_multiplied_the_noise(tmp_path):
+    def spoil(actual, reference):
+        return half(1.5 * noisy(reference, 0.03))[0], reference
+
+    assert blamed(after_noise(tmp_path, normal(64, 64), spoil).compare()) == [("op", "scale")]
+
+
+def test_a_negated_result_is_another_function_and_no_wrong_scale(tmp_path):
+    run = after_noise(tmp_path, normal(64, 64), lambda ours, theirs: (half(-ours)[0], theirs))
+    assert blamed(run.compare()) == [("op", "variant")]

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import opdiff
-from tests.diagnosis.runs import HandMade, half, normal
+from opdiff.diagnosis.kinds import quality_of
+from tests.diagnosis.runs import HandMade, blamed, half, normal
 
 # Values of about one size, which float16 holds exactly, and noise of size 1 with no gain or mean.
 X = (np.sign(normal(64, 64)) * (1 + normal(64, 64, seed=1) / 20)).astype("f2").astype("f4")
@@ -92,6 +93,53 @@ def fill_that_is_set_aside(folder, size):
     return result_diverges(folder, *(side.astype("f4") for side in sides))
 
 
+def leaning(folder, size, count=8, alternating=False):
+    """Each operator errs downwards by `size`, in float32, whose floor is 2**-17."""
+    run = HandMade(folder).add("x", "Data", [], (X, X))
+    for number in range(count):
+        sign = (-1) ** number if alternating else 1
+        run.add(f"op{number}", "Neg", ["x"], (-X - abs(X) * np.float32(sign * size * 2**-17), -X))
+    return run.compare(jobs=1, precision="float32")
+
+
+def pooled(folder, size):
+    return blamed(leaning(folder, size)) == [("op0", "biased_rounding")]
+
+
+def gain_beside_an_offset(folder, size):
+    """Undoing the gain too leaves only the noise, and undoing the offset alone leaves more."""
+    run = HandMade(folder).add("first", "Custom", [], (half(X + 0.02 * NOISE + 0.15 * ONE)[0], X))
+    run.add("op", "Custom", ["first"], (half(X * (1 + size) + 0.038 * NOISE + 0.5)[0], X))
+    return blamed(run.compare(jobs=1)) == [("op", "scale")]
+
+
+def too_large_for_a_region(folder, share):
+    actual = X.copy()
+    actual.flat[: int(share * X.size)] = normal(int(share * X.size), seed=7) + 9 * NOISE.flat[0]
+    run = HandMade(folder).add("x", "Data", [], half(X))
+    return blamed(run.add("op", "Custom", ["x"], (half(actual)[0], X)).compare()) == [
+        ("op", "unknown")
+    ]
+
+
+def flipped_comparison(folder, distance):
+    """The input is this many roundings above the limit, and the device says that it is not."""
+    x = np.float32([1 + distance * 2**-11, *abs(X[0]) + 1])
+    run = HandMade(folder).add("x", "Data", [], (x, x)).add("one", "Data", [], half(np.ones(1)))
+    return is_blamed(run.add("op", "Greater", ["x", "one"], (x > 1.1, x > 1)))
+
+
+def reordered_columns_are_detections(folder, count):
+    boxes = abs(normal(6, int(count)))
+    run = HandMade(folder).add("x", "Data", [], half(X))
+    return not is_blamed(run.add("op", "DetectionOutput", ["x"], (half(boxes[:, ::-1])[0], boxes)))
+
+
+def box_is_lost(folder, shift):
+    box = np.float32([[0, 0, 1, 1]])
+    return quality_of("boxes", "boxes", box + np.float32([shift, 0, shift, 0]), box).changed
+
+
 # What is varied, the size at which it does not count yet, and the size at which it does.
 LIMITS = {
     "own-noise": (partial(own, "f2", NOISE), 0.001, 0.0015),
@@ -113,6 +161,12 @@ LIMITS = {
     "flipped-comparisons": (flipped_share, 0.09, 0.11),
     "error-beside-a-fill": (fill_that_is_set_aside, 3.6, 4.4),
     "cancelled-sum": (sum_that_has_not_cancelled, 0.009, 0.011),
+    "flipped-comparison": (flipped_comparison, 2.4, 3.8),
+    "fields-of-a-detection": (reordered_columns_are_detections, 8, 9),
+    "shifted-box": (box_is_lost, 0.3, 0.36),
+    "pooled-bias": (pooled, 0.55, 0.9),
+    "gain-beside-an-offset": (gain_beside_an_offset, 0.031, 0.0365),
+    "region": (too_large_for_a_region, 0.55, 0.65),
 }
 
 
@@ -126,3 +180,12 @@ def test_just_inside_a_limit_nothing_counts(tmp_path, limit):
 def test_just_outside_a_limit_it_counts(tmp_path, limit):
     counts, _, outside = LIMITS[limit]
     assert counts(tmp_path, outside)
+
+
+@pytest.mark.parametrize("options", [{"count": 2}, {"alternating": True}], ids=str)
+def test_a_slight_bias_needs_many_operators_on_one_side(tmp_path, options):
+    assert leaning(tmp_path, 0.9, **options).verdict == "agree"
+
+
+def test_the_one_finding_counts_them_all(tmp_path):
+    assert "8 operators of type Neg" in leaning(tmp_path, 0.9).culprits[0].evidence

@@ -37,6 +37,8 @@ class Trait(IntFlag):
     RESHAPES = auto()  # all of them, in the same order
     PICKS = auto()  # only some of them
     CONVERTS = auto()  # in another dtype
+    JOINS = auto()  # of several inputs, side by side
+    RESAMPLES = auto()  # it resizes an image
 
     MATRIX = auto()  # it runs on a matrix unit, which may round float32 to 10 bits
     APPROXIMATED = auto()  # by a polynomial, a table or a reciprocal, so its error can be one-sided
@@ -47,6 +49,8 @@ class Trait(IntFlag):
     SUMS = auto()  # the errors of many elements add up
     EXPONENTIAL = auto()  # absolute error becomes relative error
     NORMALISES = auto()  # only its input's spread counts, not the mean
+    UNCENTRED = auto()  # but this norm does not subtract the mean
+    BY_PLANE = auto()  # and this one takes each channel of each sample alone
 
     # The least change in its inputs can change its result entirely.
     THRESHOLD = auto()  # it compares, or rounds to whole numbers
@@ -148,10 +152,12 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
         TransData TransDataRNN Unflatten Unsqueeze UnsqueezeV2 UnsqueezeV3""",
     ),
     (_T.MOVES | _T.RESHAPES | _T.CONVERTS, "Cast CastLike"),
+    (_T.MOVES | _T.JOINS, "Concat ConcatD ConcatV2 ConcatV2D"),
+    (_T.RESAMPLES, "Interp Resize Upsample"),
     (
         _T.MOVES,
-        """BroadcastTo BroadcastToD Concat ConcatD ConcatV2 ConcatV2D DepthToSpace Expand ExpandD
-        Pack Permute PixelShuffle SpaceToDepth Tile TileD Transpose TransposeD""",
+        """BroadcastTo BroadcastToD DepthToSpace Expand ExpandD Pack Permute PixelShuffle
+        SpaceToDepth Tile TileD Transpose TransposeD""",
     ),
     (
         _T.MOVES | _T.PICKS,
@@ -195,6 +201,8 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
         """GroupNorm GroupNormalization InstanceNorm InstanceNorm2d InstanceNormalization LayerNorm
         LayerNormV3 LayerNormV4 LayerNormalization RMSNorm RMSNormalization RmsNorm""",
     ),
+    (_T.UNCENTRED, "RMSNorm RMSNormalization RmsNorm"),
+    (_T.BY_PLANE, "InstanceNorm InstanceNorm2d InstanceNormalization"),
     (
         _T.APPROXIMATED | _T.ALTERS_IN_PLACE,
         """BatchNorm BatchNorm1d BatchNorm2d BatchNorm3d BatchNormalization BNInfer BNInference

@@ -17,6 +17,9 @@ POOLED_FLOORS = 0.5
 CHANCE = 3.0
 # Fewer elements than this show no pattern.
 TELLING = 16
+# The draws that measure a floor are this much larger than real rounding, and their effect is scaled
+# back. So a value that is merely close to a kink or a threshold shows that it can cross it.
+MAGNIFIED = 4
 
 # The rounding step of float32 arithmetic. It is 256 times that of the dtype, because a sum of a
 # million terms in another order, or a fast exp, differs by that much.
@@ -55,6 +58,11 @@ FLIPPED = 0.1
 CLEARLY = 4.0
 # A sum is zero by construction if it is this share of what unrelated terms would add up to.
 CANCELLED = 0.01
+# No detection has more fields: a box, a score, a class and their place in the batch. So a longer
+# axis counts detections.
+DETECTION_FIELDS = 8
+# Two boxes are one detection from this intersection over union, as in PASCAL VOC.
+SAME_BOX = 0.5
 
 # A cause takes the place of a simpler one only if it leaves under this share of that one's error.
 BETTER = 0.75

@@ -24,7 +24,7 @@ from opdiff.replay.protocol import Recorded
 
 CHOICES = ("tie", "random")  # after these, the reference no longer says what is right
 MEANINGLESS = ("wrong_reference", "zero_sum")  # such a result's error says nothing of the run
-_DRAWS = Trait.RANDOM | Trait.DROPS
+_IS_RANDOM = Trait.RANDOM | Trait.DROPS
 
 
 class Excuse(NamedTuple):
@@ -107,14 +107,16 @@ class Attribution:
         """Where the reference was never meant to hold the device's values."""
         if not reading.divergence:
             return None
-        draws = step.traits & _DRAWS and (not own or (step.span and self._is_random_itself(step)))
+        draws = step.traits & _IS_RANDOM and (
+            not own or (step.span and self._is_random_itself(step))
+        )
         if (
             draws
             and not _reference_copies(step, reading)
             and growth.looks_random(reading, self._is_random_itself(step))
         ):
             ops = map(self.flow.graph.ops.__getitem__, step.span)
-            name = next((x.name for x in ops if traits(x.type) & _DRAWS), step.op.name)
+            name = next((x.name for x in ops if traits(x.type) & _IS_RANDOM), step.op.name)
             return Excuse("random", Message("excuse.random", op=name))
         if self._inherits(step):
             return None
@@ -125,7 +127,7 @@ class Attribution:
         """It may be the last piece of a random node that the compiler expanded."""
         ops = (step.op, *map(self.flow.graph.ops.__getitem__, step.span))
         return any(
-            traits(x.type) & _DRAWS for x in ops if x.original_names == step.op.original_names
+            traits(x.type) & _IS_RANDOM for x in ops if x.original_names == step.op.original_names
         )
 
     def _replayed_ruling(self, step: Step, own: OwnError) -> Ruling:
@@ -178,7 +180,7 @@ class Attribution:
         ruling = self._weak_ruling(step, reading)
         if (
             ruling.check == "wrong"
-            and step.traits & _DRAWS
+            and step.traits & _IS_RANDOM
             and not growth.is_unlike_choice(reading)
         ):
             random = Excuse("random", Message("excuse.random", op=step.op.name))

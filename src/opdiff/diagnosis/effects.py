@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from opdiff.core import boxes
+from opdiff.core.codes import coding_of
 from opdiff.core.errors import OpdiffError
 from opdiff.core.result import Finding
 from opdiff.diagnosis.attribution import MEANINGLESS, Ruling
 from opdiff.diagnosis.findings import Culprit
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.levels import UNBOUNDED, bounded
+from opdiff.diagnosis.results import relative_error
+from opdiff.replay.own_error import OwnError
 from opdiff.replay.protocol import Declined
 
 if TYPE_CHECKING:
@@ -40,7 +40,8 @@ def ranked(
         effect = None
         if count < _TRACED:
             if model and ruling and len(culprits) > 1:
-                effect = _propagated(flow, ruling, model)
+                own = ruling.own if ruling.own and ruling.own.weight.is_wrong else None
+                effect = propagated(ruling.step.reading, own, model)
             if effect is None:
                 # Several culprits share the outputs' error, each by no more than it added.
                 effect = _reached(flow, ends, finding.op, added if len(culprits) > 1 else UNBOUNDED)
@@ -50,22 +51,20 @@ def ranked(
     return [finding for _, finding in sorted(keyed, key=lambda entry: entry[0])]
 
 
-def _propagated(flow: Flow, ruling: Ruling, model: Model) -> float | None:
-    """This error alone, run through the rest of the model."""
-    row, own = flow.rows[flow.witness[ruling.step.port]], ruling.own
-    if not (row.actual and row.reference and row.origin in model.values) or row.skip:
+def propagated(reading: Reading | None, own: OwnError | None, model: Model) -> float | None:
+    """What a tensor's error does to the model's outputs. With `own`, only its own error."""
+    if not (reading and reading.row.origin in model.values):
         return None
     with suppress(Declined, OpdiffError):
-        values = row.actual.read()
-        if own and own.weight.is_wrong and values.dtype.kind == "f":
-            values = row.reference.read() + (values - own.replay.run(boxes.whole(values.shape)))
-        effects = [0.0]
-        for port, result in model.outputs_given({row.origin: values}).items():
-            if (tensor := model.reference(model.values[port])) and tensor.shape == np.shape(result):
-                expected = tensor.read().astype(np.float64)
-                size = np.linalg.norm(expected) or 1
-                effects.append(float(np.linalg.norm(result - expected) / size))
-        return max(effects) if np.isfinite(effects).all() else math.inf
+        values, reference = reading.sides()
+        if own and values.dtype.kind == "f":
+            if coding := coding_of(reading.row.actual):
+                reference = reference.clip(*coding.ends)
+            values = reference + (values - own.replay.run(boxes.whole(values.shape)))
+        results = model.outputs_given({reading.row.origin: values})
+        sound = ((x, model.reference(model.values[port])) for port, x in results.items())
+        errors = (relative_error(x, tensor.read(), UNBOUNDED) for x, tensor in sound if tensor)
+        return max(errors, default=0.0)
     return None
 
 

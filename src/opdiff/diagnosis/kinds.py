@@ -13,7 +13,6 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.quality import OUTPUT_KINDS, OutputKind, OutputQuality, combined
 
 _SOFTMAXES = frozenset({"Softmax", "SoftmaxV2", "LogSoftmax", "LogSoftmaxV2"})
-_SAME_BOX = 0.5  # intersection over union, as in PASCAL VOC
 _TOP = 5
 _MOST_BOXES = 1 << 13  # in one image; matching them takes their number squared
 
@@ -134,7 +133,7 @@ def _boxes(actual: Array, reference: Array) -> _Counts:
         shared = extents.clip(0).prod(1)
         overlap = shared / (areas + (box[2:4] - box[:2]).prod() - shared)
         overlap *= is_free & (ours[:, 5:6] == box[5:6]).all(1)
-        if overlap.max() >= _SAME_BOX:
+        if overlap.max() >= thresholds.SAME_BOX:
             is_free[overlap.argmax()] = False
     extra = int(is_free.sum())
     return len(theirs), len(theirs) - (len(ours) - extra), 0, extra, None

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from opdiff.core import boxes, thresholds
+from opdiff.core import thresholds
 from opdiff.core.codes import coding_of
-from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message, sentences
 from opdiff.core.quality import LayerLoss
 from opdiff.diagnosis import findings
 from opdiff.diagnosis.attribution import Ruling
+from opdiff.diagnosis.effects import propagated
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.harm import growth_at
 from opdiff.diagnosis.levels import capped
 from opdiff.diagnosis.replaying import is_mostly_own
 from opdiff.diagnosis.results import relative_error
-from opdiff.replay.protocol import Declined
 
 if TYPE_CHECKING:
     from opdiff.replay.model import Model
@@ -101,19 +99,10 @@ class Losses:
         return step.reading.tolerance.precision == "int8" and self.flow.computes(step.op)
 
     def _effect(self, ruling: Ruling) -> float | None:
-        reading, model = ruling.step.reading, self.model
-        if not (reading and model and ruling.own and reading.row.origin in model.values):
-            return None
-        with suppress(Declined, OpdiffError):
-            actual, reference = reading.sides()
-            if coding := coding_of(reading.row.actual):
-                reference = reference.clip(*coding.ends)
-            lossy = reference + (actual - ruling.own.replay.run(boxes.whole(actual.shape)))
-            results = model.outputs_given({reading.row.origin: lossy})
-            sound = {port: model.reference(model.values[port]) for port in results}
-            errors = [relative_error(results[port], x.read()) for port, x in sound.items() if x]
-            return max(errors, default=0.0)
-        return None
+        effect = (
+            self.model and ruling.own and propagated(ruling.step.reading, ruling.own, self.model)
+        )
+        return effect and min(effect, 1.0)
 
 
 def _loss(flow: Flow, ruling: Ruling) -> LayerLoss:

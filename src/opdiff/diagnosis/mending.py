@@ -9,6 +9,7 @@ from typing import NamedTuple
 from opdiff.core.graph import Graph, Op
 from opdiff.core.result import Finding
 from opdiff.diagnosis.flow import Flow
+from opdiff.diagnosis.inserted import past_inserted
 from opdiff.formats import acl_config
 from opdiff.pairing.summarised import has_values
 
@@ -95,17 +96,7 @@ def _to_keep(finding: Finding, graph: Graph) -> list[str]:
     """A narrow tensor is only avoided if its producer and its consumers are both wide."""
     names = [*finding.span, finding.op]
     if finding.cause in ("overflow", "underflow"):
-        names += _computing(graph, finding.op, graph.consumers.__getitem__)
+        names += past_inserted(graph, finding.op, graph.consumers.__getitem__)
     if finding.cause in ("underflow", "cancellation") or graph.ops[finding.op].originals == ():
-        names += _computing(graph, finding.op, lambda x: [port.op for port in graph.ops[x].inputs])
+        names += past_inserted(graph, finding.op, lambda x: (y.op for y in graph.ops[x].inputs))
     return [name for name in names if acl_config.runs_on_device(graph.ops[name])]
-
-
-def _computing(graph: Graph, name: str, neighbours: Callable[[str], list[str]]) -> list[str]:
-    """The next operators in one direction, past those that the compiler inserted."""
-    found, seen = [name], {name}
-    for each in found:
-        if each == name or graph.ops[each].originals == ():
-            found += (new := [x for x in neighbours(each) if x in graph.ops and x not in seen])
-            seen.update(new)
-    return found

@@ -16,7 +16,7 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message, sentences
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.run import Run
-from opdiff.diagnosis import summaries
+from opdiff.diagnosis import growth, summaries
 from opdiff.diagnosis.attribution import Ruling
 from opdiff.diagnosis.causes import neighbours, ranges, regions, values
 from opdiff.diagnosis.causes.probe import LARGEST_WHOLE, PROBED, Probe
@@ -76,6 +76,10 @@ def _searched(flow: Flow, ruling: Ruling, reference: Run) -> tuple[Explanation |
     if found or not (probe := _probe(flow, ruling)):
         return found, ""
     found = _tested_cause(flow, step, probe)
+    if not (found or probe.own) and reading and step.inputs:
+        # The noise may have grown by as much as a sound operator's can.
+        noise = probe.noise.joined(growth.bound(step, reading, is_strict=False))
+        found = _tested_cause(flow, step, replace(probe, noise=noise))
     is_vague = not found or found.cause in regions.CAUSES  # they say where, not why
     if is_vague and reading and not step.traits & Trait.INPUT:
         found = neighbours.constant_result(reading) or found

@@ -11,6 +11,7 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.result import Finding, Remedy
 from opdiff.diagnosis.flow import Flow
+from opdiff.diagnosis.inserted import past_inserted
 from opdiff.diagnosis.losses import CAUSES
 from opdiff.formats import amct
 from opdiff.pairing.quantisation import is_added
@@ -48,16 +49,13 @@ def fitted_scales(flow: Flow) -> list[str]:
 
 def _layers(flow: Flow, name: str) -> list[str]:
     """The layers whose weights it holds, or whose input it quantises."""
-    graph, quantised = flow.graph, flow.plan.quantised
-    names = [name] if name in quantised else []
-    for each in names:
-        if each == name or graph.ops[each].originals == ():
-            readers = map(graph.ops.__getitem__, graph.consumers[each])
-            names += [
-                x.name
-                for x in readers
-                if flow.plan.coded.intersection(x.inputs) & {*flow.ports.get(each, ())}
-            ]
+    graph = flow.graph
+
+    def code_readers(each: str) -> list[str]:
+        codes = flow.plan.coded.intersection(flow.ports.get(each, ()))
+        return [x for x in graph.consumers[each] if not codes.isdisjoint(graph.ops[x].inputs)]
+
+    names = past_inserted(graph, name, code_readers) if name in flow.plan.quantised else []
     products = (op for op in map(graph.ops.__getitem__, names) if traits(op.type) & Trait.MATRIX)
     own = (next((x for x in op.original_names if not is_added(x)), "") for op in products)
     return list(filter(None, own))
@@ -67,7 +65,7 @@ def _shared_scale(flow: Flow, name: str) -> str:
     """Of a Concat at or just before the operator, whose inputs have unlike ranges."""
     ops = [flow.graph.ops[name]]
     for op in ops:
-        if op.type.startswith("Concat"):
+        if traits(op.type) & Trait.JOINS:
             sides = (x.stats.reference for x in flow.upstream(op).readings)
             peaks = sorted(side.peak for side in sides) or [0.0]
             if 0 < thresholds.CLEARLY * peaks[0] < peaks[-1]:

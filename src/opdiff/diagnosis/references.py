@@ -11,6 +11,7 @@ from opdiff.core.graph import Op, Port
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.diagnosis.flow import Flow, Reading
+from opdiff.diagnosis.inserted import past_inserted
 from opdiff.diagnosis.judge import judge
 from opdiff.diagnosis.replaying import focus
 from opdiff.metrics.copies import same_bytes
@@ -56,15 +57,9 @@ def _consumers_agree(flow: Flow, producer: str) -> bool:
 def _computing_consumers(flow: Flow, name: str) -> list[str]:
     if flow.plan.edges_guessed and not flow.graph.consumers[name]:
         return flow.followers(name)
-    found, pending = [], list(flow.graph.consumers[name])
-    seen = set(pending)
-    for each in pending:
-        if flow.graph.ops[each].originals == () and flow.graph.consumers[each]:
-            pending += [x for x in flow.graph.consumers[each] if x not in seen]
-            seen.update(flow.graph.consumers[each])
-        else:
-            found.append(each)
-    return found
+    ops, consumers = flow.graph.ops, flow.graph.consumers
+    reached = past_inserted(flow.graph, name, consumers.__getitem__)[1:]
+    return [x for x in reached if ops[x].originals != () or not consumers[x]]
 
 
 def _overwritten_in_place(

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from opdiff.core import boxes, thresholds
-from opdiff.core.dtypes import FLOAT16
 from opdiff.core.graph import Op, Port
 from opdiff.core.optypes import Trait
 from opdiff.diagnosis import quantised
@@ -150,7 +149,6 @@ class Replayer:
         if step.traits & Trait.UPDATES:  # it keeps its own dtype, whatever made the gradient
             tolerance = flow.tolerances[flow.stored_precision(step.port)]
         kind = step.traits | (self.model.traits_of(step.op) if self.model else Trait.NONE)
-        is_tf32 = bool(kind & Trait.MATRIX) and tolerance.precision == "float32"
         is_wild = any(x.stats.nonfinite_mismatches or x.stats.saturated for x in step.inputs)
         is_wrong, dtype = step.has_diverging_input, view.tensor.dtype
         holds_mask = flow.masks.are_harmless(step.op.name)
@@ -161,13 +159,10 @@ class Replayer:
             is_wrong = not is_beyond
         if is_wrong:
             least = max(least, dtype.smallest)
-        return Arithmetic(
-            step=max(tolerance.step, FLOAT16.roundoff * is_tf32),
+        return tolerance.arithmetic(dtype, kind)._replace(
             size=reading and reading.stats.reference.rms,
-            largest=dtype.largest,
             flushed=tolerance.flushed(reading.stats.reference.rms) if reading else 0.0,
             least=least,
-            is_biased=is_tf32,
             holds_mask=holds_mask,
             has_wrong_inputs=is_wrong,
             has_wild_inputs=is_wild,

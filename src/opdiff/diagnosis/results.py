@@ -62,12 +62,12 @@ def judge_use(
     return Message("judge.error", error=error, allowed=allowed) if (error or 0) > allowed else None
 
 
-def relative_error(actual: Array, reference: Array) -> float:
-    """1 where no figure describes it."""
+def relative_error(actual: Array, reference: Array, most: float = 1.0) -> float:
+    """1 for another shape, and `most` for NaN or inf."""
     if np.shape(actual) != np.shape(reference):
         return 1.0
     stats = measure(View.of(np.asarray(actual)), View.of(np.asarray(reference)))
-    return min(Levels.of(stats).error, 1.0)
+    return min(Levels.of(stats).error, most)
 
 
 def judge_alone(actual: View, reference: View, settings: Settings) -> tuple[Stats, str | None]:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from opdiff.core import layouts
+from opdiff.core import layouts, thresholds
 from opdiff.core.dtypes import Array
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.steps import Step
-
-_FIELDS = 8  # no detection has more: a box, a score, a class and their place in the batch
 
 
 def is_valid_selection(flow: Flow, step: Step, result: Reading) -> bool:
@@ -45,7 +43,7 @@ def _same_detections(result: Reading, outputs: list[Reading]) -> bool:
     shape = layouts.squeezed(result.shape)
     if not shape:
         return False
-    count = max(shape) if max(shape) > _FIELDS else shape[0]
+    count = max(shape) if max(shape) > thresholds.DETECTION_FIELDS else shape[0]
     tables = [_as_rows(x, count) for x in outputs if count in x.shape]
     ours, theirs = (np.hstack(side) for side in zip(*tables, strict=True))
     scale = np.abs(theirs).max(0).clip(np.finfo(np.float32).tiny)

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from opdiff.core import thresholds
-from opdiff.core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32
+from opdiff.core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, DType
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait
 from opdiff.core.precision import PRECISIONS, coarsest
 from opdiff.diagnosis.kinds import checked_kinds
+from opdiff.replay.floor import Arithmetic
 
 
 class Tolerance(NamedTuple):
@@ -19,6 +21,12 @@ class Tolerance(NamedTuple):
     bias: float  # the same, for a gain or an offset
     step: float  # what one rounding may add
     code_step: float = 0.0  # of a quantised tensor, in which smaller values are lost
+
+    def arithmetic(self, stored: DType, traits: Trait) -> Arithmetic:
+        """Matrix units round float32 to TF32 or HF32, which have about float16's digits."""
+        is_tf32 = bool(traits & Trait.MATRIX) and self.precision == "float32"
+        step = max(self.step, FLOAT16.roundoff * is_tf32)
+        return Arithmetic(step, largest=stored.largest, is_biased=is_tf32)
 
     def faint(self, size: float) -> float:
         """The absolute error that means nothing in a tensor of this rms, as in a Sigmoid's tail."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,18 +12,19 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opdiff.core.boxes import Box
-from opdiff.core.dtypes import FLOAT16, Array
+from opdiff.core.dtypes import FLOAT16
 from opdiff.core.optypes import Trait
 from opdiff.core.precision import coarsest, precision_of
 from opdiff.core.result import Check
+from opdiff.core.view import View
 from opdiff.diagnosis.tolerances import Settings
 from opdiff.frameworks import torch_values as values
 from opdiff.frameworks.torch_places import CodePlace, Places
-from opdiff.replay.floor import Arithmetic, Weight, weigh
+from opdiff.replay.floor import Arithmetic, Weight
+from opdiff.replay.own_error import weight_of
 from opdiff.replay.protocol import Declined
 from opdiff.replay.recorded import kernels
 from opdiff.replay.recorded.on_cpu import Arguments, CpuCall, CpuReplay
-from opdiff.replay.rounding import Rounding
 
 # Their results hold whatever was in memory, or they only manage it.
 _IDLE = ("empty", "new_empty", "resize", "set", "record_stream", "_pin_memory", "lift_fresh")
@@ -158,35 +158,20 @@ class Checker(TorchDispatchMode):  # type: ignore[misc]
                 raise Declined
             elif ours.numel():
                 known = self._arithmetic(call, [ours, *inputs])._replace(has_wild_inputs=is_wild)
-                result = call.comparable(ours)
+                result = View.of(call.comparable(ours))
                 replay = CpuReplay(call, slot, result.shape)
-                parts = ((_weight(replay, result, box, known), box) for box in replay.parts())
+                parts = ((weight_of(replay, result, box, known), box) for box in replay.parts())
                 yield slot, max(parts, key=lambda part: part[0].floors)
 
     def _arithmetic(self, call: CpuCall, tensors: list[Any]) -> Arithmetic:
         """For the first of `tensors`, which the others went into."""
         dtypes = [dtype for x in tensors if (dtype := values.dtype_of(x))]
         tolerance = self._tolerances[coarsest(map(precision_of, dtypes))]
-        is_matrix = bool(call.traits & Trait.MATRIX)
-        is_tf32 = is_matrix and tolerance.precision == "float32"
-        is_float16 = dtypes[0] is FLOAT16
-        return Arithmetic(
-            step=max(tolerance.step, FLOAT16.roundoff * is_tf32),
-            largest=dtypes[0].largest,
+        return tolerance.arithmetic(dtypes[0], call.traits)._replace(
             flushed=dtypes[0].least_normal if dtypes[0].kind == "float" else 0.0,
-            least=FLOAT16.smallest * is_float16,
-            is_biased=is_tf32,
-            holds_mask=not is_matrix,
+            least=FLOAT16.smallest * (dtypes[0] is FLOAT16),
+            holds_mask=not call.traits & Trait.MATRIX,
         )
-
-
-def _weight(replay: CpuReplay, actual: Array, box: Box, known: Arithmetic) -> Weight:
-    def again(rounding: Rounding) -> Array | None:
-        with suppress(Declined):
-            return replay.run(box, rounding)
-        return None
-
-    return weigh(np.asarray(actual[box]), replay.run(box), again, replay.traits, known)
 
 
 def _signature(value: Any) -> Any:

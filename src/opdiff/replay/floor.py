@@ -15,14 +15,13 @@ import numpy as np
 from opdiff.core import thresholds
 from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.optypes import Trait
-from opdiff.core.thresholds import by_chance
+from opdiff.core.thresholds import MAGNIFIED, by_chance
 from opdiff.metrics.measure import MASK_LEVEL
-from opdiff.replay.rounding import MAGNIFIED, Rounding, nearest
+from opdiff.replay.rounding import Rounding, nearest
 
-# More draws are spent only while the operator still looks wrong. They measure the floor better,
-# and move no limit.
-_DRAWS = (1, 4, 16)
-_BEYOND_DOUBT = 4  # times the limit, after four draws
+# More draws are spent only while the operator still looks wrong, until each element has enough
+# of them to tell. They measure the floor better, and move no limit.
+FEW_DRAWS = math.isqrt(thresholds.TELLING)
 _Whole = tuple[float, float, float, float]
 _POOLED = 1 << 14  # elements, from all over, that give the figures of the whole
 
@@ -74,8 +73,8 @@ def weigh(
     if traits & Trait.MOVES and not is_paired:
         return weight
     drawn = 0
-    for wanted in _DRAWS:
-        is_plain = drawn > 1 and weight.floors > _BEYOND_DOUBT * thresholds.FLOORS
+    for wanted in (1, FEW_DRAWS, thresholds.TELLING):
+        is_plain = drawn > 1 and weight.floors > thresholds.CLEARLY * thresholds.FLOORS
         if not weight.is_wrong or (is_plain and not is_paired):
             break
         for draw in range(drawn, wanted):

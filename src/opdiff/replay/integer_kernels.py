@@ -21,6 +21,7 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
+from opdiff.replay.compiled.products import CONVOLUTIONS, TRANSPOSED
 from opdiff.replay.protocol import Backend, Declined, Dumped, Replay, Site
 from opdiff.replay.quantised import OnCodes, Rescaled
 
@@ -88,7 +89,7 @@ def _products(site: Site) -> Iterator[Site]:
     weights, letters = filters.actual.read(), filters.actual.recipe.letters
     if weights.dtype.kind == "f" or not filters.is_constant:
         return
-    is_convolution = "Conv" in op.type
+    is_convolution = op.type in CONVOLUTIONS or op.type in TRANSPOSED
     if is_convolution:
         axis = (letters or "NCHW").index("N")
     else:

@@ -17,12 +17,9 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.optypes import Trait
 from opdiff.core.view import View
 from opdiff.replay import reading
-from opdiff.replay.floor import Arithmetic, Weight, weigh
+from opdiff.replay.floor import FEW_DRAWS, Arithmetic, Weight, weigh
 from opdiff.replay.protocol import Backend, Contract, Declined, Replay, Site
 from opdiff.replay.rounding import Rounding
-
-_CONTRACT_DRAWS = 4
-_FAR = 0.1  # relative error. It orders the guesses, and rejects none
 
 
 class Question(NamedTuple):
@@ -120,7 +117,7 @@ def _is_far(replay: Replay, question: Question) -> bool:
             box = sound.sample(question.centre)
             truth = reading.read(reference, box).astype(np.float32, copy=False)
             error = sound.run(box) - truth
-            return bool(np.vdot(error, error) > _FAR**2 * np.vdot(truth, truth))
+            return bool(np.vdot(error, error) > thresholds.GROSS**2 * np.vdot(truth, truth))
     return False
 
 
@@ -181,7 +178,7 @@ def _broken_rule(replay: Replay, contract: Contract, view: View, step: float) ->
     check = partial(contract.broken_by, indices, step=step)
     if not check(slack=np.broadcast_to(slack, scores.shape)):
         return None
-    for draw in range(_CONTRACT_DRAWS):
+    for draw in range(FEW_DRAWS):
         drawn = replay.contract(Rounding(step, draw))
         assert drawn
         slack = np.fmax(slack, np.abs(np.subtract(drawn.scores, scores, dtype=slack.dtype)))

@@ -9,10 +9,8 @@ import numpy as np
 
 from opdiff.core.dtypes import Array
 from opdiff.core.optypes import Trait
+from opdiff.core.thresholds import MAGNIFIED
 
-# Draws are this much larger than real rounding, and their effect is scaled back. So a value that
-# is merely close to a kink or a threshold shows that it can cross it.
-MAGNIFIED = 4
 _GOLDEN = 0x9E3779B97F4A7C15
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from opdiff.core import boxes
 from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message, sentences
+from opdiff.core.optypes import Trait, traits
 from opdiff.diagnosis.causes.probe import LARGEST_WHOLE, Guess, Probe
 from opdiff.replay.own_error import OwnError
 
@@ -48,7 +49,7 @@ def _variants(probe: Probe, own: OwnError) -> Iterator[Guess]:
 
 def other_sampling(probe: Probe) -> Iterator[Guess]:
     """A Resize that cannot be replayed may still be seen to pick its input's nearest values."""
-    if probe.own or probe.op_type not in ("Resize", "Upsample", "Interp"):
+    if probe.own or not traits(probe.op_type) & Trait.RESAMPLES:
         return
     source = max(probe.sources, key=lambda view: math.prod(view.shape), default=None)
     if not source or len(source.shape) != len(probe.box) or source.tensor.size > LARGEST_WHOLE:

@@ -117,6 +117,7 @@ def affine(probe: Probe) -> Iterator[Guess]:
             elif not offset:
                 undoing = Message("evidence.gain", gain=gain)
             cause = "offset" if offset and abs(gain - 1) <= probe.noise.bias else "scale"
+            cause = "variant" if gain < 0 else cause
             cause = "normalisation" if probe.is_model_input else cause
             predicted = np.float32(gain) * probe.expected + np.float32(offset)
             yield Guess(cause, undoing, predicted)

@@ -12,6 +12,7 @@ from opdiff.replay.compiled.call import Call, Function, broadcast_box
 from opdiff.replay.narrow import narrowed
 from opdiff.replay.protocol import Declined
 
+_LOGARITHMS = ("LogSoftmax", "LogSoftmaxV2")
 REDUCTIONS = {f"Reduce{x}": getattr(np, x.lower()) for x in ("Mean", "Sum", "Max", "Min")}
 
 
@@ -50,7 +51,7 @@ def _softmax(call: Call, box: Box) -> Array:
     x = call.read(0, wide)
     x = x - x.max(axes, keepdims=True)
     total = np.exp(x).sum(axes, keepdims=True)
-    return (x - np.log(total) if call.op.type.startswith("Log") else np.exp(x) / total)[back]
+    return (x - np.log(total) if call.op.type in _LOGARITHMS else np.exp(x) / total)[back]
 
 
 def _layer_norm(call: Call, box: Box) -> Array:
@@ -125,7 +126,7 @@ def _local_response(call: Call, box: Box) -> Array:
 LAYER_NORMS = ("LayerNorm", "LayerNormV3", "LayerNormalization")
 BATCH_NORMS = ("BatchNorm", "BNInfer", "BatchNormalization")
 REPLAYS: dict[str, Function] = {
-    **dict.fromkeys(("Softmax", "SoftmaxV2", "LogSoftmax", "LogSoftmaxV2"), _softmax),
+    **dict.fromkeys(("Softmax", "SoftmaxV2", *_LOGARITHMS), _softmax),
     **dict.fromkeys(("BiasAddGrad", "Gradient"), _bias_gradient),
     **dict.fromkeys((*LAYER_NORMS, "LayerNormV4"), _layer_norm),
     **dict.fromkeys(BATCH_NORMS, _batch_norm),

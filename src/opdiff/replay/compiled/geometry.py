@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from opdiff.replay.compiled import products
 from opdiff.replay.compiled.call import Call, Guess
-from opdiff.replay.compiled.windows import POOLS, Sweep, spatial
+from opdiff.replay.compiled.windows import MEAN_POOLS, POOLS, Sweep, spatial
 
 _DILATIONS = (1, 2, 4, 3, 6, 8, 12, 16, 18, 24, 32, 36)
 _WIDEST_STRIDE = 32  # a vision transformer's patches
@@ -78,7 +78,7 @@ def _pool(call: Call) -> Iterator[Guess]:
     ways: list[Guess] = [{}]
     if call.op.type == "Pooling":
         ways = [{"mode": 0}, {"mode": 1}]
-    elif call.op.type.startswith("Avg"):
+    elif call.op.type in MEAN_POOLS:
         ways = [{"exclusive": True}, {"exclusive": False}]
     if call.get("ksize") or call.get("window") or call.get("global_pooling"):
         yield from ways if call.op.type == "Pooling" and "mode" not in call.op.attrs else [{}]

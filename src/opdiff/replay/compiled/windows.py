@@ -98,7 +98,7 @@ def _pool_sweeps(call: Call) -> list[Sweep]:
 
 def _pool(call: Call, box: Box) -> Array:
     order, moves, is_caffe = image_order(call), _pool_sweeps(call), call.op.type == "Pooling"
-    is_mean = call.attr("mode") == 1 if is_caffe else call.op.type.startswith("Avg")
+    is_mean = call.attr("mode") == 1 if is_caffe else call.op.type in MEAN_POOLS
     windows = patches(call, box, box[order[1]], moves, 0 if is_mean else -np.inf)
     if not is_mean:
         taps = (windows[..., y, x] for y, x in np.ndindex(windows.shape[-2:]))
@@ -166,7 +166,8 @@ def _resize(call: Call, box: Box) -> Array:
     return x.reshape(extents(box))
 
 
-POOLS = ("MaxPool", "MaxPoolV3", "AvgPool", "AvgPoolV2", "Pooling")
+MEAN_POOLS = ("AvgPool", "AvgPoolV2")
+POOLS = ("MaxPool", "MaxPoolV3", *MEAN_POOLS, "Pooling")
 RESIZES = [f"Resize{how}V2{form}" for how in ("Bilinear", "NearestNeighbor") for form in ("", "D")]
 REPLAYS: dict[str, Function] = {
     **dict.fromkeys(RESIZES, _resize),

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opdiff.core.dtypes import Array
+from opdiff.core.optypes import Trait, traits
 from opdiff.replay import narrow
 from opdiff.replay.network import Node
 from opdiff.replay.nodes import Edit, Run, Values
@@ -80,10 +81,10 @@ def overflowing_norm(chip: str) -> Edit:
     """A norm's result, less its bias, is in proportion to one over the deviation."""
 
     def edit(node: Node, feeds: Values, run: Run) -> Values:
-        x, name = feeds[node.inputs[0]], node.outputs[0]
-        first = 2 if node.type.startswith("Instance") else node.attrs.get("axis", -1)
+        x, name, kind = feeds[node.inputs[0]], node.outputs[0], traits(node.type)
+        first = 2 if kind & Trait.BY_PLANE else node.attrs.get("axis", -1)
         axes = tuple(range(first % x.ndim, x.ndim))
-        squares = np.square(x if "RMS" in node.type else x - x.mean(axes, keepdims=True))
+        squares = np.square(x if kind & Trait.UNCENTRED else x - x.mean(axes, keepdims=True))
         exact, held = (
             y.mean(axes, keepdims=True) for y in (squares, narrow.narrowed(squares, chip))
         )

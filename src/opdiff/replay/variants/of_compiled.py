@@ -16,11 +16,13 @@ from opdiff.core.optypes import Trait, traits
 from opdiff.replay import narrow
 from opdiff.replay.compiled.backend import REPLAYS, CompiledReplay
 from opdiff.replay.compiled.call import Call, Inputs
+from opdiff.replay.compiled.products import MATMULS
 from opdiff.replay.rounding import EXACT, Rounding
 from opdiff.replay.variants import operands, vocabulary
-from opdiff.replay.variants.variant import BLOCKS, Dial, Variant
+from opdiff.replay.variants.variant import BLOCKS, STEP_WORK, Dial, Variant
 
-_SUMS = ("ReduceSum", "ReduceSumD", "ReduceMean", "ReduceMeanD")
+_MEANS = ("ReduceMean", "ReduceMeanD")
+_SUMS = ("ReduceSum", "ReduceSumD", *_MEANS)
 
 
 class _Watched(dict[str, Any]):
@@ -65,6 +67,7 @@ class CompiledVariants:
         watched.get("half_pixel_centers")  # align_corners hides it
         self.attrs = {**watched.read, **self.call.turned}
         self.parts = self._parts(box, EXACT)
+        self.work = STEP_WORK + sum(part.size for part in self.parts)
 
     def of_range(self) -> Iterator[Variant]:
         if traits(self.call.op.type) & Trait.NORMALISES:
@@ -155,7 +158,7 @@ class CompiledVariants:
 
     def _sums(self) -> Iterator[Variant]:
         kind = self.call.op.type
-        if "MatMul" in kind and traits(kind) & Trait.MATRIX:
+        if kind in MATMULS:
             compute, length = self._narrow_product, self._factors(self.parts)[0].shape[-1]
         elif kind in _SUMS:
             compute = self._narrow_sum
@@ -183,4 +186,4 @@ class CompiledVariants:
         terms = self._terms(parts)
         axes = np.ravel(self.call.parameter("axes", 1)) % terms.ndim
         total = narrow.narrow_sum(terms, axes, block, step).reshape(exact.shape)
-        return total * exact.size / terms.size if "Mean" in self.call.op.type else total
+        return total * exact.size / terms.size if self.call.op.type in _MEANS else total

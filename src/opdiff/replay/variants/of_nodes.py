@@ -19,7 +19,7 @@ from opdiff.replay import narrow
 from opdiff.replay.network import Node, outside_values
 from opdiff.replay.nodes import Edit, NodesReplay, Run, Values
 from opdiff.replay.variants import edits, operands, vocabulary
-from opdiff.replay.variants.variant import BLOCKS, Dial, Variant
+from opdiff.replay.variants.variant import BLOCKS, STEP_WORK, Dial, Variant
 
 Change = tuple[str, str, Edit]  # the cause, the words, and the edit
 _PRODUCTS = ("MatMul", "Gemm", "BatchMatMulV2")
@@ -34,6 +34,7 @@ class NodeVariants:
         self.replay, self.step = replay, step
         self.seen: dict[str, Array] = {}  # each value's shape and dtype, and a small one's values
         self._everywhere(self._noting).run(box)
+        self.work = STEP_WORK * len(replay.nodes) + sum(x.size for x in self.seen.values())
 
     def of_range(self) -> Iterator[Variant]:
         """Inner values leave float16's range."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -25,7 +24,7 @@ from opdiff.replay.variants.of_compiled import CompiledVariants
 from opdiff.replay.variants.of_nodes import NodeVariants
 from opdiff.replay.variants.variant import Dial, Variant
 
-_SECONDS = 2.0  # for one operator; of this thread, so that pairs compared beside it cost it nothing
+_MOST_WORK = 1 << 29  # for one operator: a count, so that every machine gives the same answer
 _FITTING_STEPS = 24
 # A variant need not fit its operator's shapes or dtypes.
 _MISFITS = (Declined, OpdiffError, ValueError, TypeError, LookupError, ArithmeticError)
@@ -48,12 +47,19 @@ class _Search:
     def __init__(self, replay: Replay, view: View, known: Arithmetic, box: boxes.Box) -> None:
         self.replay, self.view, self.known, self.box = replay, view, known, box
         self.actual = boxes.read(view, box).astype(np.float64)
-        self.deadline = time.thread_time() + _SECONDS
+        self.runs = 0
 
     def matches(self) -> Iterator[Fit]:
+        source: NodeVariants | CompiledVariants
+        if isinstance(self.replay, NodesReplay):
+            source = NodeVariants(self.replay, self.box, self.known.step)
+        elif isinstance(self.replay, CompiledReplay):
+            source = CompiledVariants(self.replay, self.box, self.known.step)
+        else:
+            return
         least = self._distance(self.replay)
-        for each in self._variants():
-            if time.thread_time() > self.deadline:
+        for each in self._variants(source):
+            if self.runs * source.work > _MOST_WORK:
                 return
             with suppress(*_MISFITS):
                 variant = self._fitted(each) if isinstance(each, Dial) else each
@@ -66,20 +72,14 @@ class _Search:
                     if weight.error <= weight.floor:
                         return
 
-    def _variants(self) -> Iterator[Variant | Dial]:
-        source: NodeVariants | CompiledVariants
-        if isinstance(self.replay, NodesReplay):
-            source = NodeVariants(self.replay, self.box, self.known.step)
-        elif isinstance(self.replay, CompiledReplay):
-            source = CompiledVariants(self.replay, self.box, self.known.step)
-        else:
-            return
+    def _variants(self, source: NodeVariants | CompiledVariants) -> Iterator[Variant | Dial]:
         yield from source.of_range()
         # Many changes make a result constant, so such a result is evidence for none of them.
         if self.actual.size == 1 or np.any(self.actual != self.actual.flat[0]):
             yield from source.of_meaning()
 
     def _errors(self, replay: Replay) -> Array:
+        self.runs += 1
         result = replay.run(self.box)
         if result.shape != self.actual.shape:
             raise Declined

@@ -9,6 +9,8 @@ from opdiff.replay.protocol import Replay
 
 # Products that a kernel may add exactly before it rounds. A cube unit takes 16 at a time.
 BLOCKS = (16, 1, 8, 32, 64, 128)
+# The work of a replay is counted in elements. To start one node costs as much as this many.
+STEP_WORK = 1 << 15
 
 
 class Variant(NamedTuple):
