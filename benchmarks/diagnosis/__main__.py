@@ -41,13 +41,14 @@ def arguments():
     add = parser.add_argument_group("devices").add_argument
     add("--devices", nargs="+", default=list(RUNTIMES), choices=RUNTIMES)
     add("--device-faults", type=int, default=2, help="for each network and device")
+    add("--device-seed", type=int, default=0, help="the number of the first fault")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()}; choose from {', '.join(SECTIONS)}")
     foreign = set(args.networks or ()) - set(models.MODELS)
     if foreign and "devices" in (args.sections or SECTIONS):
         parser.error(f"the section devices needs ONNX models, and {foreign.pop()} is not one")
-    if args.healthy < 1 or min(args.faults, args.pairs, args.device_faults) < 0:
+    if args.healthy < 1 or min(args.faults, args.pairs, args.device_faults, args.device_seed) < 0:
         parser.error("--healthy must be at least 1, and other counts at least 0")
     if args.report_only and not (args.log and args.log.is_file()):
         parser.error("--report-only needs the --log of an earlier run")

@@ -17,7 +17,8 @@ SHOWN_CULPRITS = 3
 def trials(args, scratch):
     for name, device in product(args.networks or models.MODELS, args.devices):
         reference = foreign_runs.captured(name) / "reference"
-        faulty = (foreign_runs.faulty(name, device, n) for n in range(args.device_faults))
+        numbers = range(args.device_seed, args.device_seed + args.device_faults)
+        faulty = (foreign_runs.faulty(name, device, n) for n in numbers)
         for folder in (foreign_runs.healthy(name, device), *faulty):
             facts = json.loads((folder / "truth.json").read_text())
             answers = scoring.answers(folder / "dump", reference, model=models.model_path(name))[1]

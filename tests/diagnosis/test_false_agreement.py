@@ -139,3 +139,11 @@ def test_uninitialised_memory_diverges_without_warnings(tmp_path, name, model):
     result = compared(tmp_path, model)
     assert result.verdict == "diverge"
     assert name in [culprit.op for culprit in result.culprits]
+
+
+@pytest.mark.parametrize(("gain", "noise", "culprits"), [(1.02, 0, ["product"]), (1, 0.02, [])])
+def test_a_product_without_its_weights_may_add_noise_but_no_gain(tmp_path, gain, noise, culprits):
+    x, y = normal(64, 64), normal(64, 64, seed=1)
+    run = HandMade(tmp_path).add("x", "Data", [], (x + normal(64, 64, seed=2) / 300, x))
+    run.add("product", "MatMul", ["x"], (gain * y + (noise + 0.004) * normal(64, 64, seed=3), y))
+    assert [culprit.op for culprit in run.compare(precision="bfloat16").culprits] == culprits

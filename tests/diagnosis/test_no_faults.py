@@ -282,3 +282,17 @@ def test_an_operator_that_only_picks_values_may_add_only_their_rounding(tmp_path
         ours = table[indices] + noise * normal(30, 64, seed=1)
         run.add("lookup", "Embedding", ["indices"], (half(ours)[0], table[indices]))
         assert [culprit.op for culprit in run.compare().culprits] == culprits
+
+
+@pytest.mark.parametrize(("gain", "culprits"), [(1, []), (1.1, ["soft"])])
+def test_a_softmax_may_have_read_finer_scores_than_were_saved(tmp_path, gain, culprits):
+    """At 12,000, float16's step is 8, so one rounding can change which score is the best."""
+    x = normal(400, 48, mean=12000, scale=30)
+    soft = np.exp(x - x.max(1, keepdims=True))
+    soft /= soft.sum(1, keepdims=True)
+    scores = x + normal(400, 48, seed=1, scale=8)  # the reference's
+    theirs = np.exp(scores - scores.max(1, keepdims=True))
+    theirs /= theirs.sum(1, keepdims=True)
+    run = HandMade(tmp_path).add("x", "Custom", [], (half(x)[0], scores))
+    run.add("soft", "SoftmaxV2", ["x"], (half(gain * soft)[0], theirs), attrs={"axes": [1]})
+    assert [op.name for op in run.compare().ops if op.check == "wrong"] == culprits

@@ -30,17 +30,27 @@ def bounds(step: Step, result: Reading, is_strict: bool) -> tuple[Levels, float]
     growth *= slack
     is_copy = step.traits & Trait.MOVES and not result.stats.summarised  # it adds one rounding
     least = (thresholds.GRADUAL_GROWTH if is_copy else thresholds.GROWTH) * result.tolerance.step
+    least_bias = least
     if step.traits & Trait.MATRIX:
-        least = max(least, thresholds.FLOORS * result.matrix_step)
+        least = least_bias = max(least, thresholds.FLOORS * result.matrix_step)
+        # Where large terms cancel, their rounding grows. But it has no gain, and no mean.
+        if _is_plain_product(step, result):
+            least_bias = thresholds.FLOORS * result.matrix_step
     error = max(growth * passed.error, least)
     allowed = Levels(
         error=error,
-        bias=max(growth * passed.error / thresholds.PART + 2 * passed.bias, least),
+        bias=max(growth * passed.error / thresholds.PART + 2 * passed.bias, least_bias),
         peak=max(2 * growth * max(passed.error, passed.peak), thresholds.GROWTH * least),
         # A product spreads one element over a slice. A faint slice shows only the usual noise.
         slice=growth * max(passed.slice, passed.peak, error) if is_strict else math.inf,
     )
     return allowed, max(thresholds.GRADUAL_GROWTH * slack * passed.error, least)
+
+
+def _is_plain_product(step: Step, result: Reading) -> bool:
+    is_more = step.span or step.traits & (Trait.APPROXIMATED | Trait.SUMS)
+    is_telling = result.stats.count >= thresholds.TELLING**2 and not result.stats.summarised
+    return bool(traits(step.op.type) & Trait.MATRIX and is_telling and not is_more)
 
 
 def is_unlike_noise(step: Step, result: Reading) -> bool:

@@ -17,11 +17,12 @@ from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.optypes import Trait
 from opdiff.core.thresholds import MAGNIFIED, by_chance
 from opdiff.metrics.measure import MASK_LEVEL
-from opdiff.replay.rounding import Rounding, nearest
+from opdiff.replay.rounding import SOFTMAX, Rounding, nearest
 
 # More draws are spent only while the operator still looks wrong, until each element has enough
 # of them to tell. They measure the floor better, and move no limit.
 FEW_DRAWS = math.isqrt(thresholds.TELLING)
+_DECIDES = Trait.CHOOSES | Trait.CONVERTS
 _Whole = tuple[float, float, float, float]
 _POOLED = 1 << 14  # elements, from all over, that give the figures of the whole
 
@@ -69,13 +70,13 @@ def weigh(
 ) -> Weight:
     """`again` computes `expected` with a draw of rounding errors, or fails to."""
     scales = _Scales(actual, expected, traits, arithmetic)
-    weight, is_paired = scales.weight(), bool(traits & (Trait.CHOOSES | Trait.CONVERTS))
+    weight, is_paired = scales.weight(), bool(traits & _DECIDES)
     if traits & Trait.MOVES and not is_paired:
         return weight
     drawn = 0
     for wanted in (1, FEW_DRAWS, thresholds.TELLING):
         is_plain = drawn > 1 and weight.floors > thresholds.CLEARLY * thresholds.FLOORS
-        if not weight.is_wrong or (is_plain and not is_paired):
+        if not weight.is_wrong or (is_plain and scales.tied is None):
             break
         for draw in range(drawn, wanted):
             numbers = (2 * draw, 2 * draw + 1) if is_paired else (draw,)
@@ -120,6 +121,7 @@ class _Scales:
         self.squares: Array | float = 0.0
         self.draws = 0
         self.biases: list[list[float]] = []
+        self.is_softmax = traits & (SOFTMAX | _DECIDES) == SOFTMAX
         self.tied: Array | None = None
         self.low = self.high = self.exact
         self.floor = self._floor()
@@ -133,21 +135,31 @@ class _Scales:
         noise, is_lost = moves[0], ~np.isfinite(moves[0])
         if len(moves) == 2:
             jumped = np.abs(noise + moves[1]) > np.maximum(*map(np.abs, moves)) / 2
-            self.tied = jumped if self.tied is None else self.tied | jumped
-            for result in results:
-                self.low, self.high = np.fmin(self.low, result), np.fmax(self.high, result)
+            self._tie(jumped, results)
             is_lost |= jumped
+        elif self.is_softmax:  # of huge scores, it as good as chooses, in the whole row
+            jumped = MAGNIFIED * np.abs(noise) > thresholds.GROSS * np.abs(self.expected).max()
+            if jumped.any():
+                ends = [end(results[0], -1, keepdims=True) for end in (np.min, np.max)]
+                self._tie(jumped.any(-1, keepdims=True), ends)
         noise[is_lost if self.dropped is None else is_lost | self.dropped] = 0
         self.squares, self.draws = self.squares + noise * noise, self.draws + 1
         self.floor = self._floor()
         self.biases.append(self._leaning(noise, self.floor))
+
+    def _tie(self, jumped: Array, results: list[Array]) -> None:
+        """Such elements may hold anything that the draws gave, and anything between."""
+        self.tied = jumped if self.tied is None else self.tied | jumped
+        for result in results:
+            self.low, self.high = np.fmin(self.low, result), np.fmax(self.high, result)
 
     def weight(self) -> Weight:
         error, floor, has_tie = self.error, self.floor, False
         if self.tied is not None:
             beyond = (self.actual - self.actual.clip(self.low, self.high)) / self.unit
             error = np.where(self.tied & (error != 0), beyond, error)
-            has_tie = bool(np.any(np.abs(self.error - error) > thresholds.FLOORS * floor))
+            is_excused = np.abs(self.error - error) > thresholds.FLOORS * floor
+            has_tie = not self.is_softmax and bool(is_excused.any())
         wholes = list(self._wholes(error, floor))
         overall = max(rms / by_chance(count) for count, rms, *_ in wholes)
         ratios = error / floor

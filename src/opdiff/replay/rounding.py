@@ -11,6 +11,7 @@ from opdiff.core.dtypes import Array
 from opdiff.core.optypes import Trait
 from opdiff.core.thresholds import MAGNIFIED
 
+SOFTMAX = Trait.EXPONENTIAL | Trait.IGNORES_MASK
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
@@ -30,8 +31,9 @@ class Rounding:
         if not self.step or is_copied or getattr(values, "dtype", np.dtype(int)).kind != "f":
             return values
         # Equal values round alike. To an operator that picks the first of equals, they must not.
+        # Nor to Softmax, which may have read them before they were rounded into equals.
         bits = values.astype(np.float32, copy=False).reshape(-1).view(np.uint32)
-        if reader & Trait.ROUTES:
+        if reader & Trait.ROUTES or reader & SOFTMAX == SOFTMAX:
             bits = bits + _hashed(np.arange(bits.size, dtype=np.uint32), next(self._uses))
         factors = _hashed(bits, next(self._uses)).view(np.int32).astype(np.float32)
         factors *= self._size * math.sqrt(3) / 2**31  # even noise, whose rms is the size
