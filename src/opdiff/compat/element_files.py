@@ -49,22 +49,22 @@ class Table(NamedTuple):
             columns.append([str(value).replace("nan", nan) for value in _printable(column)])
         return [self.header, *map(list, zip(*columns, strict=True))]
 
-    def append(self, elements: Elements, file: BinaryIO) -> None:
-        """Add consecutive elements to a detail file."""
+    def frame(self, elements: Elements) -> pl.DataFrame:
+        """Consecutive elements, as rows of a detail file."""
         import polars as pl
 
-        if not file.tell():
-            file.write(f"{','.join(self.header)}\n".encode())
-            file.flush()
         columns = [pl.Series(elements.position), _coordinates(elements.position, self.shape)]
         for column in self.values(elements):
             if column.dtype == np.float16:  # looking text up is twice as quick as making it
-                columns.append(_every_half().gather(column.view(np.uint16).astype(np.uint32)))
+                columns.append(_every_half().gather(column.view(np.uint16).astype(np.int64)))
                 continue
             series = pl.Series(_printable(column))
             columns.append(series.fill_nan(None) if column is elements.relative else series)
-        frame = pl.DataFrame(dict(zip("abcdef", columns, strict=True)))
-        frame.write_csv(file, include_header=False, null_value=UNDEFINED, quote_style="never")
+        return pl.DataFrame(dict(zip("abcdef", columns, strict=True)))
+
+
+def append(rows: pl.DataFrame, file: BinaryIO) -> None:
+    rows.write_csv(file, include_header=False, null_value=UNDEFINED, quote_style="never")
 
 
 def axis_names(shape: Shape, letters: str) -> str:
@@ -130,7 +130,7 @@ def _coordinates(position: Array, shape: Shape) -> pl.Series:
     if not (outer and inner):
         return _spelled(position, shape or (1,))
     row, start = divmod(int(position[0]), length := math.prod(inner))
-    rows, places = np.divmod(np.arange(start, start + position.size, dtype=np.uint32), length)
+    rows, places = np.divmod(np.arange(start, start + position.size), length)
     heads = _spelled(np.arange(row, row + int(rows[-1]) + 1), outer) + " "
     return heads.gather(rows) + _all(inner).gather(places)
 

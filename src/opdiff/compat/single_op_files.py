@@ -7,9 +7,11 @@ import os
 import re
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from opdiff.compat.element_files import Table
+from opdiff.compat.element_files import Table, append
 from opdiff.compat.file_names import fits, safe_name
 from opdiff.core.elements import Elements
 from opdiff.core.errors import OpdiffError
@@ -53,7 +55,7 @@ class SingleOpFiles:
 
     def saving_array(self, pieces: Iterable[Elements], view: View) -> Iterator[Elements]:
         """Pass the pieces on, and save their actual values as they go by."""
-        with publishing(self._path(".npy")) as draft, draft.open("wb") as file:
+        with publishing(self._path(".npy")) as draft, draft.open("r+b") as file:
             write_header(file, view.tensor.dtype, view.shape or (1,))
             for piece in pieces:
                 file.write(piece.actual.data)
@@ -67,11 +69,18 @@ class SingleOpFiles:
         for number, own in itertools.groupby(parts, lambda part: part.position[0] // lines):
             with (
                 publishing(self._path(f"_{number * lines}.csv")) as draft,
-                draft.open("wb") as file,
+                draft.open("r+b", buffering=0) as file,
+                ThreadPoolExecutor(1) as writer,  # the next rows are prepared meanwhile
             ):
+                writing: Future[Any] = writer.submit(
+                    file.write, f"{','.join(table.header)}\n".encode()
+                )
                 for part in own:
-                    table.append(part, file)
+                    rows = table.frame(part)
+                    writing.result()
+                    writing = writer.submit(append, rows, file)
                     yield part
+                writing.result()
 
     def list_long_names(self) -> None:
         if self._prefix == self._intended:

@@ -17,11 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite
-import llvmlite.binding as llvm
 
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
-from opdiff.metrics import host
 
 _SOURCES = (
     "slots", "intrinsics", "vectors", "gather", "slabs", "tile_sums", "kernel", "compiler", "host",
@@ -47,10 +45,16 @@ def kernel(precision: str) -> Callable[..., int]:
 @cache
 def gathered_dtypes() -> tuple[str, ...]:
     """The dtypes that a gather decodes. Without hardware for float16, NumPy must."""
+    from opdiff.metrics import host
+
     return ("float32", "float64", "bfloat16", *["float16"] * host.converts_float16())
 
 
 def _address(name: str) -> int:
+    import llvmlite.binding as llvm
+
+    from opdiff.metrics import host
+
     with _lock:
         if name not in _engines:
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host.target_machine())
@@ -92,6 +96,8 @@ def _compiled() -> dict[str, bytes]:
 
 @cache
 def _key() -> str:
+    from opdiff.metrics import host
+
     numba = importlib.util.find_spec("numba")
     # Reading this small file is far quicker than importing Numba or the package metadata.
     sources = [Path(str(numba and numba.origin)).with_name("_version.py")]

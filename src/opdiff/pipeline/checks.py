@@ -12,9 +12,7 @@ from opdiff.core.files import PathLike
 from opdiff.core.graph import Graph
 from opdiff.core.messages import Message, sentences
 from opdiff.core.options import TOOLCHAINS, Keywords, Options
-from opdiff.diagnosis import remedies
 from opdiff.diagnosis.tolerances import Settings
-from opdiff.report.earlier import superseding
 
 
 def options_of(graph: PathLike | Graph | None, keywords: Keywords) -> Options:
@@ -72,6 +70,9 @@ def settings_of(options: Options) -> Settings:
 
 def replacing_answer(out: PathLike | None, junit: PathLike | None) -> AbstractContextManager[None]:
     """Around all that can fail: a run with no answer must not leave the last one in its place."""
+    from opdiff.diagnosis import remedies
+    from opdiff.report.earlier import superseding
+
     return superseding(out, junit, remedies.FILES)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from opdiff.compat import element_files
 from opdiff.compat.single_op_files import SingleOpFiles
@@ -13,12 +15,12 @@ from opdiff.core.files import PathLike, output_folder
 from opdiff.core.messages import Message
 from opdiff.core.options import Options
 from opdiff.core.result import Status, Verdict
+from opdiff.core.view import View
 from opdiff.engine.workers import workers
 from opdiff.pairing.lone_files import Which
 from opdiff.pairing.lookup import operator_named
 from opdiff.pairing.plan import Plan, Row
 from opdiff.pairing.planning import Planned
-from opdiff.pipeline.comparison import diagnosed
 from opdiff.tools.element_errors import Extremes, walk
 
 _VERDICTS: dict[Status, Verdict] = {
@@ -46,19 +48,17 @@ def compare_tensor(
     if files:
         files.set_earlier_aside({record.path for run in runs for record in run.ops})
     row = _row(plan, op, which)
-    tensor = _judged(planned, row, name, settled, jobs)
+    judge = partial(_judged, planned, row, name, settled, jobs)
+    if row.skip or not (row.actual and row.reference):
+        judge()  # which says why there is nothing to list
     assert row.actual and row.reference
 
-    axes = element_files.axis_names(tensor.shape, row.actual.recipe.letters)
-    table = element_files.Table(tensor.shape, axes, legacy=settled.columns == "legacy")
-    pieces: Iterable[Elements] = walk(row.actual, row.reference)
-    if files:
-        pieces = files.saving_array(pieces, row.actual)
-        pieces = files.saving_details(pieces, table, max_lines) if max_lines else pieces
-    absolute, relative = Extremes("absolute", top), Extremes("relative", top)
-    for piece in pieces:
-        absolute.add(piece)
-        relative.add(piece)
+    axes = element_files.axis_names(row.actual.shape, row.actual.recipe.letters)
+    table = element_files.Table(row.actual.shape, axes, legacy=settled.columns == "legacy")
+    listing = partial(_extremes, row.actual, row.reference, table, files, top, max_lines)
+    tasks: list[Callable[[], Any]] = [listing, judge]
+    with workers(jobs) as pool:
+        (absolute, relative), tensor = pool.run_in_python(tasks, 1)
 
     group = [x for x in plan.graph.ops.values() if plan.groups[x.name] == plan.groups[op]]
     originals = tuple(dict.fromkeys(name for x in group for name in x.original_names))
@@ -73,6 +73,26 @@ def compare_tensor(
     files.write("_summary.txt", element_files.summary(result, table.legacy))
     files.list_long_names()
     return replace(result, tensor=replace(tensor, files=files.written))
+
+
+def _extremes(
+    actual: View,
+    reference: View,
+    table: element_files.Table,
+    files: SingleOpFiles | None,
+    top: int,
+    max_lines: int,
+) -> tuple[Extremes, Extremes]:
+    """Of the absolute and the relative error. The elements are saved on the way."""
+    pieces: Iterable[Elements] = walk(actual, reference)
+    if files:
+        pieces = files.saving_array(pieces, actual)
+        pieces = files.saving_details(pieces, table, max_lines) if max_lines else pieces
+    absolute, relative = Extremes("absolute", top), Extremes("relative", top)
+    for piece in pieces:
+        absolute.add(piece)
+        relative.add(piece)
+    return absolute, relative
 
 
 def _row(plan: Plan, op: str, which: Which) -> Row:
@@ -97,6 +117,8 @@ def _judged(
     planned: Planned, row: Row, name: str, options: Options, jobs: int | None
 ) -> TensorComparison:
     """Within the whole run, since what follows a tensor decides whether its error is a fault."""
+    from opdiff.pipeline.comparison import diagnosed
+
     found = None
     if row.actual and row.reference:
         with workers(jobs) as pool:

@@ -15,7 +15,7 @@ from opdiff.core.elements import Elements, Range
 from opdiff.core.layouts import Shape
 from opdiff.core.view import View
 
-PIECE = 1 << 19
+PIECE = 1 << 18
 
 
 def walk(actual: View, reference: View) -> Iterator[Elements]:
