@@ -10,6 +10,7 @@ import stat
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -133,6 +134,41 @@ def test_a_failed_run_leaves_the_users_own_files_alone(cli, paths, tmp_path):
 def test_a_closed_or_full_stream_never_reads_as_divergence(paths, more, tail, code):
     done = shell([*paths, *more], tail)
     assert (done.returncode, done.stdout, "Traceback" in done.stderr) == (code, "", False)
+
+
+def test_a_file_that_a_plugin_leaves_open_is_complete_at_exit(paths, tmp_path):
+    (folder := tmp_path / "plugins" / "algorithm").mkdir(parents=True)
+    (folder / "alg_Logged.py").write_text(
+        f"log = open({str(tmp_path / 'log')!r}, 'w')\n"
+        "def compare(ours, theirs, args):\n    log.write('called')\n    return '1', ''\n"
+    )
+    assert shell([*paths, "-c", folder.parent, "-alg", "Logged"], "").returncode == 0
+    assert (tmp_path / "log").read_text() == "called"
+
+
+def test_kernels_that_cannot_be_compiled_are_one_error_and_no_damaged_file(paths, tmp_path):
+    (tmp_path / "numba").mkdir()
+    (tmp_path / "numba" / "__init__.py").write_text("raise ImportError('a broken Numba')")
+    (tmp_path / "numba" / "_version.py").touch()
+    found = os.pathsep.join([str(tmp_path), *sys.path])
+    environment = os.environ | {"PYTHONPATH": found, "XDG_CACHE_HOME": str(tmp_path)}
+    command = [sys.executable, "-m", "opdiff", *paths]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (run.returncode, run.stdout, run.stderr.count("ImportError: a broken")) == (2, "", 1)
+
+
+def test_an_interrupt_that_an_import_turns_into_another_error_is_still_an_interrupt(
+    paths, tmp_path
+):
+    (tmp_path / "orjson.py").write_text(
+        "import signal\ntry:\n    signal.raise_signal(signal.SIGINT)\n"
+        "except KeyboardInterrupt:\n    raise ImportError('a bad install') from None\n"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    usual = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    command = [sys.executable, "-m", "opdiff", *paths]
+    run = subprocess.run(command, env=environment, capture_output=True, preexec_fn=usual)
+    assert (run.returncode, b"install" in run.stderr) == (130, False)
 
 
 def test_the_printed_flag_is_one_word_to_a_shell(tmp_path):

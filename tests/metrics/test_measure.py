@@ -1,6 +1,7 @@
 """The kernels against a plain float64 definition."""
 
 import math
+import os
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ from hypothesis import strategies as st
 
 from opdiff.core import layouts
 from opdiff.core.dtypes import BY_NAME, DTYPES, FLOAT16
+from opdiff.core.errors import DamagedFile
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
 from opdiff.metrics import measure as measuring
+from opdiff.metrics import walks
 from opdiff.metrics.measure import measure, measure_arrays
 
 
@@ -117,6 +120,50 @@ def test_slabs_and_ranges_merge_to_the_whole(monkeypatch, layout, origin, shape,
     values, reference = noisy(shape)
     view, actual = on_device(values, layout, origin, groups=groups)
     assert_matches(measure(view, View.of(reference)), actual, reference)
+
+
+def in_file(view, path):
+    path.write_bytes(b"header" + view.tensor.fetch())
+    return view._replace(tensor=view.tensor._replace(path=str(path), offset=6, fetch=None))
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.sampled_from([1, 3, 16, 17, 35]), min_size=1, max_size=4).map(tuple),
+    st.lists(st.sampled_from(["NC1HWC0", "FRACTAL_NZ", "FRACTAL_Z", "HWCN", "ND"]), min_size=2),
+    st.sampled_from(["float16", "float32", "float64", "float8_e5m2", "int64"]),
+    st.sampled_from([200, 5000]),
+)
+def test_the_kernel_reads_every_slab_of_a_file_and_those_at_its_edges(
+    tmp_path_factory, shape, sides, dtype, slab
+):
+    folder, (values, reference) = tmp_path_factory.getbasetemp(), noisy(shape, noise=0.3)
+    with np.errstate(invalid="ignore"):
+        view, actual = on_device(values * 9 + 40, sides[0], dtype=BY_NAME[dtype])
+    other, reference = on_device(reference * 9 + 40, sides[1], dtype=BY_NAME["float32"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(walks, "SLAB", slab)
+        patch.setattr(walks, "_SHORT_READ", 1)
+        patch.setattr(walks, "plan", walks.Walk)
+        stats = measure(in_file(view, folder / "a"), in_file(other, folder / "r"))
+    assert (stats.count, stats.actual.nan) == (reference.size, 0)
+    assert_matches(stats, actual, reference)
+    assert stats.worst_element.reference == reference[stats.worst_element.index]
+
+
+def test_a_file_that_ends_in_a_later_slab_is_named(tmp_path):
+    actual, reference = (View.of(x) for x in noisy((3, walks.SLAB)))
+    actual, reference = in_file(actual, tmp_path / "a"), in_file(reference, tmp_path / "cut.npy")
+    os.truncate(tmp_path / "cut.npy", 10 * walks.SLAB)
+    with pytest.raises(DamagedFile, match=r"cut\.npy"):
+        measure(actual, reference)
+
+
+@pytest.mark.parametrize("mean", [0, 1, 1.7, 1.8, 30])
+@pytest.mark.parametrize("noise", [1e-3, 0.09, 0.11, 3])
+def test_spreads_are_exact_whichever_pass_gives_them(mean, noise):
+    actual, reference = (x + np.float32(mean) for x in noisy(600_000, noise=noise))
+    assert_matches(measure_arrays(actual, reference), actual, reference)
 
 
 def test_ranges_measured_apart_give_the_same_statistics(monkeypatch, tmp_path):

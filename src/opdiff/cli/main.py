@@ -1,10 +1,14 @@
 """The two commands, `opdiff` and `msaccucmp`. They differ only in their exit codes."""
 
+import atexit
 import gc
 import io
 import os
+import signal
 import sys
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from typing import NoReturn
 
@@ -15,6 +19,7 @@ from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.messages import Message
 
 _READER_LEFT = 141  # as a shell reports a broken pipe
+_interrupts: list[int] = []
 
 COMMANDS = {
     "compare": "find the operator that makes a run differ from its reference",
@@ -33,12 +38,13 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str], prog: str = "opdiff") -> int:
-    """Run one command line and return its exit code."""
+def main(argv: Sequence[str], prog: str = "opdiff", flags: Namespace | None = None) -> int:
+    """Run one command line and return its exit code. It is parsed into `flags`, if given."""
     use_language()
     try:
-        args = _parser(prog, argv).parse_args(argv)
-        outcome: Exit = args.run(args)
+        with _interruptible():
+            args = _parser(prog, argv).parse_args(argv, flags or Namespace())
+            outcome: Exit = args.run(args)
     except KeyboardInterrupt:
         complain(Message("cli.interrupted", prog=prog))
         return 130
@@ -57,6 +63,22 @@ def main(argv: Sequence[str], prog: str = "opdiff") -> int:
         complain(Message("cli.internal", prog=prog, name=type(error).__name__, error=error))
         return 2
     return outcome.vendor_code if prog == "msaccucmp" else outcome.code
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """An import that Ctrl-C stops can fail with any error, and NumPy's blames the installation."""
+    try:
+        yield
+    except Exception:
+        if _interrupts:
+            raise KeyboardInterrupt from None
+        raise
+
+
+def _interrupt(number: int, frame: object) -> NoReturn:
+    _interrupts.append(number)
+    raise KeyboardInterrupt
 
 
 def _parser(prog: str, argv: Sequence[str]) -> Parser:
@@ -94,17 +116,21 @@ def _run_process(prog: str) -> NoReturn:
     # We run our own threads. OpenBLAS's would spin beside them from the moment NumPy loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     _prepare_streams()
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a shell may ignore it
+        signal.signal(signal.SIGINT, _interrupt)
+    flags = Namespace()
     try:
-        code = main(sys.argv[1:], prog)
+        code = main(sys.argv[1:], prog, flags)
     except BrokenPipeError:
         os._exit(_READER_LEFT)
     except SystemExit as stop:  # argparse's
         code = stop.code if isinstance(stop.code, int) else 2
-    code = _flushed(code, prog)
     if code == 130:
-        os._exit(code)  # without waiting for worker threads
-    gc.freeze()  # spares the collection at exit
-    sys.exit(code)
+        os._exit(_flushed(code, prog))  # without waiting for worker threads
+    if getattr(flags, "plugins", None):
+        sys.exit(_flushed(code, prog))  # which closes any file that they left open
+    atexit._run_exitfuncs()
+    os._exit(_flushed(code, prog))  # to free every object first takes a tenth of a small run
 
 
 def _prepare_streams() -> None:

@@ -19,7 +19,13 @@ def configure(parser: ArgumentParser) -> None:
     add("-s", "--shape", type=_shape, help="the shape in that layout, such as 1,3,224,224")
     add("-i", "--input_tensor", type=int, metavar="K", help="only this input")
     add("-o", "--output_tensor", type=int, metavar="K", help="only this output")
-    add("-c", "--custom_script_path", metavar="DIR", help="a folder of layout plug-ins, to run")
+    add(
+        "-c",
+        "--custom_script_path",
+        dest="plugins",
+        metavar="DIR",
+        help="a folder of layout plug-ins, to run",
+    )
     add("-j", "--jobs", type=int, metavar="N", help="threads (default: one per usable core)")
     add("-v", "--version", choices=("1", "2"), help="no effect: each file's version is detected")
 
@@ -35,7 +41,7 @@ def run(args: Namespace) -> Exit:
             shape=args.shape,
             input=args.input_tensor,
             output=args.output_tensor,
-            plugins=args.custom_script_path,
+            plugins=args.plugins,
             jobs=args.jobs,
             progress=progress,
         )
