@@ -79,7 +79,7 @@ def _same_reference(made: Pair, copy: Pair) -> bool:
         return True
     if ours.recipe != theirs.recipe:
         return False
-    return ours.tensor is theirs.tensor or bool(_same_bytes(ours.tensor, [theirs.tensor])[0])
+    return ours.tensor == theirs.tensor or bool(_same_bytes(ours.tensor, [theirs.tensor])[0])
 
 
 def _same_bytes(original: Tensor, candidates: list[Tensor]) -> list[bool | None]:

@@ -133,7 +133,8 @@ def _loaded(view: View, stream: Stream, walk: walks.Walk, which: int, slab: int)
     room = np.ndarray((2, *(dim.extent for dim in walk.buffered[which])), name, buffer.bytes)
     high, low = room[(slice(None), *map(slice, values.shape))]
     if dtype.kind == "int" and dtype.bits == 64:
-        high[:], low[:] = values - (values & _LOW_BITS), values & _LOW_BITS
+        low[:] = bits = values & _LOW_BITS
+        high[:] = values - bits
         return buffer.address, native.gather(name), buffer.address + 8 * size, *_FILLED, 8
     high[:] = values
     return buffer.address, native.gather(name), name == "float64", *_FILLED, room.itemsize

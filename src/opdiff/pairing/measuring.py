@@ -96,7 +96,8 @@ def _leaders(rows: Sequence[Row], heads: Sequence[int]) -> Sequence[int]:
     leaders = array("q", heads)
     for i, row in enumerate(rows):
         if heads[i] == i and row.actual and row.reference and not row.skip:
-            key = (id(row.reference.tensor), row.reference.recipe, row.actual.tensor.dtype)
+            theirs, recipe = row.reference
+            key = (theirs.path, theirs.offset, id(theirs.fetch), recipe, row.actual.tensor.dtype)
             leaders[i] = first.setdefault(key, i)
     return leaders
 
