@@ -80,6 +80,8 @@ class Attribution:
             return self._summary_ruling(step, reading)
         if own and not (_is_telling(step, own) if reading else self._is_borne_out(step, own)):
             own = None
+        if own and own.replay.is_guess and self._has_other_reference(step):
+            own = None  # that reference chose the guess
         if own and own.weight.is_wrong:
             if self._recorded and self._wrong.intersection(self._recorded.differentiated(step.op)):
                 return Ruling(step, "unchecked")  # wrong code has another gradient too
@@ -95,6 +97,12 @@ class Attribution:
         if is_exact_copy(step):
             return Ruling(step, "sound", "operator", None, self._noise(step), 0.0)
         return self._weak_ruling(step, reading)
+
+    def _has_other_reference(self, step: Step) -> bool:
+        if self._misled and not self._misled.isdisjoint(step.op.inputs):
+            return True
+        reading = step.reading
+        return bool(reading and reading.divergence and self._references.in_place(step.op, reading))
 
     def _is_borne_out(self, step: Step, own: OwnError) -> bool:
         """With no reference to confirm what a compiled operator means, later error must."""

@@ -32,12 +32,15 @@ class References:
 
     def mix_up(self, op: Op, result: Reading, is_replayed: bool) -> str | None:
         """`is_replayed`: a replay gives the device's values, and not the reference's."""
-        if evidence := _overwritten_in_place(self._flow, op, result, self._consumers):
+        if evidence := self.in_place(op, result):
             return evidence
         if result.levels.error < thresholds.GROSS or not self._consumers_agree(op.name):
             return None
         swapped = _swapped(self._diverging, result)
         return swapped or (Message("excuse.contradicted") if is_replayed else None)
+
+    def in_place(self, op: Op, result: Reading) -> str | None:
+        return _overwritten_in_place(self._flow, op, result, self._consumers)
 
     @cached_property
     def _diverging(self) -> list[Reading]:
