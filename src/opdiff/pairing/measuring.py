@@ -97,7 +97,7 @@ def _leaders(rows: Sequence[Row], heads: Sequence[int]) -> Sequence[int]:
     for i, row in enumerate(rows):
         if heads[i] == i and row.actual and row.reference and not row.skip:
             theirs, recipe = row.reference
-            key = (theirs.path, theirs.offset, id(theirs.fetch), recipe, row.actual.tensor.dtype)
+            key = (theirs.path, theirs.offset, theirs.fetch, recipe, row.actual.tensor.dtype)
             leaders[i] = first.setdefault(key, i)
     return leaders
 
