@@ -1,6 +1,6 @@
 """opdiff against `msprobe compare`, on statistics that the real msprobe dumped.
 
-python -m benchmarks.msprobe [faults] [speed] [--entries N]
+python -m benchmarks.msprobe [faults] [speed] [--seeds N...] [--model NAME] [--entries N]
 """
 
 from __future__ import annotations
@@ -18,14 +18,13 @@ from typing import Any
 
 import opdiff
 from benchmarks import msprobe_dumps as dumps
-from benchmarks.msprobe_dumps import FAULTS, TEXTS, Job
+from benchmarks.msprobe_dumps import FAULTS, MODELS, TEXTS, Job
 from benchmarks.timing import MIB, timed
 from benchmarks.workloads import SCRATCH
 from opdiff.core.calls import parsed_name
 
 ROOT = SCRATCH / "msprobe"
 DTYPES = ("bfloat16", "float32")
-_LAYERS = 30
 _NUMBER = re.compile(r"\d+(?=(\.forward|\.backward)?$)")
 
 
@@ -33,15 +32,16 @@ def index(folder: Path) -> Path:
     return next(folder.glob("step0/*/dump.json"))
 
 
-def pairs(seed: int) -> list[tuple[Job, Job]]:
+def pairs(seed: int, model: str) -> list[tuple[Job, Job]]:
     """Healthy runs at both levels, also against float32; and each fault in a random layer."""
     layers, text, found = random.Random(seed), seed % len(TEXTS), []
+    depth = MODELS[model].layers
     for dtype in DTYPES:
         healthy = [
-            Job(dtype, "L0", text, "healthy"),
-            Job(dtype, "mix", (text + 1) % len(TEXTS), "healthy"),
+            Job(model, dtype, "L0", text, "healthy"),
+            Job(model, dtype, "mix", (text + 1) % len(TEXTS), "healthy"),
         ]
-        faulty = [Job(dtype, "L0", text, kind, layers.randrange(_LAYERS)) for kind in FAULTS]
+        faulty = [Job(model, dtype, "L0", text, kind, layers.randrange(depth)) for kind in FAULTS]
         found += [(x, x._replace(kind="reference", layer=0)) for x in (*healthy, *faulty)]
         if dtype != "float32":
             found += [(x, x._replace(kind="reference", dtype="float32")) for x in healthy]
@@ -77,8 +77,8 @@ def _msprobe_flags(actual: Path, reference: Path) -> list[str]:
     return ["compare", "-tp", str(index(actual)), "-gp", str(index(reference)), "-o"]
 
 
-def score(seed: int, tools: list[str]) -> None:
-    chosen = pairs(seed)
+def score(seeds: list[int], model: str, tools: list[str]) -> None:
+    chosen = list(dict.fromkeys(pair for seed in seeds for pair in pairs(seed, model)))
     dumps.make(list(dict.fromkeys(job for pair in chosen for job in pair)), ROOT)
     for tool in tools:
         ask = by_opdiff if tool == "opdiff" else by_msprobe
@@ -128,7 +128,7 @@ def _scaled(factor: float, entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def time_tools(entries: int, dtype: str, tools: list[str]) -> None:
-    jobs = [Job(dtype, "mix", 2, kind) for kind in ("healthy", "reference")]
+    jobs = [Job("smollm2", dtype, "mix", 2, kind) for kind in ("healthy", "reference")]
     dumps.make(jobs, ROOT)
     actual, reference = folders = [ROOT / f"{job.name}-times-{entries}" for job in jobs]
     for job, folder in zip(jobs, folders, strict=True):
@@ -160,14 +160,15 @@ def time_tools(entries: int, dtype: str, tools: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["faults", "speed"])
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--model", choices=MODELS, default="smollm2")
     parser.add_argument("--entries", type=int, default=100_000)
     parser.add_argument("--dtype", choices=DTYPES, default="float32")
     parser.add_argument("--tools", nargs="+", default=["opdiff", "msprobe"])
     args = parser.parse_args()
     ROOT.mkdir(parents=True, exist_ok=True)
     if "faults" in args.parts:
-        score(args.seed, args.tools)
+        score(args.seeds, args.model, args.tools)
     if "speed" in args.parts:
         time_tools(args.entries, args.dtype, args.tools)
 

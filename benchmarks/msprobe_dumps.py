@@ -1,10 +1,11 @@
-"""Real msprobe dumps of a pretrained language model: healthy, and with one fault each."""
+"""Real msprobe dumps of pretrained language models: healthy, and with one fault each."""
 
 from __future__ import annotations
 
 import json
 import os
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -15,11 +16,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = (
     "The river had risen in the night, and by morning the lower fields lay under water.",
     "def mean(values):\n    return sum(values) / len(values)  # fails for an empty list",
     "In 1905 a clerk at the patent office in Bern published four papers on physics.",
+    "Heat the oil in a wide pan, add the onions, and stir until they are soft and golden.",
+    "SELECT name, COUNT(*) FROM orders WHERE total > 250 GROUP BY name ORDER BY 2 DESC;",
+    "Dear Ms Okafor, thank you for your letter of 3 March. We are sorry that the parcel came "
+    "late, and that one of the cups was broken. A new one will be sent to you this week.",
+    "Why is the sky blue?",
+    "The committee met on Tuesday, but could not agree on next year's budget for the library.",
+    "If x + 2y = 11 and x - y = 2, then y = 3, and therefore x = 5.",
 )
 aten: Any = torch.ops.aten  # msprobe does not see these calls, as it does not see into a kernel
 
@@ -28,6 +35,9 @@ class OtherDevice(TorchDispatchMode):
     """A healthy second device. It sums each matrix product in two halves, rounding each."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is aten.addmm.default:
+            product = self.__torch_dispatch__(aten.mm.default, types, args[1:])
+            return aten.add.Tensor(product, args[0])
         if op not in (aten.mm.default, aten.bmm.default) or args[0].shape[-1] < 2:
             return op(*args, **(kwargs or {}))
         half, cut = args[0].shape[-1] // 2, aten.slice.Tensor
@@ -54,8 +64,12 @@ def _filled(value: float, count: int, x: Any) -> Any:
     return aten.index_fill.int_Scalar(x, -1, aten.arange.default(count), value)
 
 
+def _other_epsilon(module: Any) -> None:
+    setattr(module, "eps" if hasattr(module, "eps") else "variance_epsilon", 1.0)
+
+
 def _other_activation(module: Any) -> None:
-    module.forward = aten.gelu.default
+    module.forward = aten.silu.default if "GELU" in type(module).__name__ else aten.gelu.default
 
 
 def _wrong_backward(module: Any) -> None:
@@ -69,18 +83,18 @@ def _wrong_scale(module: Any) -> None:
 
 def _not_causal(module: Any) -> None:
     inner = module.forward
-    module.forward = lambda **given: inner(
-        **given | {"attention_mask": aten.triu.default(given["attention_mask"], 2)}
+    module.forward = lambda *args, **given: inner(
+        *args, **given | {"attention_mask": aten.triu.default(given["attention_mask"], 2)}
     )
 
 
 class Fault(NamedTuple):
-    module: str  # within a layer
+    module: str  # within a layer of Llama
     plant: Callable[[Any], object]
 
 
 FAULTS = {
-    "epsilon": Fault("post_attention_layernorm", lambda m: setattr(m, "variance_epsilon", 1.0)),
+    "epsilon": Fault("post_attention_layernorm", _other_epsilon),
     "gain": Fault("mlp.down_proj", partial(_after, lambda x: aten.mul.Scalar(x, 1.05))),
     "offset": Fault("self_attn.v_proj", partial(_after, lambda x: aten.add.Scalar(x, 0.1))),
     "clipped": Fault("mlp.gate_proj", partial(_after, lambda x: aten.clamp.default(x, -2, 2))),
@@ -98,7 +112,29 @@ FAULTS = {
 }
 
 
+class Model(NamedTuple):
+    source: str
+    layers: int
+    path: str  # of its layers
+    names: dict[str, str]  # of the modules that Llama names otherwise
+
+
+MODELS = {
+    "smollm2": Model("HuggingFaceTB/SmolLM2-135M-Instruct", 30, "model.layers", {}),
+    "gpt2": Model(
+        "distilbert/distilgpt2",
+        6,
+        "transformer.h",
+        {"post_attention_layernorm": "ln_2", "self_attn": "attn", "act_fn": "act"}
+        | dict.fromkeys(("q_proj", "k_proj", "v_proj"), "c_attn")
+        | dict.fromkeys(("gate_proj", "up_proj"), "c_fc")
+        | dict.fromkeys(("o_proj", "down_proj"), "c_proj"),
+    ),
+}
+
+
 class Job(NamedTuple):
+    model: str
     dtype: str
     level: str
     text: int
@@ -111,7 +147,8 @@ class Job(NamedTuple):
 
     @property
     def module(self) -> str:
-        return f"model.layers.{self.layer}.{FAULTS[self.kind].module}"
+        model, parts = MODELS[self.model], FAULTS[self.kind].module.split(".")
+        return ".".join([model.path, str(self.layer), *(model.names.get(x, x) for x in parts)])
 
 
 def forked(work: Callable[[], object], log: Path) -> float:
@@ -133,26 +170,26 @@ def forked(work: Callable[[], object], log: Path) -> float:
 
 def make(jobs: list[Job], root: Path) -> None:
     """Each job's dump is in `root / job.name`. Those that are there already are kept."""
-    if not (jobs := [job for job in jobs if not any((root / job.name).glob("step0/*/dump.json"))]):
+    if not (jobs := [job for job in jobs if not (root / job.name).exists()]):
         return
     import msprobe.pytorch  # noqa: F401  (once, for all the children)
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     torch.set_num_threads(1)
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    texts = [tokenizer(text, return_tensors="pt").input_ids for text in TEXTS]
-    for dtype in dict.fromkeys(job.dtype for job in jobs):
+    for name, dtype in dict.fromkeys((job.model, job.dtype) for job in jobs):
+        tokenizer = AutoTokenizer.from_pretrained(MODELS[name].source)
+        texts = [tokenizer(text, return_tensors="pt").input_ids for text in TEXTS]
         model = AutoModelForCausalLM.from_pretrained(
-            MODEL, dtype=getattr(torch, dtype), attn_implementation="eager"
+            MODELS[name].source, dtype=getattr(torch, dtype), attn_implementation="eager"
         )
-        for job in (job for job in jobs if job.dtype == dtype):
+        for job in (job for job in jobs if (job.model, job.dtype) == (name, dtype)):
             forked(partial(_dump, model, texts[job.text], job, root / job.name), root / "log")
 
 
-def _dump(model: Any, tokens: Any, job: Job, folder: Path) -> None:
+def _dump(model: Any, tokens: Any, job: Job, target: Path) -> None:
     from msprobe.pytorch import PrecisionDebugger
 
-    folder.mkdir(0o750, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(dir=target.parent))  # so that no half-made dump is kept
     settings = {"task": "statistics", "dump_path": str(folder), "level": job.level}
     (config := folder / "config.json").write_text(json.dumps(settings | {"statistics": {}}))
     config.chmod(0o640)
@@ -164,3 +201,4 @@ def _dump(model: Any, tokens: Any, job: Job, folder: Path) -> None:
         model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
         debugger.stop()
         debugger.step()
+    folder.rename(target)
