@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import product
 
 import numpy as np
 
@@ -79,6 +80,18 @@ def network(prefix="", first="fc1", blocks=3, noise=0, between=None, inside=None
     x = weights.normal(size=(2, 8, 32)).astype("f4")
     for n in range(blocks):
         x = dump.module(f"{prefix}layers.{n}", "Block", lambda x, n=n: block(n, x), x)
+    return dump
+
+
+def layers(changes, phase="forward", peak=5):
+    """30 layers in bfloat16, whose results have norms near 100. `changes` holds factors."""
+    dump = Dump()
+    for place, (n, part) in enumerate(product(range(30), ("up", "down"))):
+        figures = {"Max": peak, "Min": -4, "Mean": 0, "Norm": 100}
+        factors = changes.get((n, part), {})
+        result = {key: x * factors.get(key, 1) * (1 + place / 1e4) for key, x in figures.items()}
+        result |= {"type": "torch.Tensor", "dtype": "torch.bfloat16", "shape": [100, 100]}
+        dump.data[f"Module.layers.{n}.{part}.Linear.{phase}.0"] = {"output": [result]}
     return dump
 
 

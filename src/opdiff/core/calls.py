@@ -12,8 +12,12 @@ Scalar = bool | int | float | str
 BETWEEN_CALLS = "Functional"  # the type of the code that computes a call's input
 # Calls before a suspect that are suspects too: reordering values changes no summary of theirs.
 EARLIER = 3
+# The results before a call that show how noisy the run is there: about two layers of modules.
+NEARBY = 32
 
 _MODULE = re.compile(r"(?:Module|Cell)\.(?:(.+)\.)?([^.]+)\.(forward|backward|parameters_grad)\b")
+_GRADIENT = re.compile(r"\.(?:backward|parameters_grad)\b")
+_NUMBER = re.compile(r"\d+")
 # What DDP, torch.compile, FSDP and activation checkpointing put around a module.
 _WRAPPERS = frozenset({"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
@@ -34,6 +38,16 @@ def unwrapped(path: str) -> str:
 def mirrored(name: str, phase: Phase, other: Phase) -> str:
     """The name of the same call in the other direction."""
     return f".{other}".join(name.rsplit(f".{phase}", 1))
+
+
+def unnumbered(name: str) -> str:
+    """What the same call is named in every layer."""
+    return _NUMBER.sub("", name)
+
+
+def is_gradient(name: str) -> bool:
+    """Whether it is a call of the backward pass, or the code before one."""
+    return _GRADIENT.search(name) is not None
 
 
 def parsed_name(name: str) -> tuple[str | None, str, Phase]:

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import heapq
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from opdiff.core import thresholds
+from opdiff.core.calls import is_gradient
 from opdiff.core.messages import Message, sentences
 from opdiff.core.optypes import Trait
 from opdiff.core.stats import Stats
+from opdiff.diagnosis import norms
 from opdiff.diagnosis.attribution import CHOICES, Ruling
-from opdiff.diagnosis.flow import Flow
+from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.levels import capped
 from opdiff.diagnosis.steps import Step
+from opdiff.diagnosis.training import are_spoiled
 from opdiff.pairing.summarised import figures
 
 _SUSPECTS = 3
 
 
-def cause_of(flow: Flow, step: Step) -> tuple[str, str]:
+def cause_of(flow: Flow, step: Step, shift: norms.Shift | None = None) -> tuple[str, str]:
     """With no values, no hypothesis can be tested."""
     assert step.reading
     stats, shown = step.reading.stats, figures(step.reading.row)
@@ -31,8 +34,14 @@ def cause_of(flow: Flow, step: Step) -> tuple[str, str]:
         return "input", shown
     if step.op.name in flow.plan.constants:
         return "constant", shown
+    if shift:
+        return "statistics", sentences(shown, _shifted(shift))
     before = Message("summaries.before", error=step.inherited.error) if _is_sized(stats) else ""
     return "statistics", sentences(shown, before)
+
+
+def _shifted(shift: norms.Shift) -> str:
+    return Message("summaries.shift", change=capped(shift.change), floor=shift.floor)
 
 
 def _is_sized(stats: Stats) -> bool:
@@ -53,12 +62,30 @@ def doubt(rulings: Iterable[Ruling]) -> str | None:
     weak = [x for x in rulings if x.step.reading and x.step.reading.stats.summarised]
     if drawn := next((x for x in weak if x.excuse and x.excuse.cause in CHOICES), None):
         return Message("summaries.after_choice", op=drawn.step.op.name)
-    if not any(x.step.diverges and x.check == "sound" for x in weak):
+    steps = {x.step.port: x.step for x in weak if x.basis}
+    if shifted := norms.suspects(steps.values()):
+        shifted.sort(key=lambda x: x.noise / x.own)
+        suspects, shift = [steps[x.port] for x in shifted], shifted[0]
+        reason = sentences(Message("summaries.suspect", op=suspects[0].op.name), _shifted(shift))
+    elif drifted := _drifted([x.reading for x in steps.values() if x.reading]):
+        suspects = heapq.nlargest(_SUSPECTS, steps.values(), _rise)
+        reason = Message("summaries.noisy", error=capped(max(x.levels.error for x in drifted)))
+    else:
         return None
-    steps = [x.step for x in weak if x.basis]
-    names = (x.op.attrs.get("reader", x.op.name) for x in heapq.nlargest(_SUSPECTS, steps, _rise))
-    error = capped(max(step.levels.error for step in steps))
-    return Message("summaries.noisy", error=error, names=json.dumps(list(dict.fromkeys(names))))
+    names = dict.fromkeys(x.op.attrs.get("reader", x.op.name) for x in suspects[:_SUSPECTS])
+    return sentences(reason, Message("summaries.look_closer", names=json.dumps(list(names))))
+
+
+def _drifted(readings: Sequence[Reading]) -> list[Reading]:
+    """Those past the tolerance, where that says something of the run.
+
+    Rounding alone moves a few large values, or one gradient, by more than a whole network's error.
+    """
+    forward = [x for x in readings if not is_gradient(x.op)]
+    gradients = [x for x in readings if is_gradient(x.op)]
+    telling = [x for x in forward if x.stats.count >= thresholds.TELLING or not x.is_float]
+    counted = (*telling, *forward[-1:], *(gradients if are_spoiled(gradients) else ()))
+    return [x for x in counted if x.divergence]
 
 
 def shared_nan(flow: Flow) -> str | None:

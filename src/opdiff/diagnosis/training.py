@@ -30,13 +30,16 @@ def step_results(outputs: Sequence[Reading], graph: Graph) -> list[Reading]:
             results.append(each)
         else:
             by_type.setdefault(graph.ops[each.op].type, []).append(each)
-    for parts in by_type.values():
-        error = sum(x.stats.count * x.stats.rms_error**2 for x in parts)
-        allowed = sum(
-            x.stats.count * (x.stats.reference.rms * x.tolerance.error) ** 2 for x in parts
-        )
-        results += [x for x in parts if x.divergence and error > allowed]
+    for parts in filter(are_spoiled, by_type.values()):
+        results += [x for x in parts if x.divergence]
     return results
+
+
+def are_spoiled(parts: Sequence[Reading]) -> bool:
+    """Whether they are past the tolerance, taken as one tensor."""
+    sized = [(math.prod(x.shape), x.stats, x.tolerance.error) for x in parts]
+    error = sum(size * stats.rms_error**2 for size, stats, _ in sized)
+    return error > sum(size * (stats.reference.rms * most) ** 2 for size, stats, most in sized)
 
 
 def is_other_weight(op: Op, reading: Reading) -> bool:

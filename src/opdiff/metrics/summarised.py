@@ -108,6 +108,14 @@ def gap_between(ours: Summary, theirs: Summary, count: int, largest: float) -> G
     return Gap(min(error, _HUGE), count, *sides, min(abs(1 + drift), _HUGE), apart)
 
 
+def even_change(change: float, apart: float, step: float) -> float:
+    """The part of a norm's change that neither its own rounding nor a few large values explain.
+
+    `apart` is the change of an extreme. Like `change`, it is relative to the norm.
+    """
+    return max(change - step - apart * math.sqrt(thresholds.PART), 0.0)
+
+
 def compare_summaries(actual: View, reference: View) -> Stats | None:
     ours, theirs = summary_of(actual), summary_of(reference)
     if _is_padded(actual) or _is_padded(reference):

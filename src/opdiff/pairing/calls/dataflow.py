@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from opdiff.core import limits
@@ -29,14 +29,14 @@ Links = dict[int, tuple[Port, Stored, Stored]]  # by input slot: its producer, a
 
 
 class Dataflow:
-    def __init__(self, alignment: Alignment) -> None:
+    def __init__(self, alignment: Alignment, zero_sums: Collection[Port]) -> None:
         self.ops: dict[str, Op] = {}
         self.rows: list[Row] = []
         self.first_rows: dict[str, int] = {}
         self.records: dict[str, OpRecord] = {x.name: x for x in alignment.ours}
         self.weights: set[str] = set()
         self.guesses: dict[str, None] = {}
-        self._twins = alignment.twins
+        self._twins, self._zero_sums = alignment.twins, zero_sums
         self._made: dict[object, tuple[Port, Tensor, Tensor]] = {}
         self._links: dict[str, Links] = {}  # of the calls that have begun
         self._within: dict[str | None, list[Port]] = {}  # what each open call's children gave
@@ -134,9 +134,10 @@ class Dataflow:
     def _add_outputs(self, record: OpRecord, twin: OpRecord | None, has_children: bool) -> None:
         name, expected = record.name, twin.outputs if twin else {}
         answers = matched(record.outputs, expected) or expected  # if only of other sizes
-        unlike = twin and _why_unlike(record, twin, has_children)
+        are_unlike = twin and _why_unlike(record, twin, has_children)
         for slot, tensor in record.outputs.items():
             port, other = Port(name, slot), answers.get(slot)
+            unlike = Message("excuse.zero_sum") if port in self._zero_sums else are_unlike
             if twin and other and not unlike:
                 self._add_row(name, "output", slot, port, tensor, other, twin.name)
                 continue

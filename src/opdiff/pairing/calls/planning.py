@@ -20,6 +20,7 @@ from opdiff.pairing.calls.dataflow import Dataflow
 from opdiff.pairing.calls.mapping import as_told
 from opdiff.pairing.calls.records import call_of, calls_in, tensors
 from opdiff.pairing.calls.screening import LISTED, quiet_calls
+from opdiff.pairing.calls.zero_sums import zero_sums
 from opdiff.pairing.plan import Difference, Plan
 from opdiff.pairing.planning import Planned, narrowed
 
@@ -33,9 +34,11 @@ def plan_calls(actual: Run, reference: Run, options: Options) -> Planned | None:
         return None
     ours, told, notes = as_told(ours, options)
     found = align(ours, theirs, told)
-    flow = Dataflow(found)
+    cancelled = set(zero_sums(found))
+    flow = Dataflow(found, cancelled)
     after, others = _absent_calls(found), _other_arguments(found)
-    quiet = quiet_calls(found, others, os.path.samefile(actual.path, reference.path))
+    named = {*others, *(port.op for port in cancelled)}
+    quiet = quiet_calls(found, named, os.path.samefile(actual.path, reference.path))
     absent = {flow.add_absent(x): x for x in after.get(None, ())}
     for record in found.ours:
         if record.name not in quiet:

@@ -1,7 +1,8 @@
 """The calls of a very long statistics dump that can matter to its diagnosis.
 
-A summary is judged against the worst one before it, so one that stays below that is never at
-fault. Leaving those out changes no verdict, and keeps the reports small enough to open.
+A summary is judged against the worst one before it, and its norm against the worst of the same call
+in the earlier layers. One that stays below both is never at fault. Leaving those out changes no
+culprit, and keeps the reports small enough to open.
 """
 
 from __future__ import annotations
@@ -10,12 +11,12 @@ from collections.abc import Collection
 from functools import cache
 
 from opdiff.core import thresholds
-from opdiff.core.calls import EARLIER
+from opdiff.core.calls import EARLIER, NEARBY, is_gradient, unnumbered
 from opdiff.core.dtypes import FLOAT16
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.run import OpRecord
 from opdiff.core.tensor import Tensor
-from opdiff.metrics.summarised import gap_between
+from opdiff.metrics.summarised import even_change, gap_between
 from opdiff.pairing.calls.alignment import Alignment
 
 LISTED = 10_000  # calls up to which every one is in the reports
@@ -29,10 +30,10 @@ def quiet_calls(found: Alignment, named: Collection[str], is_alone: bool) -> set
     screen, parents = _Screen(is_alone), {record.name: record.parent for record in found.ours}
     quiet, named = set(parents), {*named, found.ours[-1].name}
     for place, record in enumerate(found.ours):
-        twin = found.twins.get(record.name)
-        if twin and screen.passes(record, twin) and record.name not in named:
+        twin, screen.needed = found.twins.get(record.name), EARLIER
+        if twin and record.name not in named and screen.passes(record, twin):
             continue
-        for each in found.ours[max(place - EARLIER * bool(twin), 0) : place + 1]:
+        for each in found.ours[max(place - screen.needed * bool(twin), 0) : place + 1]:
             name: str | None = each.name
             while name in quiet:
                 quiet.remove(name)
@@ -43,9 +44,11 @@ def quiet_calls(found: Alignment, named: Collection[str], is_alone: bool) -> set
 class _Screen:
     def __init__(self, is_alone: bool) -> None:
         self._is_alone = is_alone
+        self.needed = EARLIER  # of the calls before this one, to judge it
         self._limit = 0.0
         self._seen: set[object] = set()  # pairs of dtypes, and of summaries
         self._has_other_bits = False
+        self._shifts: dict[object, float] = {}
 
     def passes(self, record: OpRecord, twin: OpRecord) -> bool:
         """A call that may not be compared as it stands must not raise the limit."""
@@ -62,10 +65,12 @@ class _Screen:
         ]
         if len(pairs) < len(ours) or _holds_anything(record.type):
             return False
-        answers = [self._is_quiet(*pair) for pair in pairs]  # each may raise the limit
+        answers = [
+            self._is_quiet(record, n, *x) for n, x in enumerate(pairs)
+        ]  # each may raise a limit
         return all(answers)
 
-    def _is_quiet(self, one: Tensor, other: Tensor) -> bool:
+    def _is_quiet(self, record: OpRecord, place: int, one: Tensor, other: Tensor) -> bool:
         ours, theirs = one.summary, other.summary
         if not (ours and theirs) or one.has_values or other.has_values:
             return False
@@ -87,6 +92,14 @@ class _Screen:
         is_quiet = gap.error <= self._limit and not (is_first or is_wild or is_void)
         if gap.carriers >= thresholds.TELLING:
             self._limit = max(self._limit, _NEAR * gap.error)
+        if (change := abs(gap.gain - 1)) > FLOAT16.roundoff and theirs.norm:
+            step = max(one.dtype.roundoff, FLOAT16.roundoff)
+            even = even_change(change, gap.apart / theirs.norm, step)
+            peers = unnumbered(f"{record.parent} {record.name}"), place, one.shape
+            if even > (usual := self._shifts.get(peers, 0.0)):
+                self._shifts[peers], is_quiet = even, False
+                if even > thresholds.FLOORS * (step + usual) and not is_gradient(record.name):
+                    self.needed = NEARBY + EARLIER
         return is_quiet
 
 

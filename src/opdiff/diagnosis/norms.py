@@ -1,0 +1,90 @@
+"""A change of a tensor's norm, against a floor that the run itself shows.
+
+Noise moves the extremes by far more than the norm, so the worst error so far hides a wrong gain or
+a lost part. The same call in the earlier layers shows what rounding does to this norm.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from opdiff.core import thresholds
+from opdiff.core.calls import EARLIER, NEARBY, is_gradient, unnumbered
+from opdiff.core.graph import CONSTANT_TYPES, Port
+from opdiff.diagnosis.flow import Reading
+from opdiff.diagnosis.steps import Step
+from opdiff.metrics.summarised import even_change
+
+_LIMIT = 5.0
+
+
+class Shift(NamedTuple):
+    """A change of one result's norm. All are relative to that norm."""
+
+    port: Port
+    change: float
+    own: float  # the part that neither storing it nor a few large values explain
+    floor: float  # what rounding has done to the same call so far
+    noise: float  # the same, or more where the run is noisy
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.own > thresholds.FLOORS * self.floor
+
+
+def suspects(steps: Iterable[Step]) -> list[Shift]:
+    return [shift for shift in _shifts(steps) if shift.is_suspect]
+
+
+def first_wrong(steps: Iterable[Step]) -> Shift | None:
+    """Where the first certain change began. What follows inherits it."""
+    recent: deque[Shift] = deque(maxlen=NEARBY // 2)
+    for shift in _shifts(steps):
+        recent.append(shift)
+        if shift.is_suspect and shift.own > _LIMIT * shift.noise:
+            last = list(recent)[-1 - EARLIER :]
+            passed_on = [x for x in last if x.own > x.floor and 2 * x.change > shift.change]
+            return next(x for x in recent if x.is_suspect or x in passed_on)
+    return None
+
+
+def _shifts(steps: Iterable[Step]) -> Iterator[Shift]:
+    worst: dict[object, float] = {}  # of each call's result, over the layers so far
+    changes = deque([0.0], maxlen=EARLIER)
+    extremes = deque([0.0] * (EARLIER + 1), maxlen=NEARBY + EARLIER)  # the latest first
+    for port, reading in _results(steps):
+        stats, step = reading.stats, reading.matrix_step
+        change = abs((stats.gain or 0.0) - 1)
+        apart = stats.max_abs_error / stats.reference.rms / math.sqrt(math.prod(reading.shape) or 1)
+        floor = noise = step
+        if own := even_change(change, apart, step):
+            peers = unnumbered(port.op), port.slot, reading.shape
+            usual = worst.get(peers, 0.0)
+            worst[peers], floor = max(usual, own), step + usual
+            if is_gradient(port.op):
+                # Its terms cancel, so that rounding alone can rescale it, and all that follows.
+                own = min(own, change - max(changes))
+                floor = noise = max(floor, thresholds.GROSS / _LIMIT)
+            else:
+                # Where a few huge values move, so does all that is normalised by them. The last
+                # calls do not count, as their extremes may show this very fault.
+                noise = max(step, usual, max(islice(extremes, EARLIER, None)) / 2)
+        changes.append(change)
+        extremes.appendleft(apart)
+        yield Shift(port, change, own, floor, noise)
+
+
+def _results(steps: Iterable[Step]) -> Iterator[tuple[Port, Reading]]:
+    for step in steps:
+        reading = None if step.op.type in CONSTANT_TYPES else step.reading
+        if (
+            reading
+            and reading.stats.summarised
+            and reading.is_float
+            and reading.stats.reference.rms
+        ):
+            yield step.port, reading
