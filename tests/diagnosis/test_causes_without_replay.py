@@ -64,10 +64,12 @@ def test_a_layer_norm_without_its_weights_still_shows_its_epsilon(tmp_path, epsi
         return centred / np.sqrt(x.var(1, keepdims=True) + epsilon) * weight + bias
 
     run = HandMade(tmp_path).add("x", "Data", [], half(x))
-    run.add("norm", "LayerNormV4", ["x"], (half(gain * layer_norm(epsilon))[0], layer_norm(0)))
+    run.add("constant", "Const", [], (weight, None), dumped=False)
+    pair = half(gain * layer_norm(epsilon))[0], layer_norm(1e-5)
+    run.add("norm", "LayerNormV4", ["x", *["constant"] * 3], pair, with_inputs=False)
     (culprit,) = run.compare().culprits
     assert (culprit.op, culprit.cause) == ("norm", cause)
-    assert ("larger by 0.3 " in culprit.evidence) == (cause == "epsilon")
+    assert ("epsilon 0.3" in culprit.evidence) == (cause == "epsilon")
 
 
 def test_a_fault_that_hides_within_the_tolerance_and_shows_again_has_one_culprit(tmp_path):

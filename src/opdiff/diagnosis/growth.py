@@ -32,10 +32,10 @@ def bounds(step: Step, result: Reading, is_strict: bool) -> tuple[Levels, float]
     least = (thresholds.GRADUAL_GROWTH if is_copy else thresholds.GROWTH) * result.tolerance.step
     least_bias = least
     if step.traits & Trait.MATRIX:
-        least = least_bias = max(least, thresholds.FLOORS * result.matrix_step)
+        least = least_bias = max(least, thresholds.FLOORS * result.tolerance.matrix_step)
         # Where large terms cancel, their rounding grows. But it has no gain, and no mean.
         if _is_plain_product(step, result):
-            least_bias = thresholds.FLOORS * result.matrix_step
+            least_bias = thresholds.FLOORS * result.tolerance.matrix_step
     error = max(growth * passed.error, least)
     allowed = Levels(
         error=error,

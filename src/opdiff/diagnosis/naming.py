@@ -172,7 +172,7 @@ def _probe(flow: Flow, ruling: Ruling) -> Probe | None:
         grown = step.inherited.times(thresholds.GRADUAL_GROWTH)
         rounding = flow.own_tolerance(step.port).step
         if step.reading and step.traits & Trait.MATRIX:
-            rounding = max(rounding, step.reading.matrix_step)
+            rounding = max(rounding, step.reading.tolerance.matrix_step)
         noise = own_allowance(rounding).joined(grown._replace(bias=grown.error / 2, slice=math.inf))
         centre = focus(view.shape, step.reading)
     numbers = (flow.input_row(step.op, slot) for slot in flow.input_slots(step.op))

@@ -22,11 +22,14 @@ class Tolerance(NamedTuple):
     step: float  # what one rounding may add
     code_step: float = 0.0  # of a quantised tensor, in which smaller values are lost
 
-    def arithmetic(self, stored: DType, traits: Trait) -> Arithmetic:
+    @property
+    def matrix_step(self) -> float:
         """Matrix units round float32 to TF32 or HF32, which have about float16's digits."""
-        is_tf32 = bool(traits & Trait.MATRIX) and self.precision == "float32"
-        step = max(self.step, FLOAT16.roundoff * is_tf32)
-        return Arithmetic(step, largest=stored.largest, is_biased=is_tf32)
+        return max(self.step, FLOAT16.roundoff * (self.precision == "float32"))
+
+    def arithmetic(self, stored: DType, traits: Trait) -> Arithmetic:
+        step = self.matrix_step if traits & Trait.MATRIX else self.step
+        return Arithmetic(step, largest=stored.largest, is_biased=step > self.step)
 
     def faint(self, size: float) -> float:
         """The absolute error that means nothing in a tensor of this rms, as in a Sigmoid's tail."""

@@ -42,48 +42,17 @@ def overflowing_exp(probe: Probe) -> Iterator[Guess]:
             yield Guess("hidden_overflow", undoing, np.where(beyond, probe.actual, probe.expected))
 
 
-def _rows(probe: Probe) -> tuple[Array, Array, Array] | None:
-    """A norm's input, result and expected result, if they have rows enough to fit its weights."""
-    shape = probe.view.shape
-    if not probe.normalises or len(shape) < 2 or probe.actual.shape[-1] != shape[-1]:
-        return None
-    if (x := _input(probe)) is None or 2 * x.size < thresholds.TELLING * shape[-1]:
-        return None
-    x, actual, expected = (y.reshape(-1, shape[-1]) for y in (x, probe.actual, probe.expected))
-    return x, actual, expected
-
-
-def _standardised(x: Array, expected: Array) -> tuple[Array, Array, Array, Array]:
-    """Each row's variance, the standardised rows, and the weight and bias that they imply."""
-    variance = x.var(1, keepdims=True) + np.finfo(np.float32).tiny
-    standard = (x - x.mean(1, keepdims=True)) / np.sqrt(variance)
-    return variance, standard, *fit_line(expected.T, standard.T)
-
-
-def larger_epsilon(probe: Probe) -> Iterator[Guess]:
-    """A LayerNorm's weights may not be dumped, but its input and the reference imply them."""
-    from opdiff.replay.variants.search import best_fit
-
-    if probe.own or not (rows := _rows(probe)):
-        return
-    x, actual, expected = rows
-    variance, _, _, bias = _standardised(x, expected)
-
-    def with_epsilon(epsilon: float, rows: slice) -> Array:
-        return (expected[rows] - bias) * np.sqrt(variance[rows] / (variance[rows] + epsilon)) + bias
-
-    some = slice(None, None, len(x) // thresholds.TELLING or 1)
-    epsilon = best_fit(lambda value: with_epsilon(value, some) - actual[some], 1e-12)
-    predicted = with_epsilon(epsilon, slice(None)).reshape(probe.actual.shape)
-    yield Guess("epsilon", Message("evidence.larger_epsilon", epsilon=epsilon), predicted)
-
-
 def one_pass_variance(probe: Probe) -> Iterator[Guess]:
     """Each row's variance is off by no more than the rounding of its squares' mean."""
-    if not (rows := _rows(probe)):
+    shape = probe.view.shape
+    if not probe.normalises or len(shape) < 2 or probe.actual.shape[-1] != shape[-1]:
         return
-    x, actual, expected = rows
-    variance, standard, weight, bias = _standardised(x, expected)
+    if (x := _input(probe)) is None or 2 * x.size < thresholds.TELLING * shape[-1]:
+        return  # too few rows to fit its weights
+    x, actual, expected = (y.reshape(-1, shape[-1]) for y in (x, probe.actual, probe.expected))
+    variance = x.var(1, keepdims=True) + np.finfo(np.float32).tiny
+    standard = (x - x.mean(1, keepdims=True)) / np.sqrt(variance)
+    weight, bias = fit_line(expected.T, standard.T)
     step = max(probe.view.tensor.dtype.roundoff, thresholds.FLOAT32_STEP)
     lost = thresholds.FLOORS * step * np.square(x).mean(1, keepdims=True)
     gain, offset = (y[:, None] for y in fit_line((actual - bias) / weight, standard))

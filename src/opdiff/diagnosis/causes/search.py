@@ -28,7 +28,6 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
     values.one_sided,
     values.affine,
     semantics.other_meaning,
-    formulas.larger_epsilon,
     formulas.overflowing_exp,
     formulas.one_pass_variance,
     semantics.other_sampling,

@@ -20,10 +20,12 @@ from opdiff.replay.compiled.call import Call, Function, Inputs
 
 _SUMS = ("Add", "AddV2", "Sub")
 _QUOTIENTS = ("Div", "RealDiv")
-_BY_LAST_AXIS = (*LAYER_NORMS, "RmsNorm")
+_BY_LAST_AXIS = (*LAYER_NORMS, "LayerNormV4", "RmsNorm")
 _BY_CHANNEL = (*BATCH_NORMS, "BiasAdd")
 TYPES = frozenset((*_SUMS, *_QUOTIENTS, "Mul", "Scale", "Bias", *_BY_LAST_AXIS, *_BY_CHANNEL))
-_STATISTICS = {3: 0.0, 4: 1.0}  # a BatchNorm's factor and term take up its mean and variance
+# By slot, what is not fitted. A BatchNorm's factor and term take up its mean and variance.
+# LayerNormV4 first takes the shape that it normalises, of which only the length is read.
+_FIXED = {**{kind: {3: 0.0, 4: 1.0} for kind in BATCH_NORMS}, "LayerNormV4": {1: 0.0}}
 _ROWS = 64  # for each channel. It bounds the cost
 _LARGEST = 1 << 20  # elements of a constant that differs in every place
 
@@ -34,7 +36,7 @@ def constants(call: Call, function: Function, result: View) -> dict[int, View] |
     if call.shape != result.shape or kinds != {"float"}:
         return None
     missing = [slot for slot in range(len(call.inputs)) if not call.inputs.has(slot)]
-    fixed = {x: _STATISTICS[x] for x in missing if x in _STATISTICS}
+    fixed = {x: value for x, value in _FIXED.get(call.op.type, {}).items() if x in missing}
     free = [slot for slot in missing if slot not in fixed]
     for kept in _varying_axes(call) if free else ():
         fitted = _fitted(call, function, result, kept, free, fixed)
