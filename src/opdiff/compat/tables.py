@@ -66,13 +66,3 @@ def csv_columns(planned: Planned, options: Options, metrics: list[str]) -> Colum
         addresses=addresses,
         reference_graph=planned.plan.reference_graph,
     )
-
-
-def write_tables(
-    result: Comparison, folder: Path, planned: Planned, options: Options, metrics: list[str]
-) -> dict[str, Path]:
-    from opdiff.core.files import publish_timed
-
-    table = result_table(result, planned, options, metrics)
-    files = {"csv": publish_timed(folder, NAME, b"".join(table()))} if table else {}
-    return files | write_others(result, folder, planned, options, metrics)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
 
@@ -65,6 +65,34 @@ class _OnlySlotZero(Mapping[int, T]):
 
     def values(self) -> Any:
         return (self._item,)
+
+
+class ByNumber(Mapping[int, T]):
+    """The places of a list that are not None, at a sixth of the size of the dict that it equals."""
+
+    def __init__(self, items: list[T | None]) -> None:
+        self._items = items
+
+    def __getitem__(self, number: int) -> T:
+        if number not in self:
+            raise KeyError(number)
+        return cast(T, self._items[number])
+
+    def __contains__(self, number: Any) -> bool:
+        return number is not None and number >= 0 and self._items[number] is not None
+
+    def __iter__(self) -> Iterator[int]:
+        return (number for number, item in enumerate(self._items) if item is not None)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def get(self, number: Any, default: Any = None) -> Any:
+        item = None if number is None or number < 0 else self._items[number]
+        return default if item is None else item
+
+    def values(self) -> Any:
+        return [item for item in self._items if item is not None]
 
 
 NO_SLOTS: Mapping[int, Any] = {}

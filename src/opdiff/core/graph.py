@@ -102,5 +102,6 @@ class Graph:
         sinks = [op for op in self.ops.values() if op.type == OUTPUT_TYPE]
         if sinks:
             return [port for op in sinks for port in op.inputs]
-        unread = [op for op in self.ops.values() if op.inputs and not self.consumers[op.name]]
+        read = {name for op in self.ops.values() for name, _ in op.inputs}
+        unread = [op for op in self.ops.values() if op.inputs and op.name not in read]
         return [Port(op.name, slot) for op in unread for slot in range(len(op.outputs))]

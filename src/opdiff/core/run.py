@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from opdiff.core.calls import Call
-from opdiff.core.graph import Graph
+from opdiff.core.graph import Graph, Port
 from opdiff.core.tensor import Tensor, Unreadable
 
 Slots = Mapping[int, Tensor | Unreadable]
@@ -17,6 +17,11 @@ Slots = Mapping[int, Tensor | Unreadable]
 def mangle(name: str) -> str:
     """An operator's name as file names spell it."""
     return name.replace("/", "_").replace(".", "_").replace(" ", "_").replace("\\", "_")
+
+
+def spellings(names: Iterable[str]) -> set[str]:
+    """`mangle` of each, in one call."""
+    return set(mangle("\0".join(names)).split("\0"))
 
 
 class OpRecord(NamedTuple):
@@ -33,6 +38,9 @@ class OpRecord(NamedTuple):
     parent: str | None = None  # the operator of the module call that this one ran within
     source: str | None = None  # the line of the user's code, as "file.py:12"
     call: Call | None = None  # for an entry of msprobe's
+
+
+RECORD_PARTS = (OpRecord, Tensor, Port)  # for `packed_list`
 
 
 class ModelFiles(NamedTuple):
@@ -57,7 +65,8 @@ class Run:
 
     def find(self, name: str) -> OpRecord | None:
         """The record of the operator whose true name is `name`."""
-        return self._exact.get(name) or self._spelled.get(mangle(name))
+        place = self.place(name)
+        return None if place is None else self.ops[place]
 
     def counterpart(self, record: OpRecord) -> OpRecord | None:
         """This run's record of another run's operator, whose name may be only a file's."""
@@ -65,19 +74,27 @@ class Run:
         if found or record.exact_name:
             return found
         alike = self._exact_by_spelling.get(mangle(record.name), [])
-        return alike[0] if len(alike) == 1 else None
+        return self.ops[alike[0]] if len(alike) == 1 else None
+
+    def place(self, name: str) -> int | None:
+        """In `ops`, of the operator whose true name is `name`."""
+        exact, spelled = self._places
+        return exact[name] if name in exact else spelled.get(mangle(name))
 
     @cached_property
-    def _exact_by_spelling(self) -> dict[str, list[OpRecord]]:
-        found: dict[str, list[OpRecord]] = {}
-        for name, op in self._exact.items():
-            found.setdefault(mangle(name), []).append(op)
+    def _places(self) -> tuple[dict[str, int], dict[str, int]]:
+        """By true name; and by spelling, where that is all that is known."""
+        exact, spelled = {}, {}
+        for place, op in enumerate(self.ops):
+            if op.exact_name:
+                exact[op.name] = place
+            else:
+                spelled[mangle(op.name)] = place
+        return exact, spelled
+
+    @cached_property
+    def _exact_by_spelling(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for name, place in self._places[0].items():
+            found.setdefault(mangle(name), []).append(place)
         return found
-
-    @cached_property
-    def _exact(self) -> dict[str, OpRecord]:
-        return {op.name: op for op in self.ops if op.exact_name}
-
-    @cached_property
-    def _spelled(self) -> dict[str, OpRecord]:
-        return {mangle(op.name): op for op in self.ops if not op.exact_name}

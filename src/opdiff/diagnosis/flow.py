@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from opdiff.core.compact import NO_SLOTS, with_slot
+from opdiff.core.compact import NO_SLOTS, ByNumber, make, with_slot
 from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.graph import OUTPUT_TYPE, Op, Port
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
+from opdiff.core.packed_list import mapped
 from opdiff.core.precision import coarsest, precision_of
 from opdiff.core.run import Run
 from opdiff.core.stats import Stats
@@ -35,20 +36,26 @@ class Reading(NamedTuple):
     """A row that was measured and judged."""
 
     number: int
-    row: Row
+    row_at: Callable[[int], Row]  # not the row itself, which a long run keeps packed
     stats: Stats  # without an attention mask's values, where those are harmless
     levels: Levels
     divergence: str | None
     tolerance: Tolerance
 
     @property
+    def row(self) -> Row:
+        return self.row_at(self.number)
+
+    @property
     def op(self) -> str:
         """The operator that made the tensor, if that is known."""
-        return self.row.port.op if self.row.port else self.row.op
+        row = self.row
+        return row.port.op if row.port else row.op
 
     @property
     def is_float(self) -> bool:
-        return self.row.actual is not None and self.row.actual.tensor.dtype.kind == "float"
+        view = self.row_at(self.number).actual
+        return view is not None and view.tensor.dtype.kind == "float"
 
     @property
     def matrix_step(self) -> float:
@@ -78,35 +85,39 @@ class Flow:
     def __init__(self, plan: Plan, outcomes: Sequence[Outcome], settings: Settings) -> None:
         self.plan, self.graph, self.outcomes = plan, plan.graph, outcomes
         self.tolerances, self.masks = settings.tolerances(), Masks(plan)
-        self.rows = list(plan.rows)
-        self.readings: dict[int, Reading] = {}
+        self.rows = mapped(self._confirmed, plan.rows, outcomes)
+        self.by_row: list[Reading | None] = [None] * len(self.rows)
+        self.readings = ByNumber(self.by_row)
         self.inputs: dict[str, Mapping[int, int]] = {}  # operator, slot -> row number
         self.witness: dict[Port, int] = {}  # the row that best shows each output
         self._stored_precisions: dict[str, str] = {}
         self._upstreams: dict[str, Upstream] = {}
         self._wide_gaps: dict[tuple[int | str, ...], Upstream] = {}  # by what was read from them
         self._first_readers: dict[str, Upstream] = {}  # of each undumped operator
-        verdicts: dict[tuple[int, str], tuple[Stats, Levels, str | None, Tolerance]] = {}
-        noise = CodeNoise(plan, settings)
+        # By precision, then by the statistics' identity: copies share theirs.
+        judged: dict[str, dict[int, Reading]] = {name: {} for name in self.tolerances}
+        noise, row_at = CodeNoise(plan, settings), self.rows.__getitem__
         for number, (row, outcome) in enumerate(zip(self.rows, outcomes, strict=True)):
             if row.actual is None:
                 continue
-            row = self.rows[number] = self._confirmed(row, outcome)
-            if outcome.stats and not row.skip:
-                key = (id(outcome.stats), row.precision)  # copies share their statistics
-                if key not in verdicts:
-                    tolerance = noise.tolerance(row, outcome.stats, self.tolerances[row.precision])
-                    verdicts[key] = *self._judged(row, outcome.stats, tolerance), tolerance
-                self.readings[number] = Reading(number, row, *verdicts[key])
+            if (stats := outcome.stats) and not row.skip:
+                if first := judged[row.precision].get(id(stats)):
+                    self.by_row[number] = make(Reading, (number, *first[1:]))
+                else:
+                    tolerance = noise.tolerance(row, stats, self.tolerances[row.precision])
+                    values = number, row_at, *self._judged(row, stats, tolerance), tolerance
+                    self.by_row[number] = judged[row.precision][id(stats)] = make(Reading, values)
             if row.direction == "input":
                 self.inputs[row.op] = with_slot(self.inputs.get(row.op, NO_SLOTS), row.slot, number)
             if row.port and not outcome.damage:
                 known = self.witness.setdefault(row.port, number)
-                if row.direction == "output" and (known not in self.readings or not row.skip):
+                if row.direction == "output" and (not row.skip or not self.by_row[known]):
                     self.witness[row.port] = number
 
     def _confirmed(self, row: Row, outcome: Outcome) -> Row:
         """The row, less what the tensor's bytes have disproved."""
+        if row.actual is None:
+            return row
         if outcome.damage:
             return row._replace(skip="damaged", reason=outcome.damage)
         if self.plan.edges_guessed and row.direction == "input" and not outcome.is_copy:
@@ -184,15 +195,21 @@ class Flow:
         return {op.name: place for place, op in enumerate(self.graph.order)}
 
     @cached_property
-    def ports(self) -> dict[str, list[Port]]:
+    def ports(self) -> Mapping[str, Sequence[Port]]:
         """Each operator's outputs that some dump shows."""
-        found: dict[str, list[Port]] = {}
+        found: dict[str, Sequence[Port]] = {}
+        further: dict[str, list[Port]] = {}  # few have more than one, and a tuple is half a list
         for port in self.witness:
-            found.setdefault(port.op, []).append(port)
+            if port.op in found:
+                further.setdefault(port.op, []).append(port)
+            else:
+                found[port.op] = (port,)
+        found |= {name: (*found[name], *ports) for name, ports in further.items()}
         return found
 
     def reading(self, port: Port) -> Reading | None:
-        return self.readings.get(self.witness.get(port, -1))
+        number = self.witness.get(port)
+        return None if number is None else self.by_row[number]
 
     def port_for_input(self, reading: Reading) -> Port:
         """A name for an input that has no known producer, by which it can be probed."""
@@ -208,14 +225,15 @@ class Flow:
         return number
 
     def input_slots(self, op: Op) -> range:
-        return range(max(len(op.inputs), 1 + max(self.inputs.get(op.name, ()), default=-1)))
+        dumped = self.inputs.get(op.name)
+        return range(len(op.inputs) if dumped is None else max(len(op.inputs), max(dumped) + 1))
 
     def upstream(self, op: Op) -> Upstream:
         if op.name in self._upstreams:
             return self._upstreams[op.name]
         sources = self._sources(op)
         if len(sources) <= WIDE and str not in map(type, sources):  # as nearly always
-            return Upstream(tuple([self.readings[x] for x in sources if isinstance(x, int)]), ())
+            return make(Upstream, (tuple(map(self.by_row.__getitem__, sources)), ()))  # type: ignore[arg-type]
         found = self._upstreams[op.name] = self._wide_gaps.get(sources) or self._walked_back(op)
         if len(found.readings) > WIDE and len(found.span) <= _SHARED_SPAN:
             self._wide_gaps[sources] = found
@@ -228,7 +246,7 @@ class Flow:
         found: dict[int | str, None] = {}
         for slot in self.input_slots(op):
             number = self.input_row(op, slot)
-            if number in self.readings:
+            if number is not None and self.by_row[number]:
                 found[number] = None
             elif slot < len(op.inputs) and not self._is_disproved(number):
                 name = op.inputs[slot].op
@@ -312,7 +330,9 @@ class Flow:
             return {op.name for op in self.graph.order[: last + 1]}
         for op in reversed(self.graph.order):
             if op.name in found:
-                found.update(port.op for port in op.inputs if port.op in self.graph.ops)
+                for name, _ in op.inputs:
+                    if name not in found and name in self.graph.ops:
+                        found.add(name)
         return found
 
     @cached_property
@@ -320,7 +340,8 @@ class Flow:
         """The model's outputs, and wherever else the dump ends."""
         if any(place_of(port.op) for port in self.plan.outputs):  # a recording lists its results
             return step_results([*filter(None, map(self.reading, self.plan.outputs))], self.graph)
-        measured = [p for p in self.witness if self.reading(p) and p.op not in self.plan.constants]
+        constants, shown = self.plan.constants, self.witness.items()
+        measured = [p for p, number in shown if self.by_row[number] and p.op not in constants]
         ops = [self.graph.ops[port.op] for port in measured]
         if self.plan.edges_guessed:
             last = max(ops, key=lambda op: self.position[op.name], default=None)
@@ -330,6 +351,6 @@ class Flow:
             ends += [x for x in bare if (reading := self.reading(x)) and reading.divergence]
         else:
             distinct = {op.name: op for op in ops}.values()
-            feeding = self.ancestors(p.op for op in distinct for p in op.inputs)
+            feeding = self.ancestors(name for op in distinct for name, _ in op.inputs)
             ends = [port for port in measured if port.op not in feeding]
         return list(filter(None, map(self.reading, dict.fromkeys((*self.plan.outputs, *ends)))))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from opdiff.core.graph import OUTPUT_TYPE, Port
 from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Finding, Remedy, TensorResult
-from opdiff.core.run import Run, mangle
+from opdiff.core.run import Run, mangle, spellings
 from opdiff.core.table import Table
 from opdiff.diagnosis.flow import Flow
 
@@ -47,8 +47,17 @@ def removed_nodes(flow: Flow, reference: Run) -> tuple[str, ...]:
     """The reference's nodes that no operator of the compiled graph stands for."""
     if not flow.graph.path or reference.is_device:
         return ()
-    kept = {name for op in flow.graph.ops.values() for name in (op.name, *op.original_names)}
-    kept |= {row.origin.op for row in flow.rows if row.origin}
-    others = [op.name for op in reference.ops if op.name not in kept]
-    spelled = set(map(mangle, kept)) if others else set()
+    is_kept = bytearray(len(reference.ops))
+    for place in map(reference.place, _kept_names(flow)):
+        if place is not None:
+            is_kept[place] = True
+    others = [reference.ops[place].name for place, kept in enumerate(is_kept) if not kept]
+    spelled = spellings(_kept_names(flow)) if others else set()
     return tuple(name for name in others if mangle(name) not in spelled)
+
+
+def _kept_names(flow: Flow) -> Iterator[str]:
+    ops = flow.graph.ops
+    yield from ops
+    yield from (name for op in ops.values() for name in op.originals or ())
+    yield from (row.origin.op for row in flow.rows if row.origin and row.origin.op not in ops)

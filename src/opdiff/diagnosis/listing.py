@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter, itemgetter, methodcaller
+from operator import itemgetter, methodcaller
 
 from opdiff.core.codes import as_stored
 from opdiff.core.compact import make
 from opdiff.core.graph import OUTPUT_TYPE, Op, Port
 from opdiff.core.messages import Message, sentences
+from opdiff.core.packed_list import mapped
 from opdiff.core.result import Coverage, OpResult, OpState, Skip, Source, Status, TensorResult
 from opdiff.core.run import Run
 from opdiff.core.stats import Stats
@@ -39,15 +40,15 @@ def tensor_results(inquiry: Inquiry) -> Table[TensorResult]:
     statuses: list[tuple[Status, Skip | None, str]] = []
     tolerances: list[Tolerance | None] = [None] * count
     stats: list[Stats | None] = [None] * count
-    replayed, rows = {}, []
-    for number, row in enumerate(flow.rows):
-        if reading := flow.readings.get(number):
+    replayed = {}
+    for number, (row, reading) in enumerate(zip(flow.rows, flow.by_row, strict=True)):
+        if reading:
             tolerances[number], stats[number] = reading.tolerance, _shown(flow, reading)
         statuses.append(_status(inquiry, number, row, reading, follows))
         ruling = inquiry.rulings.get(row.port) if row.direction == "output" else None
         if ruling and ruling.own:
             replayed[number] = _replayed(ruling, ruling.own)
-        rows.append(_in_files(row))
+    rows = mapped(_in_files, flow.rows)
     actual, figures = field_of(rows, "actual"), sparse(replayed, count)
     columns: dict[str, Column] = {
         **{name: field_of(rows, name) for name in ("op", "direction", "slot")},
@@ -140,9 +141,9 @@ def _source(view: View | None) -> Source | None:
 
 
 def coverage_of(flow: Flow, tensors: Table[TensorResult]) -> Coverage:
-    compared: dict[Port | int, bool] = {}
+    compared: dict[Port | int, bool] = {}  # by the row that shows each tensor, if one does
     skipped: Counter[Skip] = Counter()
-    constants, is_damaged = flow.plan.constants, False
+    constants, witness, is_damaged = flow.plan.constants, flow.witness, False
     for number, (row, skip) in enumerate(zip(flow.rows, tensors.columns["skip"], strict=True)):
         # A device never dumps the operator that hands results to the host.
         if skip and not (skip == "not_dumped" and flow.graph.ops[row.op].type == OUTPUT_TYPE):
@@ -153,11 +154,13 @@ def coverage_of(flow: Flow, tensors: Table[TensorResult]) -> Coverage:
                 continue  # a whole file, which is counted by the tensors that it should hold
         port = row.port
         if skip not in _EXPECTED and not (port and port.op in constants):
-            compared[port or number] = skip is None or compared.get(port or number, False)
-    uncounted = {row.port for row in flow.rows} - compared.keys() if is_damaged else set()
+            key = witness.get(port, port) if port else number
+            compared[key] = skip is None or compared.get(key, False)
+    ports = (row.port for row in flow.rows if row.port) if is_damaged else ()
+    uncounted = {port for port in ports if witness.get(port, port) not in compared}
     for port in damaged_ports(flow) if is_damaged else ():
         if port not in uncounted and port.op not in flow.plan.constants:
-            compared[port] = False
+            compared[witness.get(port, port)] = False
     more = flow.plan.unlisted
     return Coverage(len(compared) + more, sum(compared.values()) + more, dict(skipped))
 
@@ -211,9 +214,10 @@ def _states(inquiry: Inquiry, tensors: Table[TensorResult]) -> dict[str, OpState
         elif statuses[number] == "agrees":
             states.setdefault(name, "agrees")
     # A consumer's copy may agree, but green would hide that the operator's own file is lacking.
-    dumped = {op for op, skip in tensors.values("op", "skip") if skip != "not_dumped"}
-    lacking = {x.op for x in tensors.where("skip", "damaged") if x.direction != "input"}
-    lacking |= {x for x in states if x not in dumped and flow.computes(flow.graph.ops[x])}
+    lacking = set(states)
+    lacking.difference_update(op for op, x in tensors.values("op", "skip") if x != "not_dumped")
+    lacking = {name for name in lacking if flow.computes(flow.graph.ops[name])}
+    lacking |= {x.op for x in tensors.where("skip", "damaged") if x.direction != "input"}
     states |= {name: "not_compared" for name in lacking if states.get(name) == "agrees"}
     states |= {finding.op: "excused" for finding in inquiry.excused}
     states |= {finding.op: "culprit" for finding in inquiry.culprits}

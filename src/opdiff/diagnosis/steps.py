@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import NamedTuple
 
+from opdiff.core.compact import make
 from opdiff.core.graph import Op, Port
 from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.diagnosis.flow import WIDE, Flow, Reading
@@ -66,14 +66,19 @@ def walk(flow: Flow) -> list[Step]:
                 kind &= ~Trait.MOVES
         for port in flow.ports[op.name]:
             reading = flow.reading(port)
-            steps.append(Step(op, port, reading, span, kind, *intake))
+            steps.append(make(Step, (op, port, reading, span, kind, *intake)))
             if reading and (flow.plan.edges_guessed or reading.stats.summarised):
                 earlier = [max([reading, *earlier], key=lambda x: (bool(x.divergence), x.levels))]
     return steps
 
 
 def _intake(inputs: Sequence[Reading]) -> _Intake:
-    diverging = tuple([each for each in inputs if each.divergence])
-    worst = reduce(Levels.joined, [each.levels for each in inputs]) if inputs else NO_ERROR
-    errors = [each.stats.rms_error for each in inputs if each.is_float]
-    return inputs, diverging, worst, errors[0] if len(errors) == 1 else sum(errors)
+    diverging, errors = [], []
+    worst = None
+    for each in inputs:
+        worst = worst.joined(each.levels) if worst else each.levels
+        if each.divergence:
+            diverging.append(each)
+        if each.is_float:
+            errors.append(each.stats.rms_error)
+    return inputs, tuple(diverging), worst or NO_ERROR, sum(errors)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 
+from opdiff.core.compact import make
 from opdiff.core.errors import DamagedFile
 from opdiff.core.messages import Message
 from opdiff.formats.dump import Dump, OpenFile, damaged
@@ -40,7 +41,7 @@ def read_dump(path: str, thread: int | None = None) -> Dump:
                 raise DamagedFile(Message("formats.too_short", size=size))
             if not (start := _START.match(head)):
                 raise DamagedFile(Message("formats.unknown_start"))
-            return _reader(start.lastgroup)(OpenFile(path, descriptor, size, head, thread))
+            return _reader(start.lastgroup)(make(OpenFile, (path, descriptor, size, head, thread)))
         finally:
             os.close(descriptor)
     except OSError as error:

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from opdiff.core.compact import make
 from opdiff.core.dtypes import FLOAT32
 from opdiff.core.errors import DamagedFile
 from opdiff.core.run import OpRecord, mangle
@@ -83,7 +84,7 @@ def read_op(file: Listed) -> DumpedOp:
     exact = stated == name.op or _spells(name.op, stated)
     true_name = stated if exact else name.op
     op = OpRecord(true_name, name.type, path, timestamp, dump.inputs, outputs, exact)
-    return DumpedOp(name, op, dump)
+    return make(DumpedOp, (name, op, dump))
 
 
 def _is_from_board(name: FileName, dump: Dump) -> bool:

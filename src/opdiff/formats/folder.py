@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
-from opdiff.core.compact import NO_SLOTS, with_slot
+from opdiff.core.compact import NO_SLOTS, make, with_slot
 from opdiff.core.errors import DamagedFile, OpdiffError
 from opdiff.core.files import PathLike
 from opdiff.core.messages import Message
-from opdiff.core.run import OpRecord, Run, mangle
+from opdiff.core.packed_list import compacted
+from opdiff.core.run import RECORD_PARTS, OpRecord, Run, mangle
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats import device_ops, loose, names, statistics_csv, tree, unused
 from opdiff.formats.containers import read_dump
@@ -46,7 +47,7 @@ def list_files(folder: str, files: Iterable[str]) -> tuple[list[Listed], list[Op
     listed, strays, lost = [], [], []
     for file in files:
         if name := names.parse(file):
-            listed.append(Listed(name.timestamp, prefix + file, name))
+            listed.append(make(Listed, (name.timestamp, prefix + file, name)))
         else:
             strays.append(file)
     cause: str = Message("formats.name_not_mapped", mapping=names.MAPPING)
@@ -65,7 +66,7 @@ def list_files(folder: str, files: Iterable[str]) -> tuple[list[Listed], list[Op
 
 def read_folder(folder: str, files: Sequence[str], merge_slices: bool) -> Run:
     listed, lost = list_files(folder, files)
-    counts = Counter(file.name.kind for file in listed)
+    counts = Counter(map(attrgetter("name.kind"), listed))
     if not counts["device"] and (tables := list(statistics_csv.list_files(folder, files))):
         return statistics_csv.read_run(folder, tables)
     kinds = [kind for kind in _KINDS if counts[kind]] or ["device"]
@@ -115,7 +116,9 @@ def read_ops(kind: Kind, files: list[Listed], merge_slices: bool) -> list[OpReco
 
 def run_of(path: str, kind: Kind, ops: list[OpRecord], notes: tuple[str, ...] = ()) -> Run:
     is_device = kind in ("device", "mindspore")
-    return Run(path, ops, is_device, is_quantised=kind == "quant", notes=notes)
+    return Run(
+        path, compacted(ops, RECORD_PARTS), is_device, is_quantised=kind == "quant", notes=notes
+    )
 
 
 def _array_ops(files: list[Listed]) -> Iterable[OpRecord]:
@@ -132,10 +135,16 @@ def _array_ops(files: list[Listed]) -> Iterable[OpRecord]:
         if name.layout != "ND" and isinstance(tensor, Tensor):
             tensor = tensor._replace(layout=name.layout)
         op = ops.get(name.op)
-        slots = [op.inputs, op.outputs] if op else [NO_SLOTS, NO_SLOTS]
-        slots[not name.is_input] = with_slot(slots[not name.is_input], name.slot, tensor)
-        first = (op.type, op.path, op.timestamp) if op else (name.type, path, timestamp)
-        ops[name.op] = OpRecord(name.op, *first, slots[0], slots[1])
+        inputs, outputs = (op.inputs, op.outputs) if op else (NO_SLOTS, NO_SLOTS)
+        if name.is_input:
+            inputs = with_slot(inputs, name.slot, tensor)
+        else:
+            outputs = with_slot(outputs, name.slot, tensor)
+        ops[name.op] = (
+            op._replace(inputs=inputs, outputs=outputs)
+            if op
+            else OpRecord(name.op, name.type, path, timestamp, inputs, outputs)
+        )
     return _told_apart(ops)
 
 

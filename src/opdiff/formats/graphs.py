@@ -23,7 +23,6 @@ _STRAYS = 4  # the runtime dumps a few operators of its own
 
 def read_graph(path: PathLike, run: Run | None = None, merge_slices: bool = True) -> Graph:
     """The graph in a file or, of the graphs in a folder, the one that holds `run`'s operators."""
-    path = os.fspath(path)
     graph = (_pick if os.path.isdir(path) else _read_file)(path, run, merge_slices)
     if run and run.is_device:
         _check_fit(graph, run)
@@ -45,7 +44,25 @@ def _check_fit(graph: Graph, run: Run) -> None:
         )
 
 
-def _read_file(path: str, run: Run | None, merge_slices: bool) -> Graph:
+class ParsedGraph(os.PathLike[str]):
+    """The path of a graph's file, with what it holds. Parsing it needs no run."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.name, self.sections = _parse(path)
+
+    def __fspath__(self) -> str:
+        return self._path
+
+
+def parsed(graph: PathLike | Graph | None) -> PathLike | Graph | None:
+    """For `read_graph`, with as much as can be done before the run is known."""
+    if graph is None or isinstance(graph, Graph) or os.path.isdir(graph):
+        return graph
+    return ParsedGraph(os.fspath(graph))
+
+
+def _parse(path: str) -> tuple[str, list[Section]]:
     try:
         with open(path, "rb") as file:
             head = file.read(4096)
@@ -62,13 +79,18 @@ def _read_file(path: str, run: Run | None, merge_slices: bool) -> Graph:
         raise type(error)(
             Message("graph_files.unusable", path=path, cause=error, advice=advice)
         ) from error
+    return name, sections
+
+
+def _read_file(path: PathLike, run: Run | None, merge_slices: bool) -> Graph:
+    file = path if isinstance(path, ParsedGraph) else ParsedGraph(os.fspath(path))
+    name, sections = file.name, list(file.sections)
     if merge_slices:
         sections = [(graph, _without_slices(members)) for graph, members in sections]
     graph_names = tuple(graph for graph, _ in sections)
-    for graph, members in sections[1:]:
-        members[:] = [op._replace(subgraph=graph) for op in members]
+    sections[1:] = [(x, [op._replace(subgraph=x) for op in ops]) for x, ops in sections[1:]]
     ops = flattened(_one_name_space(sections, run), run)
-    return Graph(name or graph_names[0], ops, graph_names, path)
+    return Graph(name or graph_names[0], ops, graph_names, os.fspath(path))
 
 
 def write_graph(graph: Graph, path: PathLike) -> None:
@@ -137,10 +159,10 @@ def _one_name_space(sections: list[Section], run: Run | None) -> dict[str, Op]:
 
 
 def _dumped(ops: list[Op], run: Run) -> int:
-    return sum(run.find(op.name) is not None for op in ops)
+    return sum(run.place(op.name) is not None for op in ops)
 
 
-def _pick(folder: str, run: Run | None, merge_slices: bool) -> Graph:
+def _pick(folder: PathLike, run: Run | None, merge_slices: bool) -> Graph:
     paths = [
         os.path.join(parent, name)
         for parent, files, _ in tree.walk(folder)

@@ -36,6 +36,8 @@ def notes(
 
 def _older_and_different(files: Sequence[Listed], ops: Iterable[OpRecord]) -> Iterator[str]:
     """One for each tensor, as a loop may leave thousands. `files` are oldest first."""
+    if len({file.name.op for file in files}) == len(files):
+        return
     copies: dict[object, list[Listed]] = {}
     for file in files:
         name = file.name

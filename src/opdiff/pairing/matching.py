@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 from functools import cached_property
 
+from opdiff.core.compact import make
 from opdiff.core.dtypes import UINT8
-from opdiff.core.graph import INPUT_TYPES, Op, Port
+from opdiff.core.graph import INPUT_TYPES, Graph, Op, Port
 from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor
 from opdiff.pairing import quantisation
@@ -30,18 +31,14 @@ class Matcher:
         self._graph, self._records = operators.graph, operators.records
         self._guessed = operators.guessed
         self._origins, self._references, self._coded = origins, references, coded
-        self._raw_images = {
-            op.name
-            for op in self._graph.ops.values()
-            if op.type in INPUT_TYPES and self._is_raw(op)
-        }
+        self._raw_images = _raw_images(self._graph)
 
     def trace(self, port: Port) -> Traced:
         op = self._graph.ops.get(port.op)
         # A guessed edge is no basis for more.
         if op and (self._guessed or not is_conversion(op)):
             origin = self._origins.own(op, port.slot)
-            return Traced(port, port if origin == port else origin)  # one object fewer to keep
+            return make(Traced, (port, port if origin == port else origin))  # one object fewer
         return self._origins.trace(port, self._references.has)
 
     def reference(self, tensor: Tensor, port: Port, traced: Traced) -> Tensor:
@@ -88,7 +85,10 @@ class Matcher:
                 raise Unpaired("no_reference", reason) from None
             raise
 
-    def _is_raw(self, op: Op) -> bool:
-        """AIPP converts its input on the device, as an operator or inside the first one."""
-        consumers = (self._graph.ops[name] for name in self._graph.consumers[op.name])
-        return op.type == "AippData" or any(x.type == AIPP or "aipp" in x.attrs for x in consumers)
+
+def _raw_images(graph: Graph) -> set[str]:
+    """AIPP converts its input on the device, as an operator or inside the first one."""
+    inputs = {op.name for op in graph.ops.values() if op.type in INPUT_TYPES}
+    readers = [(name, op) for op in graph.ops.values() for name, _ in op.inputs if name in inputs]
+    raw = {name for name, op in readers if op.type == AIPP or "aipp" in op.attrs}
+    return raw | {name for name in inputs if graph.ops[name].type == "AippData"}

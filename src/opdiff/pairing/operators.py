@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opdiff.core.graph import Graph, Op, Port, TensorInfo
 from opdiff.core.messages import Message
@@ -16,10 +16,30 @@ UNKNOWN = Port("", 0)
 
 class Operators(NamedTuple):
     graph: Graph
-    records: dict[str, OpRecord]  # by the graph's names
+    records: Mapping[str, OpRecord]  # by the graph's names
     ambiguous: dict[str, str]  # why an operator's file may be another's
     guessed: bool  # there was no graph
     notes: tuple[str, ...]
+
+
+class _Records(Mapping[str, OpRecord]):
+    """By their places in the run, which may keep them packed."""
+
+    def __init__(self, run: Run, places: Mapping[str, int]) -> None:
+        self._ops, self._places = run.ops, places
+
+    def __getitem__(self, name: str) -> OpRecord:
+        return self._ops[self._places[name]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        place = self._places.get(name)
+        return default if place is None else self._ops[place]
 
 
 def is_compiled(run: Run) -> bool:
@@ -38,10 +58,12 @@ def compiled_away(graph: Graph, run: Run) -> str | None:
 
 def match_operators(actual: Run, reference: Run, graph: Graph | None) -> Operators:
     guessed, graph = graph is None, graph or Graph("", {})
-    records = {name: record for name in graph.ops if (record := actual.find(name))}
-    known = {record.name for record in records.values()}
-    ambiguous = _settle_collisions(graph, records) if len(known) < len(records) else {}
-    strays = [record for record in actual.ops if record.name not in known]
+    places = {name: place for name in graph.ops if (place := actual.place(name)) is not None}
+    names = [record.name for record in actual.ops]
+    known = {names[place] for place in places.values()}
+    ambiguous = _settle_collisions(graph, actual, places) if len(known) < len(places) else {}
+    others = [place for place, name in enumerate(names) if name not in known]
+    strays = [actual.ops[place] for place in others]
     notes = []
     if strays and not guessed and actual.is_device:
         notes.append(
@@ -49,29 +71,29 @@ def match_operators(actual: Run, reference: Run, graph: Graph | None) -> Operato
                 "pairing.strays", count=len(strays), total=len(actual.ops), example=strays[0].name
             )
         )
-    records |= {record.name: record for record in strays}
+    places |= {names[place]: place for place in others}
     if guessed and is_compiled(reference) == is_compiled(actual):
-        paired = {twin.name for twin in map(reference.counterpart, strays) if twin} | set(records)
+        paired = {twin.name for twin in map(reference.counterpart, strays) if twin} | set(places)
         strays += [op for op in reference.ops if op.name not in paired]
     if strays:
         first_id = 1 + max((op.id for op in graph.ops.values()), default=-1)
         implied = _implied(strays, first_id, guessed, actual.is_device)
         graph = replace(graph, ops={**graph.ops, **{op.name: op for op in implied}})
-    return Operators(graph, records, ambiguous, guessed, tuple(notes))
+    return Operators(graph, _Records(actual, places), ambiguous, guessed, tuple(notes))
 
 
-def _settle_collisions(graph: Graph, records: dict[str, OpRecord]) -> dict[str, str]:
+def _settle_collisions(graph: Graph, run: Run, places: dict[str, int]) -> dict[str, str]:
     """`a/b` and `a_b` spell one file name. Only the type in it can still tell whose it is."""
     claims: dict[str, list[str]] = {}
-    for name, record in records.items():
-        claims.setdefault(record.name, []).append(name)
+    for name, place in places.items():
+        claims.setdefault(run.ops[place].name, []).append(name)
     ambiguous: dict[str, str] = {}
     for names in (names for names in claims.values() if len(names) > 1):
-        record = records[names[0]]
+        record = run.ops[places[names[0]]]
         owners = [name for name in names if mangle(graph.ops[name].type) == record.type]
         for name in names:
             if owners != [name]:
-                del records[name]
+                del places[name]
         if len(owners) != 1:
             reason = Message("pairing.same_file_name", names=names)
             ambiguous |= dict.fromkeys(owners or names, reason)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from opdiff.core.graph import Graph, Port
 from opdiff.core.messages import Message
+from opdiff.core.packed_list import compacted
 from opdiff.core.run import Run
 from opdiff.pairing import quantisation, upstream
 from opdiff.pairing.groups import number_groups
 from opdiff.pairing.matching import Matcher
-from opdiff.pairing.operators import Operators, is_compiled, match_operators
+from opdiff.pairing.operators import is_compiled, match_operators
 from opdiff.pairing.originals import as_in_model
 from opdiff.pairing.origins import CONVERSION_TYPES, Origins
-from opdiff.pairing.plan import Plan, Row
+from opdiff.pairing.plan import ROW_PARTS, Plan, Row
 from opdiff.pairing.references import References
 from opdiff.pairing.rows import Convert, RowMaker
 from opdiff.pairing.twins import Twins
@@ -62,10 +63,10 @@ def pair(
         upstream.coarseness_by_op(graph, (records, twins), quantised, guessed),
         convert,
     )
-    rows = {op.name: maker.rows(op) for op in graph.order}
+    ends = [0, *map(maker.add, graph.order)]
     return Plan(
         graph=graph,
-        rows=list(_by_group(rows, operators, groups, constants)),
+        rows=compacted(_by_group(maker.made, ends, graph, groups, constants), ROW_PARTS),
         groups=groups,
         outputs=_last_outputs(actual) if guessed else graph.outputs,
         constants=constants,
@@ -79,15 +80,18 @@ def pair(
 
 
 def _by_group(
-    rows: Mapping[str, list[Row]],
-    operators: Operators,
+    rows: Sequence[Row],
+    ends: Sequence[int],
+    graph: Graph,
     groups: Mapping[str, int],
     constants: frozenset[str],
 ) -> Iterator[Row]:
-    """A group with no dump at all still gets a row."""
-    shown = {groups[name] for name, own in rows.items() if own}
-    for name in sorted(operators.graph.ops, key=groups.__getitem__):
-        yield from rows[name]
+    """`ends` bound each operator's rows, in execution order. A group with none still gets a row."""
+    turns = {op.name: turn for turn, op in enumerate(graph.order)}
+    shown = {groups[name] for name, turn in turns.items() if ends[turn] < ends[turn + 1]}
+    for name in sorted(graph.ops, key=groups.__getitem__):
+        turn = turns[name]
+        yield from rows[ends[turn] : ends[turn + 1]]
         if groups[name] not in shown:
             shown.add(groups[name])
             if name in constants:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,6 +13,7 @@ from opdiff.core.files import PathLike
 from opdiff.core.graph import Graph, TensorInfo
 from opdiff.core.messages import Message
 from opdiff.core.options import Options
+from opdiff.core.packed_list import mapped
 from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor
 from opdiff.formats.folder import find_dumps
@@ -87,16 +87,19 @@ def _selected(plan: Plan, options: Options) -> Plan:
 
 
 def _cut(plan: Plan, limit: int) -> Plan:
+    def is_long(row: Row) -> bool:
+        if row.skip or not row.actual or not row.reference:
+            return False
+        return math.prod(row.actual.shape) > limit and has_values(row)  # a summary is of the whole
+
     def head(row: Row) -> Row:
-        if row.skip or not row.actual or not row.reference or math.prod(row.actual.shape) <= limit:
-            return row
-        if not has_values(row):  # a summary is of the whole tensor
+        if not (row.actual and row.reference and is_long(row)):
             return row
         return row._replace(actual=row.actual.head(limit), reference=row.reference.head(limit))
 
     if limit <= 0:
         return plan
     note = Message("sources.cut", limit=limit)
-    rows = list(map(head, plan.rows))
-    is_cut = any(map(operator.is_not, rows, plan.rows))
+    rows = mapped(head, plan.rows)
+    is_cut = any(map(is_long, plan.rows))
     return replace(plan, rows=rows, notes=(*plan.notes, note), is_cut=is_cut)

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from opdiff.core.graph import Graph, Port
 from opdiff.core.messages import Message, sentences
-from opdiff.core.run import OpRecord, Run, Slots, mangle
+from opdiff.core.run import OpRecord, Run, Slots, mangle, spellings
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.pairing.groups import number_groups
 from opdiff.pairing.originals import as_in_model
@@ -115,12 +115,12 @@ class References:
         ops = self._asking.ops.values()
         names = {name for op in ops for name in op.original_names}
         names.update([info.origin.op for op in ops for info in op.outputs if info.origin])
-        if len(set(mangle("\0".join(names)).split("\0"))) == len(names):
-            return {}  # as nearly always, and found in one call
-        spellings: dict[str, list[str]] = {}
+        if len(spellings(names)) == len(names):
+            return {}  # as nearly always
+        spelled: dict[str, list[str]] = {}
         for name in names:
-            spellings.setdefault(mangle(name), []).append(name)
-        return {x: sorted(alike) for alike in spellings.values() if alike[1:] for x in alike}
+            spelled.setdefault(mangle(name), []).append(name)
+        return {x: sorted(alike) for alike in spelled.values() if alike[1:] for x in alike}
 
     def nearest(self, name: str) -> str:
         """Neighbours in sorted order, forwards and backwards: thousands can be missing at once."""

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from opdiff.core.compact import make
 from opdiff.core.graph import Op, Port, TensorInfo
 from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
+from opdiff.core.packed_list import PackedList
 from opdiff.core.precision import PRECISIONS
 from opdiff.core.result import Direction, Skip
 from opdiff.core.run import OpRecord
@@ -17,7 +19,7 @@ from opdiff.pairing import shapes
 from opdiff.pairing.matching import Matcher
 from opdiff.pairing.operators import UNKNOWN, Operators
 from opdiff.pairing.origins import UNSTATED, output_info
-from opdiff.pairing.plan import Row, Unpaired
+from opdiff.pairing.plan import ROW_PARTS, Row, Unpaired
 from opdiff.pairing.references import usable
 from opdiff.pairing.upstream import coarseness
 
@@ -32,10 +34,15 @@ class RowMaker:
     constants: frozenset[str]
     coarseness: Mapping[str, int]
     convert: Convert | None
-    _paired: dict[Port, Row] = field(default_factory=dict)  # outputs, for their consumers
+    made: PackedList[Row] = field(default_factory=lambda: PackedList(ROW_PARTS))
+    _paired: dict[Port, int] = field(default_factory=dict)  # outputs' rows, for their consumers
 
-    def rows(self, op: Op) -> list[Row]:
-        """Call this for producers before their consumers."""
+    def add(self, op: Op) -> int:
+        """Call this for producers before their consumers. It returns the number of rows so far."""
+        self.made.extend(self._rows(op))
+        return len(self.made)
+
+    def _rows(self, op: Op) -> list[Row]:
         name = op.name
         record = self.operators.records.get(name)
         if record is None:
@@ -49,10 +56,10 @@ class RowMaker:
             copy = None if twin else self._copy(name, slot, tensor, port)
             rows.append(copy or self._row(op, twin, "input", slot, tensor, port))
         for slot, tensor in sorted(record.outputs.items()):
-            port = Port(name, slot)
+            port = make(Port, (name, slot))
             rows.append(row := self._row(op, twin, "output", slot, tensor, port))
             if row.paired_by_origin:
-                self._paired[port] = row
+                self._paired[port] = len(self.made) + len(rows) - 1
         if twin and record.outputs:
             for slot in sorted(twin.outputs.keys() - record.outputs.keys()):
                 reason = Message("pairing.only_in_reference")
@@ -61,13 +68,13 @@ class RowMaker:
 
     def _copy(self, name: str, slot: int, tensor: Tensor | Unreadable, port: Port) -> Row | None:
         """Most inputs are stored just as their producer's output, and pair as it did."""
-        made = self._paired.get(port)
+        made = self.made[self._paired[port]] if port in self._paired else None
         if not (made and made.actual and isinstance(tensor, Tensor)):
             return None
         first, recipe = made.actual
         if shapes.storage(tensor) != shapes.storage(first):
             return None
-        return Row(name, "input", slot, port, View(tensor, recipe), *made[5:])
+        return make(Row, (name, "input", slot, port, make(View, (tensor, recipe)), *made[5:]))
 
     def _row(
         self,

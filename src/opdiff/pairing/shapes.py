@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from opdiff.core import layouts
+from opdiff.core.compact import make
 from opdiff.core.errors import LayoutError
 from opdiff.core.graph import TensorInfo
 from opdiff.core.layouts import Shape, show, squeezed
@@ -40,7 +41,7 @@ def logical_view(tensor: Tensor, *stated: TensorInfo) -> View | None:
 
 
 def stored_view(tensor: Tensor) -> View:
-    return View(tensor, layouts.plain(tensor.shape, fortran=tensor.fortran))
+    return make(View, (tensor, layouts.plain(tensor.shape, "", tensor.fortran)))
 
 
 def align(
@@ -114,7 +115,10 @@ def _reconciled(
 def _order(tensor: Tensor, stated: Sequence[TensorInfo]) -> str | None:
     if tensor.origin_layout:
         return tensor.origin_layout
-    return next((info.origin_layout for info in stated if info.origin_layout), None)
+    for info in stated:
+        if info.origin_layout:
+            return info.origin_layout
+    return None
 
 
 def _same_order(view: View, other: View) -> bool:

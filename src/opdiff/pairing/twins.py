@@ -49,7 +49,7 @@ class Twins:
             return True
         origin, unfused = (ours, self._reference) if ours else (theirs, self._actual)
         member = unfused.find(origin.op) if origin else None
-        return member is not None and member is not unfused.counterpart(twin)
+        return member is not None and member != unfused.counterpart(twin)
 
     @cached_property
     def _same_compilation(self) -> bool:

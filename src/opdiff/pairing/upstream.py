@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from functools import cache
 
 from opdiff.core.dtypes import DType
-from opdiff.core.graph import CONSTANT_TYPES, OUTPUT_TYPE, Graph
+from opdiff.core.graph import CONSTANT_TYPES, OUTPUT_TYPE, Graph, TensorInfo
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.precision import PRECISIONS, precision_of
 from opdiff.core.run import OpRecord
-from opdiff.core.tensor import Tensor
+from opdiff.core.tensor import Tensor, Unreadable
 
 _INT8 = PRECISIONS.index("int8")
 
@@ -51,15 +51,17 @@ def coarseness_by_op(
     for op in graph.order:
         name = op.name
         level = _INT8 if name in quantised else 0
-        for port in op.inputs:
-            level = max(level, found.get(port.op, so_far))
-        dtypes = {info.dtype for info in op.outputs}
+        for producer, _ in op.inputs:
+            if (inherited := found.get(producer, so_far)) > level:
+                level = inherited
+        holders: list[TensorInfo | Tensor | Unreadable] = [*op.outputs]
         for records in sides:
             if record := records.get(name):
-                for tensor in (*record.inputs.values(), *record.outputs.values()):
-                    if isinstance(tensor, Tensor):
-                        dtypes.add(tensor.dtype)
-        level = max([level, *map(coarseness, dtypes)])
+                holders += record.inputs.values()
+                holders += record.outputs.values()
+        for holder in holders:
+            if not isinstance(holder, Unreadable) and (own := coarseness(holder.dtype)) > level:
+                level = own
         so_far = max(so_far, level)
         found[name] = so_far if guessed else level
     return found

@@ -1,0 +1,164 @@
+"""A very long list of NamedTuples, kept by column in pages, at a tenth of the size of its objects.
+
+Its items are made again when they are read. So they are equal to those given, but not the same
+objects: never tell them apart with `is` or `id`.
+"""
+
+from __future__ import annotations
+
+import marshal
+import zlib
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import chain, count, islice, repeat
+from operator import is_, methodcaller
+from typing import Any, TypeVar
+
+from opdiff.core.compact import make
+
+T = TypeVar("T")
+_Column = tuple[Any, ...]  # a function that yields the column's values, and its arguments
+
+LONG = 25_000  # items. A shorter list stays as it is, which is faster to read
+_PAGE = 128  # items; a byte must be able to number them
+_OPEN_PAGES = 16
+
+
+def compacted(items: Iterable[T], kinds: Collection[type]) -> Sequence[T]:
+    """A list or, if there are very many, a packed one."""
+    if isinstance(items, PackedList) and len(items) > LONG:
+        return items
+    packed = PackedList(kinds, items)
+    return packed if len(packed) > LONG else list(packed)
+
+
+def mapped(function: Callable[..., T], items: Sequence[T], *more: Iterable[Any]) -> Sequence[T]:
+    """As `map`, for a function that returns most items as they are. A packed list stays packed."""
+    if isinstance(items, PackedList):
+        return items.mapped(function, *more)
+    return list(map(function, items, *more))
+
+
+class PackedList(Sequence[T]):
+    """NamedTuples of `kinds`, and mappings, are taken apart. Other objects stay shared.
+
+    Nothing is packed until it has more than LONG items.
+    """
+
+    def __init__(self, kinds: Collection[type], items: Iterable[T] = ()) -> None:
+        self._kinds = kinds
+        self._pages: list[_Column] = []
+        self._tail: list[T] = []
+        self._page = lru_cache(_OPEN_PAGES)(partial(_opened, self._pages))
+        rest = iter(items)
+        while part := list(islice(rest, _PAGE)):
+            self.extend(part)
+
+    def extend(self, items: Iterable[T]) -> None:
+        self._tail += items
+        if self._pages or len(self._tail) > LONG:
+            while len(self._tail) >= _PAGE:
+                self._pages.append(_packed(self._tail[:_PAGE], self._kinds))
+                del self._tail[:_PAGE]
+
+    def __len__(self) -> int:
+        return len(self._pages) * _PAGE + len(self._tail)
+
+    def __getitem__(self, place: Any) -> Any:
+        if not self._pages:
+            return self._tail[place]
+        if isinstance(place, slice):
+            return [self[each] for each in range(len(self))[place]]
+        page, within = divmod(range(len(self))[place] if place < 0 else place, _PAGE)
+        if page < len(self._pages):
+            return self._page(page)[within]
+        return self._tail[(page - len(self._pages)) * _PAGE + within]
+
+    def __iter__(self) -> Iterator[T]:
+        return chain(chain.from_iterable(map(self._page, range(len(self._pages)))), self._tail)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In columns, it passes between processes in a fifth of the time."""
+        tail = _packed(self._tail, self._kinds, compress=False)
+        return PackedList, (self._kinds,), (self._pages, tail)
+
+    def __setstate__(self, state: tuple[list[_Column], _Column]) -> None:
+        self._pages[:], self._tail = state[0], list(_values(state[1]))
+
+    def mapped(self, function: Callable[..., T], *more: Iterable[Any]) -> PackedList[T]:
+        others, result = [iter(each) for each in more], PackedList[T](self._kinds)
+        for number, page in enumerate(self._pages):
+            old = self._page(number)
+            new = list(map(function, old, *others))
+            result._pages.append(page if all(map(is_, old, new)) else _packed(new, self._kinds))
+        result.extend(map(function, self._tail, *others))
+        is_same = all(map(is_, [*self._pages, *self._tail], [*result._pages, *result._tail]))
+        return self if is_same else result
+
+
+def _opened(pages: list[_Column], number: int) -> list[Any]:
+    return list(_values(pages[number]))
+
+
+def _values(column: _Column) -> Iterator[Any]:
+    values: Iterator[Any] = column[0](*column[1:])
+    return values
+
+
+def _packed(values: Sequence[Any], kinds: Collection[type], compress: bool = True) -> _Column:
+    pack = partial(_packed, kinds=kinds, compress=compress)
+    if not values or all(map(is_, values, repeat(values[0]))):
+        return repeat, values[0] if values else None, len(values)
+    types = list(dict.fromkeys(map(type, values)))
+    if not any(kind in kinds or issubclass(kind, Mapping) for kind in types):
+        return _packed_whole(values, types) if compress else (iter, values)
+    if len(types) > 1:
+        parts = [pack([x for x in values if type(x) is kind]) for kind in types]
+        return _mixed, bytes(map(types.index, map(type, values))), *parts
+    if types[0] in kinds:
+        fields = zip(values[0]._fields, zip(*values, strict=True), strict=True)
+        parts = [_packed_paths(x) if compress and name == "path" else pack(x) for name, x in fields]
+        return _tuples, types[0], *parts
+    inner = list(chain.from_iterable(map(methodcaller("values"), values)))
+    shared: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+    keys = [shared.setdefault(each, each) for each in map(tuple, values)]
+    return _mappings, pack(keys), pack(inner)
+
+
+def _packed_whole(values: Sequence[Any], types: list[type]) -> _Column:
+    if types == [int]:
+        with suppress(OverflowError):
+            return iter, array("q", values)
+    distinct = dict(zip(map(id, values), values, strict=True))
+    if 2 * len(distinct) > len(values):
+        return iter, tuple(values)
+    codes = dict(zip(distinct, count()))
+    return _coded, tuple(distinct.values()), bytes(map(codes.__getitem__, map(id, values)))
+
+
+def _coded(distinct: Sequence[T], codes: bytes) -> Iterator[T]:
+    return map(distinct.__getitem__, codes)
+
+
+def _packed_paths(paths: Sequence[str]) -> _Column:
+    """They are long and alike, and nothing else refers to them."""
+    return _paths, zlib.compress(marshal.dumps(paths), level=1)
+
+
+def _paths(compressed: bytes) -> Iterator[str]:
+    return iter(marshal.loads(zlib.decompress(compressed)))
+
+
+def _tuples(kind: Any, *fields: _Column) -> Iterator[Any]:
+    return map(make, repeat(kind), zip(*map(_values, fields), strict=True))
+
+
+def _mixed(choices: bytes, *parts: _Column) -> Iterator[Any]:
+    return map(next, map(list(map(_values, parts)).__getitem__, choices))
+
+
+def _mappings(keys: _Column, inner: _Column) -> Iterator[Any]:
+    """`zip` stops at the end of each one's keys, and leaves the other values for the next."""
+    return map(dict, map(zip, _values(keys), repeat(_values(inner))))
