@@ -87,6 +87,17 @@ class PackedList(Sequence[T]):
     def __setstate__(self, state: tuple[list[_Column], _Column]) -> None:
         self._pages[:], self._tail = state[0], list(_values(state[1]))
 
+    def field(self, name: str) -> PackedList[Any]:
+        """One field of each item, which is read without making the others."""
+        result = PackedList[Any](self._kinds)
+        for page in self._pages:
+            if page[0] is _tuples:
+                result._pages.append(page[2 + page[1]._fields.index(name)])
+            else:
+                result._pages.append((iter, [getattr(item, name) for item in _values(page)]))
+        result._tail = [getattr(item, name) for item in self._tail]
+        return result
+
     def mapped(self, function: Callable[..., T], *more: Iterable[Any]) -> PackedList[T]:
         others, result = [iter(each) for each in more], PackedList[T](self._kinds)
         for number, page in enumerate(self._pages):
@@ -142,7 +153,7 @@ def _coded(distinct: Sequence[T], codes: bytes) -> Iterator[T]:
     return map(distinct.__getitem__, codes)
 
 
-def _packed_paths(paths: Sequence[str]) -> _Column:
+def _packed_paths(paths: tuple[str, ...]) -> _Column:
     """They are long and alike, and nothing else refers to them."""
     return _paths, zlib.compress(marshal.dumps(paths), level=1)
 

@@ -16,6 +16,7 @@ from opdiff.core.packed_list import mapped
 from opdiff.core.precision import coarsest, precision_of
 from opdiff.core.run import Run
 from opdiff.core.stats import Stats
+from opdiff.core.table import field_of
 from opdiff.diagnosis.code_noise import CodeNoise
 from opdiff.diagnosis.judge import judge
 from opdiff.diagnosis.levels import Levels, own_allowance
@@ -41,6 +42,7 @@ class Reading(NamedTuple):
     levels: Levels
     divergence: str | None
     tolerance: Tolerance
+    is_float: bool
 
     @property
     def row(self) -> Row:
@@ -51,11 +53,6 @@ class Reading(NamedTuple):
         """The operator that made the tensor, if that is known."""
         row = self.row
         return row.port.op if row.port else row.op
-
-    @property
-    def is_float(self) -> bool:
-        view = self.row_at(self.number).actual
-        return view is not None and view.tensor.dtype.kind == "float"
 
     @property
     def matrix_step(self) -> float:
@@ -101,11 +98,18 @@ class Flow:
             if row.actual is None:
                 continue
             if (stats := outcome.stats) and not row.skip:
+                is_float = row.actual.tensor.dtype.kind == "float"
                 if first := judged[row.precision].get(id(stats)):
-                    self.by_row[number] = make(Reading, (number, *first[1:]))
+                    self.by_row[number] = make(Reading, (number, *first[1:-1], is_float))
                 else:
                     tolerance = noise.tolerance(row, stats, self.tolerances[row.precision])
-                    values = number, row_at, *self._judged(row, stats, tolerance), tolerance
+                    values = (
+                        number,
+                        row_at,
+                        *self._judged(row, stats, tolerance),
+                        tolerance,
+                        is_float,
+                    )
                     self.by_row[number] = judged[row.precision][id(stats)] = make(Reading, values)
             if row.direction == "input":
                 self.inputs[row.op] = with_slot(self.inputs.get(row.op, NO_SLOTS), row.slot, number)
@@ -187,7 +191,7 @@ class Flow:
     @cached_property
     def input_allowance(self) -> Levels:
         """An input may have been rounded on its way, to any float type that the run uses."""
-        used = {row.precision for row in self.rows} - {"int8", "float8"}
+        used = set(field_of(self.rows, "precision")) - {"int8", "float8"}
         return own_allowance(2 * self.tolerances[coarsest(used)].step)
 
     @cached_property

@@ -9,7 +9,7 @@ from opdiff.core.graph import OUTPUT_TYPE, Port
 from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Finding, Remedy, TensorResult
 from opdiff.core.run import Run, mangle, spellings
-from opdiff.core.table import Table
+from opdiff.core.table import Table, field_of
 from opdiff.diagnosis.flow import Flow
 
 
@@ -60,4 +60,4 @@ def _kept_names(flow: Flow) -> Iterator[str]:
     ops = flow.graph.ops
     yield from ops
     yield from (name for op in ops.values() for name in op.originals or ())
-    yield from (row.origin.op for row in flow.rows if row.origin and row.origin.op not in ops)
+    yield from (x.op for x in field_of(flow.rows, "origin") if x and x.op not in ops)

@@ -144,15 +144,15 @@ def coverage_of(flow: Flow, tensors: Table[TensorResult]) -> Coverage:
     compared: dict[Port | int, bool] = {}  # by the row that shows each tensor, if one does
     skipped: Counter[Skip] = Counter()
     constants, witness, is_damaged = flow.plan.constants, flow.witness, False
-    for number, (row, skip) in enumerate(zip(flow.rows, tensors.columns["skip"], strict=True)):
+    rows = zip(field_of(flow.rows, "port"), tensors.values("op", "direction", "skip"), strict=True)
+    for number, (port, (op, direction, skip)) in enumerate(rows):
         # A device never dumps the operator that hands results to the host.
-        if skip and not (skip == "not_dumped" and flow.graph.ops[row.op].type == OUTPUT_TYPE):
+        if skip and not (skip == "not_dumped" and flow.graph.ops[op].type == OUTPUT_TYPE):
             skipped[skip] += 1
         if skip == "damaged":
             is_damaged = True
-            if not row.direction:
+            if not direction:
                 continue  # a whole file, which is counted by the tensors that it should hold
-        port = row.port
         if skip not in _EXPECTED and not (port and port.op in constants):
             key = witness.get(port, port) if port else number
             compared[key] = skip is None or compared.get(key, False)

@@ -22,7 +22,7 @@ from opdiff.core.result import (
     Verdict,
 )
 from opdiff.core.run import Run
-from opdiff.core.table import Table
+from opdiff.core.table import Table, field_of
 from opdiff.diagnosis import gaps, summaries
 from opdiff.diagnosis.attribution import CHOICES
 from opdiff.diagnosis.flow import Flow
@@ -175,7 +175,7 @@ def _obstacle(
 
 def _uncompared_output(inquiry: Inquiry, tensors: Table[TensorResult]) -> str | None:
     flow, outputs = inquiry.flow, set(inquiry.flow.plan.outputs)
-    rows = [(row, n) for n, row in enumerate(flow.rows) if row.port in outputs]
+    rows = [(flow.rows[n], n) for n, x in enumerate(field_of(flow.rows, "port")) if x in outputs]
     skips, reasons = tensors.columns["skip"], tensors.columns["reason"]
     settled = {row.port for row, number in rows if not skips[number]}
     for row, number in rows:
@@ -191,8 +191,9 @@ def _uncompared_output(inquiry: Inquiry, tensors: Table[TensorResult]) -> str | 
 
 def _unjudged_nan(flow: Flow) -> str | None:
     """No reference is needed to see that NaN is bad news."""
-    for row in map(flow.rows.__getitem__, flow.witness.values()):
-        view = row.actual if row.skip == "no_reference" else None
+    lacking = {n for n, skip in enumerate(field_of(flow.rows, "skip")) if skip == "no_reference"}
+    for row in map(flow.rows.__getitem__, filter(lacking.__contains__, flow.witness.values())):
+        view = row.actual
         if view and view.tensor.dtype.kind == "float" and math.isnan(summary_of(view).max or 0):
             return Message("verdict.nan_without_reference", output=row.port)
     return None
