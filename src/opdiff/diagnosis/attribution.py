@@ -13,7 +13,7 @@ from opdiff.core.graph import Port
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.result import Basis, Check
-from opdiff.diagnosis import growth, ties, training
+from opdiff.diagnosis import growth, norms, ties, training
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.levels import capped
 from opdiff.diagnosis.references import References
@@ -41,6 +41,7 @@ class Ruling(NamedTuple):
     own: OwnError | None = None
     excuse: Excuse | None = None
     smallest_fault: float | None = None  # the relative error that would have made it wrong
+    shift: norms.Shift | None = None  # of a summary's norm, if that made it wrong
 
 
 class Attribution:
@@ -55,9 +56,11 @@ class Attribution:
         self.after_choice: set[str] = set()
         self._misled: set[Port | None] = set()  # outputs whose reference is another tensor's
         self._shown_later: dict[str, float] = {}  # the error after an operator with no reference
+        self._shift: norms.Shift | None = None
 
     def rule_on(self, steps: Sequence[Step], known_culprits: Sequence[str]) -> None:
         self.flow.spread(known_culprits, self.after_fault)
+        self._shift = norms.first_wrong(steps)
         for span, ends in groupby((x for x in steps if x.span), attrgetter("span")):
             error = max(step.levels.error for step in ends)
             for name in span:
@@ -171,7 +174,9 @@ class Attribution:
         # A fault's error is not noise: it can hide within the tolerance, then show again.
         # And a module's code is many operators, so only a gross error there says anything.
         is_new = bool(reading.divergence) and not is_after_fault and not self._recorded
-        is_strict = is_new and step.op.name not in self.after_choice
+        # A summary that is past only the tolerance for a gain is left to `norms`.
+        is_slight = reading.stats.summarised and reading.levels.error <= tolerance.error
+        is_strict = is_new and not is_slight and step.op.name not in self.after_choice
         bound, gradual = growth.bounds(step, reading, is_strict)
         is_unlike_noise = (
             reading.divergence and not inherits and growth.is_unlike_noise(step, reading)
@@ -185,7 +190,10 @@ class Attribution:
         """Statistics understate the error that a fault or a choice passes on, by any amount."""
         if step.op.name in self.after_fault or step.op.name in self.after_choice:
             return Ruling(step, "unchecked")
-        ruling = self._weak_ruling(step, reading)
+        ruling, shift = self._weak_ruling(step, reading), self._shift
+        is_tie = ruling.excuse and ruling.excuse.cause in CHOICES
+        if shift and shift.port == step.port and ruling.check == "sound" and not is_tie:
+            ruling = Ruling(step, "wrong", "summary", shift=shift)
         if (
             ruling.check == "wrong"
             and step.traits & _IS_RANDOM

@@ -38,7 +38,7 @@ def name_cause(flow: Flow, ruling: Ruling, reference: Run, search: bool) -> tupl
     """The cause and its evidence. Without `search`, no hypothesis is tried."""
     step, own = ruling.step, ruling.own
     if step.reading and step.reading.stats.summarised:
-        return summaries.cause_of(flow, step)
+        return summaries.cause_of(flow, step, ruling.shift)
     found, place, reading, is_input = None, "", step.reading, step.traits & Trait.INPUT
     if flow.plan.is_cut and reading and not own and not is_input:
         return "unchecked", reading.divergence or _growth(step)

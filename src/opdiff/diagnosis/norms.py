@@ -19,8 +19,6 @@ from opdiff.diagnosis.flow import Reading
 from opdiff.diagnosis.steps import Step
 from opdiff.metrics.summarised import even_change
 
-_LIMIT = 5.0
-
 
 class Shift(NamedTuple):
     """A change of one result's norm. All are relative to that norm."""
@@ -45,7 +43,7 @@ def first_wrong(steps: Iterable[Step]) -> Shift | None:
     recent: deque[Shift] = deque(maxlen=NEARBY // 2)
     for shift in _shifts(steps):
         recent.append(shift)
-        if shift.is_suspect and shift.own > _LIMIT * shift.noise:
+        if shift.is_suspect and shift.own > thresholds.NORM_FLOORS * shift.noise:
             last = list(recent)[-1 - EARLIER :]
             passed_on = [x for x in last if x.own > x.floor and 2 * x.change > shift.change]
             return next(x for x in recent if x.is_suspect or x in passed_on)
@@ -68,7 +66,7 @@ def _shifts(steps: Iterable[Step]) -> Iterator[Shift]:
             if is_gradient(port.op):
                 # Its terms cancel, so that rounding alone can rescale it, and all that follows.
                 own = min(own, change - max(changes))
-                floor = noise = max(floor, thresholds.GROSS / _LIMIT)
+                floor = noise = max(floor, thresholds.GROSS / thresholds.NORM_FLOORS)
             else:
                 # Where a few huge values move, so does all that is normalised by them. The last
                 # calls do not count, as their extremes may show this very fault.
