@@ -193,6 +193,8 @@ def _by_ranks(*series: Iterator[Guess]) -> Iterator[Guess]:
 
 def _is_one_node(op: Op) -> bool:
     """Constants that were folded into it do not count. A node's own pieces may be fused."""
+    if op.type in products.REPLAYS and not (op.attrs or op.original_types):
+        return False  # a dump names only the last node of a fusion
     is_one = len(set(op.original_names)) <= 1 or len(op.original_types) == 1
     return is_one and "pass_name_ub" not in op.attrs
 
