@@ -6,6 +6,7 @@ from operator import truediv
 from typing import NamedTuple
 
 from opdiff.core import thresholds
+from opdiff.core.compact import make
 from opdiff.core.stats import Stats
 from opdiff.diagnosis.judge import slice_error
 from opdiff.metrics.slots import FAINT
@@ -25,20 +26,21 @@ class Levels(NamedTuple):
         """A slice's error below `faint` does not count."""
         if not stats.differing:
             return NO_ERROR
-        size = stats.reference.rms
-        if stats.nonfinite_mismatches or stats.relative_error is None or not size:
+        reference, error = stats.reference, stats.relative_error
+        size = reference.rms
+        if stats.nonfinite_mismatches or error is None or not size:
             return Levels(UNBOUNDED, UNBOUNDED, UNBOUNDED, UNBOUNDED)
-        offset = abs(stats.actual.mean - stats.reference.mean) / size
+        offset = abs(stats.actual.mean - reference.mean) / size
         bias = max(abs((stats.gain or 0.0) - 1), offset)
         part = slice_error(stats.worst_dense_slice, max(faint, FAINT * min(size, 1)))
-        whole = Levels(min(stats.relative_error, UNBOUNDED), bias, stats.peak_error, part)
+        whole = Levels(min(error, UNBOUNDED), bias, stats.peak_error, part)
         return whole.joined(Levels.of(stats.unmasked)) if stats.unmasked else whole
 
     def joined(self, other: Levels) -> Levels:
-        return Levels(*map(max, self, other))
+        return make(Levels, map(max, self, other))
 
     def times(self, factor: float) -> Levels:
-        return Levels(*(factor * level + NEGLIGIBLE for level in self))
+        return make(Levels, [factor * level + NEGLIGIBLE for level in self])
 
     def over(self, other: Levels) -> float:
         """The largest ratio of a level to the same level of `other`, which must not be 0."""

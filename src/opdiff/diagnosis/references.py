@@ -84,7 +84,7 @@ def _overwritten_in_place(
         for later in filter(None, map(flow.reading, flow.ports.get(name, ()))):
             assert later.row.reference
             theirs = later.row.reference.tensor
-            if theirs is ours or theirs.nbytes != ours.nbytes or not same_bytes(ours, [theirs])[0]:
+            if theirs == ours or theirs.nbytes != ours.nbytes or not same_bytes(ours, [theirs])[0]:
                 return None
             if later.divergence:
                 continue
