@@ -31,7 +31,7 @@ OPERATORS = {
 }
 
 
-def compared(folder, kind, inputs, right, computed):
+def compared(folder, kind, inputs, right, computed, attrs=None):
     """The operator's input is 1% off, which would cover a far larger error of its own."""
     run, ours = (
         HandMade(folder),
@@ -42,7 +42,7 @@ def compared(folder, kind, inputs, right, computed):
     for name in (name for name in inputs if name != "x"):
         run.add(name, "Const" if "constant" in name else "Data", [], (X, None), dumped=False)
     result = nearest(np.float32(computed(ours)), BFLOAT16.roundoff)
-    run.add("op", kind, inputs, (result, np.float32(right(X))), with_inputs=False)
+    run.add("op", kind, inputs, (result, np.float32(right(X))), attrs=attrs, with_inputs=False)
     return run.compare(jobs=1, precision="bfloat16")
 
 
@@ -76,6 +76,14 @@ def test_a_misuse_of_the_constants_is_named(tmp_path, weight, bias, cause):
 
 def test_an_operator_that_no_constants_explain_is_not_replayed(tmp_path):
     result = compared(tmp_path, "Mul", ["x", ""], np.tanh, np.tanh)
+    assert (result.verdict, basis(result)) == ("agree", "growth")
+
+
+def test_a_fused_sum_is_not_taken_for_a_sum_with_another_constant(tmp_path):
+    def rectified(x):
+        return np.maximum(x - 1, 0)
+
+    result = compared(tmp_path, "Add", ["x", ""], rectified, rectified, {"pass_name_ub": "fused"})
     assert (result.verdict, basis(result)) == ("agree", "growth")
 
 

@@ -99,9 +99,9 @@ class Losses:
         return step.reading.tolerance.precision == "int8" and self.flow.computes(step.op)
 
     def _effect(self, ruling: Ruling) -> float | None:
-        effect = (
-            self.model and ruling.own and propagated(ruling.step.reading, ruling.own, self.model)
-        )
+        if not (self.model and ruling.own):
+            return None
+        effect = propagated(ruling.step.reading, ruling.own, self.model)
         return effect and min(effect, 1.0)
 
 

@@ -30,7 +30,9 @@ _ROWS = 64  # for each channel. It bounds the cost
 _LARGEST = 1 << 20  # elements of a constant that differs in every place
 
 
-def constants(call: Call, function: Function, result: View) -> dict[int, View] | None:
+def constants(
+    call: Call, function: Function, result: View, is_fused: bool
+) -> dict[int, View] | None:
     """By slot, for a `call` on the reference's inputs. None unless they give its `result`."""
     kinds = {view.tensor.dtype.kind for view in (result, *call.inputs.views) if view}
     if call.shape != result.shape or kinds != {"float"}:
@@ -38,14 +40,14 @@ def constants(call: Call, function: Function, result: View) -> dict[int, View] |
     missing = [slot for slot in range(len(call.inputs)) if not call.inputs.has(slot)]
     fixed = {x: value for x, value in _FIXED.get(call.op.type, {}).items() if x in missing}
     free = [slot for slot in missing if slot not in fixed]
-    for kept in _varying_axes(call) if free else ():
+    for kept in _varying_axes(call, is_fused) if free else ():
         fitted = _fitted(call, function, result, kept, free, fixed)
         if fitted is not None:
             return _views(fitted | fixed)
     return None
 
 
-def _varying_axes(call: Call) -> Iterator[tuple[int, ...]]:
+def _varying_axes(call: Call, is_fused: bool) -> Iterator[tuple[int, ...]]:
     """The axes along which the constants may vary, the fewest first."""
     kind, rank, count = call.op.type, len(call.shape), math.prod(call.shape)
     axes = [] if kind in _BY_CHANNEL else [rank - 1]
@@ -55,7 +57,7 @@ def _varying_axes(call: Call) -> Iterator[tuple[int, ...]]:
         if count >= thresholds.TELLING * math.prod(call.shape[axis] for axis in kept):
             yield kept
     # Nothing checks this one, so nothing may be fused into the operator.
-    if kind in _SUMS and len(call.op.original_names) <= 1 and count <= _LARGEST:
+    if kind in _SUMS and not is_fused and count <= _LARGEST:
         yield tuple(range(rank))
 
 
