@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -71,8 +70,7 @@ def _region_at_origin(
 ) -> tuple[list[tuple[int, int, int]], Region]:
     covering, full = covering_dims(dims, extents), strides(dims)
     cut = last_cut(dims, covering)
-    offsets = [[i * full[d] for i in range(covering[d].extent)] for d in range(cut)]
-    runs = tuple(map(sum, itertools.product(*offsets)))
+    runs = _offsets([dim.extent for dim in covering[:cut]], full)
     steps = [
         (dim.axis, dim.step, stride)
         for dim, stride in zip(dims, full, strict=True)
@@ -95,10 +93,16 @@ def _spans(
         return math.prod(extents[:cut]) * (_READ_COST + span(cut) * width)
 
     cut = min(range(len(dims) + 1), key=cost)
-    offsets = [range(0, extents[d] * full[d], full[d]) for d in range(cut)]
     outer = [span(cut) * math.prod(extents[d + 1 : cut]) for d in range(cut)]
-    runs = tuple(map(sum, itertools.product(*offsets)))
+    runs = _offsets(extents[:cut], full)
     return Region(0, runs, span(cut), covering), [x * width for x in (*outer, *full[cut:])]
+
+
+def _offsets(extents: list[int], steps: list[int]) -> tuple[int, ...]:
+    found = [0]
+    for extent, step in zip(extents, steps, strict=False):
+        found = [x for start in found for x in range(start, start + extent * step, step)]
+    return tuple(found)
 
 
 class View(NamedTuple):

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Sequence
 
@@ -22,14 +23,16 @@ class _Buffers(threading.local):
 _buffers = _Buffers()
 
 
-def same_bytes(original: Tensor, copies: Sequence[Tensor]) -> list[bool]:
-    """Each copy must be as long as the original, which is read only once."""
-    same, size = [True] * len(copies), original.nbytes
+def same_bytes(
+    original: Tensor, copies: Sequence[Tensor], first: int = 0, most: int = sys.maxsize
+) -> list[bool]:
+    """From byte `first` on. Each copy must be as long as the original, which is read only once."""
+    same, size = [True] * len(copies), min(original.nbytes, first + most)
     streams: list[Stream] = []
     try:
         for tensor in (original, *copies):
             streams.append(tensor.open())
-        for start in range(0, size, _CHUNK):
+        for start in range(first, size, _CHUNK):
             cancel.check()
             length, (expected, found) = min(size - start, _CHUNK), _buffers.pair
             original.read_into(streams[0], start, memoryview(expected)[:length])

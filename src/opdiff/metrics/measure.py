@@ -18,7 +18,7 @@ from opdiff.metrics import summary, walks
 from opdiff.metrics.passes import Pass, needs_float64
 from opdiff.metrics.slots import FLOAT32_SAFE
 
-RunAll = Callable[[Iterable[Any]], Iterable[Any]]  # Pass objects to their totals
+RunAll = Callable[[Iterable[Any]], Iterable[Any]]  # picklable tasks to their results
 
 RANGE_SLABS = 16  # of a tensor that is shared among workers
 MASK_LEVEL = -9000.0  # attention masks add -10000 or less
@@ -45,14 +45,15 @@ def measure_arrays(actual: Array, reference: Array) -> Stats:
     return measure(View.of(actual), View.of(reference))
 
 
-def same_values(ours: View, theirs: View) -> bool:
+def same_values(ours: View, theirs: View, run_all: RunAll | None = None) -> bool:
     """Whether two views of one shape and one narrow float dtype are equal, and free of NaN."""
     if ours.tensor.dtype.kind != "float" or needs_float64(ours.tensor.dtype) or 0 in ours.shape:
         return False
     ours, theirs = _walkable(ours, False), _walkable(theirs, False)
     slabs = range(walks.plan(ours.shape, ours.recipe.dims, theirs.recipe.dims).slab_count)
     phases = s.RESET | s.FIRST | s.EQUALITY
-    return not Pass(ours, theirs, "float32", phases, (), slabs)()[s.DIFFERING]
+    parts = _spread(Pass(ours, theirs, "float32", phases, (), slabs), run_all)
+    return not any(part[s.DIFFERING] for part in parts)
 
 
 def _looks_masked(stats: Stats) -> bool:
