@@ -22,3 +22,9 @@ def test_one_changed_value_in_any_range_shows_in_that_copy_alone(monkeypatch, tm
     outcomes = Job([[same, same, other], [same], [other]]).run(lambda tasks: [x() for x in tasks])
     assert [x.is_copy for x in outcomes] == [None, True, False, None, None]
     assert [x.stats.differing for x in outcomes] == [0, 0, 1, 0, 1]
+
+
+def test_equal_values_with_another_reference_are_measured_against_their_own():
+    ones, twos = View.of(np.ones(4, np.float32)), View.of(np.full(4, 2, np.float32))
+    outcomes = Job([[Pair(ones, ones)], [Pair(ones, twos)]]).run()
+    assert [x.stats.differing for x in outcomes] == [0, 4]

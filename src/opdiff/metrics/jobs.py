@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
 class Job(NamedTuple):
     """Each form is an output followed by its consumers' copies.
 
-    Forms after the first have its dtype, shape and reference, and should differ only in layout.
+    Forms after the first probably differ from it only in layout.
     Whatever proves to hold the same values is not measured again.
     """
 
@@ -64,6 +64,9 @@ def _measured(pair: Pair, run_all: RunAll | None) -> Outcome:
 
 
 def _is_relaid(first: Pair, later: Pair, run_all: RunAll | None) -> bool:
+    ours, theirs = first.actual.tensor, later.actual.tensor
+    if not first.reference or (first.reference, ours.dtype) != (later.reference, theirs.dtype):
+        return False
     try:
         return same_values(first.actual, later.actual, run_all)
     except OpdiffError:  # measuring each on its own will tell which is damaged

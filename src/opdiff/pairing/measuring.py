@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby, pairwise
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
+from opdiff.core.dtypes import Array
 from opdiff.core.graph import Port
 from opdiff.engine import forks
 from opdiff.engine.workers import Progress, Workers
@@ -47,23 +49,23 @@ class _Jobs:
     """Which rows each job measures. There may be a million, so each is made only when it is run."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
-        self._rows, self._heads = rows, _heads(rows)
-        heads = np.array(self._heads, np.int64)
-        leaders = np.array(_leaders(rows, self._heads), np.int64)[heads]
-        numbers = np.flatnonzero(heads >= 0)
-        keys = numbers != heads[numbers], heads[numbers], leaders[numbers]
-        order = numbers[np.lexsort(keys)]
-        starts = np.flatnonzero(order == leaders[order])
-        self._order = array("q", order.tobytes())
-        self._starts = array("q", [*starts.tolist(), len(order)])
-        views = (rows[self._order[start]].actual for start in self._starts[:-1])
-        self.costs = array("q", (prod(view.recipe.shape) + _JOB_COST for view in views if view))
+        found = _survey(rows)
+        forms, heads, kin = (np.array(x, np.int64) for x in (found.forms, found.heads, found.kin))
+        numbers = np.flatnonzero(forms >= 0)
+        is_lone = np.bincount(forms[numbers], minlength=len(heads)) == 1
+        numbers = numbers[~(is_lone & np.array(found.is_skipped, bool))[forms[numbers]]]
+        own = forms[numbers]
+        order = numbers[np.lexsort((numbers != heads[own], own, kin[own]))]
+        starts = np.flatnonzero(np.diff(kin[forms[order]], prepend=-1))
+        self._rows, self._forms, self._order = rows, found.forms, _compact(order)
+        self._starts = _compact(np.append(starts, len(order)))
+        self.costs = _compact(np.array(found.sizes, np.int64)[forms[order[starts]]] + _JOB_COST)
 
     def row_numbers(self, number: int) -> Sequence[int]:
         return self._order[self._starts[number] : self._starts[number + 1]]
 
     def __getitem__(self, number: int) -> Job:
-        forms = groupby(self.row_numbers(number), self._heads.__getitem__)
+        forms = groupby(self.row_numbers(number), self._forms.__getitem__)
         return Job([[_pair(self._rows[i]) for i in form] for _, form in forms])
 
     def run(self, batch: Sequence[int]) -> _Found:
@@ -75,49 +77,60 @@ def _pair(row: Row) -> Pair:
     return Pair(row.actual, None if row.skip else row.reference)
 
 
-def _heads(rows: Sequence[Row]) -> Sequence[int]:
-    """For each row, the first that holds its output, the producer's if any; -1 if it is idle."""
-    first: dict[Port, int] = {}
-    for i, row in enumerate(rows):
-        if row.actual and row.port and (row.direction == "output" or row.port not in first):
-            first[row.port] = i
-    heads = array("q", [-1]) * len(rows)
-    for i, row in enumerate(rows):
-        if row.actual:
-            head = first[row.port] if row.port else i
-            if head != i or not row.skip:
-                heads[i] = heads[head] = head
-    return heads
+class _Survey(NamedTuple):
+    """A form is one output with its consumers' copies. Its head is the producer's row, if any."""
+
+    forms: array[int]  # of each row; -1 for one that holds no tensor
+    heads: array[int]  # this and the rest, of each form
+    sizes: array[int]
+    is_skipped: array[int]
+    kin: array[int]  # the first form that probably differs from it only in layout
 
 
-def _leaders(rows: Sequence[Row], heads: Sequence[int]) -> Sequence[int]:
-    """Outputs that answer to one reference in one dtype are probably a TransData's two sides."""
-    first: dict[object, int] = {}
-    leaders = array("q", heads)
+def _survey(rows: Sequence[Row]) -> _Survey:
+    found = _Survey(array("q", [-1]) * len(rows), *(array("q") for _ in range(4)))
+    forms: dict[Port | int, int] = {}
+    by_reference: dict[int, int] = {}
     for i, row in enumerate(rows):
-        if heads[i] == i and row.actual and row.reference and not row.skip:
-            theirs, recipe = row.reference
-            key = (theirs.path, theirs.offset, theirs.fetch, recipe, row.actual.tensor.dtype)
-            leaders[i] = first.setdefault(key, i)
-    return leaders
+        if not row.actual:
+            continue
+        form = kin = found.forms[i] = forms.setdefault(row.port or i, len(forms))
+        if form < len(found.heads) and row.direction != "output":
+            continue
+        if row.reference and not row.skip:  # as on a TransData's two sides
+            theirs, shape = row.reference.tensor, row.reference.recipe.shape
+            key = (theirs.path, theirs.offset, theirs.fetch, shape, row.actual.tensor.dtype.name)
+            kin = by_reference.setdefault(hash(key), form)
+        facts = (i, prod(row.actual.recipe.shape), bool(row.skip), kin)
+        for column, fact in zip(found[1:], facts, strict=True):
+            if form < len(column):
+                column[form] = fact
+            else:
+                column.append(fact)
+    return found
+
+
+def _compact(numbers: Array) -> array[int]:
+    return array("q", numbers.astype(np.int64).tobytes())
 
 
 def _run(jobs: _Jobs, workers: Workers) -> Iterator[tuple[Sequence[int], _Found]]:
-    costs = jobs.costs
-    # Largest first, so that no worker is left with a long job at the end.
-    order = array("q", np.argsort(-np.array(costs, np.int64), kind="stable").tobytes())
+    costs = np.array(jobs.costs, np.int64)
+    # Largest first, so that no worker is left with a long job at the end. Small ones keep to the
+    # rows' order, in which a packed list is quick to read.
+    order = np.argsort(-np.maximum(costs, _BATCH), kind="stable")
+    is_shared = costs[order] > _SHARED
     # Tiny jobs are nearly all Python, so threads would only fight over the GIL.
-    least = 0 if workers.is_remote else 2 * _JOB_COST
-    usual = sum(cost >= least for cost in costs)
-    shared = min(sum(cost > _SHARED for cost in costs), usual)
-    tiny = _batched(order[usual:], costs, 8 * _BATCH)
+    is_tiny = ~is_shared & (costs[order] < (0 if workers.is_remote else 2 * _JOB_COST))
+    tiny = _batched(_compact(order[is_tiny]), jobs.costs, 8 * _BATCH)
     tasks: list[Callable[[], _Found]] = [partial(jobs.run, batch) for batch in tiny]
     may_fork = len(tiny) > _WORTH_FORKING and workers.size > 1 and forks.can_fork()
     found = forks.run_forked(tasks, workers.size) if may_fork else Workers().run(tasks)
     yield from zip(tiny, found, strict=True)
-    for number in order[:shared]:
+    for number in order[is_shared].tolist():
         yield [number], [jobs[number].run(workers.run)]
-    batches = _batched(order[shared:usual], costs, _BATCH * (16 if workers.is_remote else 1))
+    usual = _compact(order[~(is_shared | is_tiny)])
+    batches = _batched(usual, jobs.costs, _BATCH * (16 if workers.is_remote else 1))
     made = (partial(run_batch, [jobs[number] for number in batch]) for batch in batches)
     yield from zip(batches, workers.run(made), strict=True)
 

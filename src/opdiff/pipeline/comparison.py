@@ -9,11 +9,13 @@ from opdiff.compat import columns
 from opdiff.core.files import PathLike, output_folder
 from opdiff.core.messages import Message
 from opdiff.core.options import Options
+from opdiff.core.packed_list import compacted
 from opdiff.core.result import Comparison, Moment
 from opdiff.core.run import Run
 from opdiff.diagnosis.plots import with_plots
 from opdiff.diagnosis.verdict import diagnose
 from opdiff.engine.workers import Progress, Workers
+from opdiff.metrics.jobs import Outcome
 from opdiff.pairing.planning import Planned
 from opdiff.pairing.summarised import measure_any
 from opdiff.pipeline.checks import settings_of
@@ -47,7 +49,7 @@ def compare_on(
     folder = None if out is None else output_folder(out)
     is_alone = not (reference or options.model)
     with nullcontext() if is_alone else reference_folder(actual, reference, out, options) as source:
-        planned = read_and_plan(actual, source, options)
+        planned = read_and_plan(actual, source, options, pool)
         result = diagnosed(planned, options, pool, progress)
         result = with_plots(result, planned.plan)
         if custom := {name: plugins[name] for name in metrics if name in plugins}:
@@ -73,7 +75,7 @@ def diagnosed(
     with_trials: bool = True,
 ) -> Comparison:
     """The one judgement of a run, whichever command asks. Trials confirm its remedies."""
-    outcomes = measure_any(planned.plan.rows, pool, progress)
+    outcomes = compacted(measure_any(planned.plan.rows, pool, progress), [Outcome])
     # Diagnosis reads little, and needs the whole plan, so it stays on this machine.
     local = Workers() if pool.is_remote else pool
     model, reference = load_model(planned.reference)

@@ -7,29 +7,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from opdiff.compat.runs import read_run
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, vacated
 from opdiff.core.messages import Message
 from opdiff.core.options import Options
 from opdiff.core.run import ModelFiles, Run
+from opdiff.engine.workers import Workers
 from opdiff.formats.checksums import is_unchanged
 from opdiff.formats.runs import find_runs
 from opdiff.pairing.planning import Planned, plan_comparison
 from opdiff.pairing.recordings import made_alike
 from opdiff.pipeline.pytorch import record_reference
+from opdiff.pipeline.reading import read_sides
 
 
 def read_and_plan(
-    actual: PathLike | Run, reference: PathLike | Run | None, options: Options
+    actual: PathLike | Run,
+    reference: PathLike | Run | None,
+    options: Options,
+    pool: Workers = Workers(),  # noqa: B008
 ) -> Planned:
     """With no reference, or the same folder on both sides, the run is set beside itself."""
-
-    def read(side: PathLike | Run) -> Run:
-        return side if isinstance(side, Run) else read_run(side, options.merge_slices)
-
-    ours = read(actual)
-    theirs = ours if reference is None else read(reference)
+    ours, theirs, options = read_sides(actual, reference, options, pool)
     planned = _planned(ours, theirs, options)
     if reference is None or (os.path.isdir(ours.path) and os.path.samefile(ours.path, theirs.path)):
         return planned._replace(plan=replace(planned.plan, is_alone=True))
