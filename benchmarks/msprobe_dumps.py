@@ -27,6 +27,13 @@ TEXTS = (
     "Why is the sky blue?",
     "The committee met on Tuesday, but could not agree on next year's budget for the library.",
     "If x + 2y = 11 and x - y = 2, then y = 3, and therefore x = 5.",
+    "The night train to Vienna leaves at ten, and the dining car closes an hour later.",
+    "for (int i = 0; i < n; i++) { total += price[i] * count[i]; }",
+    "Bees find flowers by their colour and scent, and tell the hive where they are by dancing. "
+    "A good source of nectar can bring hundreds of workers within an hour.",
+    "Translate into French: good morning.",
+    "She opened the box, looked inside for a long time, and closed it without a word.",
+    "Shares fell by 2.4% on Monday, after the bank raised its rate to 5.25%.",
 )
 aten: Any = torch.ops.aten  # msprobe does not see these calls, as it does not see into a kernel
 

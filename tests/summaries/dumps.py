@@ -83,14 +83,18 @@ def network(prefix="", first="fc1", blocks=3, noise=0, between=None, inside=None
     return dump
 
 
-def layers(changes, phase="forward", peak=5):
+def layers(changes, phase="forward", peak=5, rows=100):
     """30 layers in bfloat16, whose results have norms near 100. `changes` holds factors."""
     dump = Dump()
     for place, (n, part) in enumerate(product(range(30), ("up", "down"))):
         figures = {"Max": peak, "Min": -4, "Mean": 0, "Norm": 100}
         factors = changes.get((n, part), {})
         result = {key: x * factors.get(key, 1) * (1 + place / 1e4) for key, x in figures.items()}
-        result |= {"type": "torch.Tensor", "dtype": "torch.bfloat16", "shape": [100, 100]}
+        result |= {
+            "type": "torch.Tensor",
+            "dtype": "torch.bfloat16",
+            "shape": [rows, 10_000 // rows],
+        }
         dump.data[f"Module.layers.{n}.{part}.Linear.{phase}.0"] = {"output": [result]}
     return dump
 

@@ -6,8 +6,8 @@ from opdiff.pairing.calls import screening
 from tests.summaries.dumps import blamed, compared, layers
 
 STEP = 2**-8  # of bfloat16
-# Estimates of 3% and 6%, which hide all smaller ones from the rule for growth.
-NOISY = {(0, "down"): {"Min": 1.15}, (1, "up"): {"Min": 1.3}}
+# Estimates of 2.4% and 6%, which hide all smaller ones from the rule for growth.
+NOISY = {(0, "down"): {"Min": 1.12}, (1, "up"): {"Min": 1.3}}
 
 
 def run(folder, changes, **form):
@@ -83,3 +83,20 @@ def test_gradients_that_drift_as_a_whole_are_left_open(tmp_path):
 def test_a_gain_just_past_the_tolerance_is_not_blamed_where_the_run_is_noisy(tmp_path):
     changes = {(20, "up"): {"Max": 1.04}, (25, "down"): {"Norm": 0.945}}
     assert run(tmp_path, changes, peak=80).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("floors", "verdict"), [(8.6, "inconclusive"), (8.9, "diverge")])
+def test_the_norm_of_a_few_tokens_may_move_further(tmp_path, floors, verdict):
+    # Four rows: 3.5 * (1 + 3 / 2) floors.
+    assert run(tmp_path, NOISY | {(25, "down"): norm(floors)}, rows=4).verdict == verdict
+
+
+@pytest.mark.parametrize("listed", [0, screening.LISTED])
+@pytest.mark.parametrize(("top", "verdict"), [(0.88, "agree"), (0.8, "inconclusive")])
+def test_a_jump_that_is_too_small_to_blame_is_no_agreement(
+    tmp_path, monkeypatch, listed, top, verdict
+):
+    monkeypatch.setattr(screening, "LISTED", listed)
+    result = run(tmp_path, {(25, "down"): {"Max": top}})
+    assert result.verdict == verdict
+    assert ("25.down.Linear.forward.0 is a suspect" in result.summary) == (verdict != "agree")

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from opdiff.core import thresholds
 from opdiff.core.calls import EARLIER, NEARBY, is_gradient, unnumbered
 from opdiff.core.graph import CONSTANT_TYPES, Port
+from opdiff.core.layouts import Shape
 from opdiff.diagnosis.flow import Reading
 from opdiff.diagnosis.steps import Step
 from opdiff.metrics.summarised import even_change
@@ -27,7 +28,7 @@ class Shift(NamedTuple):
     change: float
     own: float  # the part that neither storing it nor a few large values explain
     floor: float  # what rounding has done to the same call so far
-    noise: float  # the same, or more where the run is noisy
+    most: float  # the own change from which it is certainly wrong
 
     @property
     def is_suspect(self) -> bool:
@@ -43,7 +44,7 @@ def first_wrong(steps: Iterable[Step]) -> Shift | None:
     recent: deque[Shift] = deque(maxlen=NEARBY // 2)
     for shift in _shifts(steps):
         recent.append(shift)
-        if shift.is_suspect and shift.own > thresholds.NORM_FLOORS * shift.noise:
+        if shift.is_suspect and shift.own > shift.most:
             last = list(recent)[-1 - EARLIER :]
             passed_on = [x for x in last if x.own > x.floor and 2 * x.change > shift.change]
             return next(x for x in recent if x.is_suspect or x in passed_on)
@@ -58,7 +59,7 @@ def _shifts(steps: Iterable[Step]) -> Iterator[Shift]:
         stats, step = reading.stats, reading.matrix_step
         change = abs((stats.gain or 0.0) - 1)
         apart = stats.max_abs_error / stats.reference.rms / math.sqrt(math.prod(reading.shape) or 1)
-        floor = noise = step
+        floor, most = step, math.inf
         if own := even_change(change, apart, step):
             peers = unnumbered(port.op), port.slot, reading.shape
             usual = worst.get(peers, 0.0)
@@ -66,14 +67,22 @@ def _shifts(steps: Iterable[Step]) -> Iterator[Shift]:
             if is_gradient(port.op):
                 # Its terms cancel, so that rounding alone can rescale it, and all that follows.
                 own = min(own, change - max(changes))
-                floor = noise = max(floor, thresholds.GROSS / thresholds.NORM_FLOORS)
+                floor = max(floor, thresholds.GROSS / thresholds.NORM_FLOORS)
+                most = thresholds.NORM_FLOORS * floor
             else:
                 # Where a few huge values move, so does all that is normalised by them. The last
                 # calls do not count, as their extremes may show this very fault.
                 noise = max(step, usual, max(islice(extremes, EARLIER, None)) / 2)
+                most = noise * _limit(reading.shape)
         changes.append(change)
         extremes.appendleft(apart)
-        yield Shift(port, change, own, floor, noise)
+        yield Shift(port, change, own, floor, most)
+
+
+def _limit(shape: Shape) -> float:
+    """Noise gives each token a gain of its own, so a norm rests on the rows, not the elements."""
+    rows = math.prod(shape[-2:-1])
+    return max(thresholds.NORM_FLOORS, thresholds.FLOORS * thresholds.by_chance(rows))
 
 
 def _results(steps: Iterable[Step]) -> Iterator[tuple[Port, Reading]]:

@@ -34,14 +34,15 @@ def cause_of(flow: Flow, step: Step, shift: norms.Shift | None = None) -> tuple[
         return "input", shown
     if step.op.name in flow.plan.constants:
         return "constant", shown
+    return "statistics", _evidence(step, shift) if _is_sized(stats) else shown
+
+
+def _evidence(step: Step, shift: norms.Shift | None) -> str:
+    assert step.reading
+    usual = Message("summaries.before", error=step.inherited.error)
     if shift:
-        return "statistics", sentences(shown, _shifted(shift))
-    before = Message("summaries.before", error=step.inherited.error) if _is_sized(stats) else ""
-    return "statistics", sentences(shown, before)
-
-
-def _shifted(shift: norms.Shift) -> str:
-    return Message("summaries.shift", change=capped(shift.change), floor=shift.floor)
+        usual = Message("summaries.shift", change=capped(shift.change), floor=shift.floor)
+    return sentences(figures(step.reading.row), usual)
 
 
 def _is_sized(stats: Stats) -> bool:
@@ -50,23 +51,30 @@ def _is_sized(stats: Stats) -> bool:
 
 def first_other_bits(flow: Flow) -> str | None:
     """Where checksums first differ, if both sides have them."""
-    for row in (row for row in flow.rows if row.skip != "internal"):
-        ours, theirs = (x and x.tensor.summary for x in (row.actual, row.reference))
-        if ours and theirs and ours.checksum and theirs.checksum not in (None, ours.checksum):
+    for row in flow.rows:
+        ours = row.actual and row.actual.tensor.summary
+        if not ours or row.skip == "internal":
+            continue
+        theirs = row.reference and row.reference.tensor.summary
+        if theirs and ours.checksum and theirs.checksum not in (None, ours.checksum):
             return Message("summaries.checksum", tensor=row.name)
     return None
 
 
 def doubt(rulings: Iterable[Ruling]) -> str | None:
-    """Past the tolerance, statistics cannot tell grown rounding from a fault."""
+    """Why statistics that blame nothing do not agree either."""
     weak = [x for x in rulings if x.step.reading and x.step.reading.stats.summarised]
     if drawn := next((x for x in weak if x.excuse and x.excuse.cause in CHOICES), None):
         return Message("summaries.after_choice", op=drawn.step.op.name)
     steps = {x.step.port: x.step for x in weak if x.basis}
-    if shifted := norms.suspects(steps.values()):
-        shifted.sort(key=lambda x: x.noise / x.own)
-        suspects, shift = [steps[x.port] for x in shifted], shifted[0]
-        reason = sentences(Message("summaries.suspect", op=suspects[0].op.name), _shifted(shift))
+    shifted = sorted(norms.suspects(steps.values()), key=lambda x: x.most / x.own)
+    jumps = [
+        x for x in steps.values() if _rise(x) > thresholds.FLOORS and not is_gradient(x.op.name)
+    ]
+    if suspects := [*(steps[x.port] for x in shifted), *sorted(jumps, key=_rise, reverse=True)]:
+        first = suspects[0]
+        evidence = _evidence(first, shifted[0] if shifted else None)
+        reason = sentences(Message("summaries.suspect", op=first.op.name), evidence)
     elif drifted := _drifted([x.reading for x in steps.values() if x.reading]):
         suspects = heapq.nlargest(_SUSPECTS, steps.values(), _rise)
         reason = Message("summaries.noisy", error=capped(max(x.levels.error for x in drifted)))
@@ -90,16 +98,16 @@ def _drifted(readings: Sequence[Reading]) -> list[Reading]:
 
 def shared_nan(flow: Flow) -> str | None:
     """One NaN hides all of a tensor's statistics."""
-    for row, (stats, _, _) in zip(flow.rows, flow.outcomes, strict=True):
+    for number, (stats, _, _) in enumerate(flow.outcomes):
         if stats and stats.summarised and stats.is_void:
-            return Message("summaries.shared_nan", op=row.op)
+            return Message("summaries.shared_nan", op=flow.rows[number].op)
     return None
 
 
 def _rise(step: Step) -> float:
+    """Over the worst error so far, or over one rounding on each side."""
     assert step.reading
-    before = max(step.inherited.error, thresholds.FLOORS * step.reading.tolerance.step)
-    return step.levels.error / before
+    return step.levels.error / max(step.inherited.error, 2 * step.reading.matrix_step)
 
 
 def reach(flow: Flow) -> str | None:

@@ -15,7 +15,8 @@ from opdiff.pairing.plan import Row
 
 
 def has_values(row: Row) -> bool:
-    return all(view.tensor.has_values for view in (row.actual, row.reference) if view)
+    ours, theirs = row.actual, row.reference
+    return (not ours or ours.tensor.has_values) and (not theirs or theirs.tensor.has_values)
 
 
 def measure_any(
