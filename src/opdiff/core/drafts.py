@@ -9,7 +9,7 @@ import sys
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from opdiff.core.errors import OpdiffError
@@ -24,43 +24,47 @@ _ABANDONED_SECONDS = 3600  # another machine's lock does not show here, so its d
 def draft_in(folder: Path) -> Iterator[Path]:
     """A new, empty file that only its owner can read. It is gone afterwards."""
     draft = folder / f".opdiff-{_HOST}{os.urandom(8).hex()}.part"
-    with _locked(folder, alone=False):
-        try:
-            draft.touch(0o600, exist_ok=False)
-            yield draft
-        except OSError as error:
-            raise OpdiffError(
-                Message("core.unwritable", folder=folder, cause=error.strerror or error)
-            ) from error
-        finally:
-            with suppress(OSError):
-                draft.unlink()
+    lock = _lock(folder, alone=False)
+    try:
+        os.close(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+        yield draft
+    except OSError as error:
+        raise OpdiffError(
+            Message("core.unwritable", folder=folder, cause=error.strerror or error)
+        ) from error
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
+        if lock is not None:
+            os.close(lock)
 
 
 def clear_abandoned(folder: Path) -> None:
     with suppress(OSError):  # they only waste room
         drafts = list(filter(None, map(_NAME.fullmatch, os.listdir(folder))))
-        if not drafts:
+        if not drafts or (lock := _lock(folder, alone=True)) is None:
             return
-        with _locked(folder, alone=True) as is_alone:
+        try:
             for name in drafts:
                 path = folder / name[0]
-                is_old = time.time() - path.lstat().st_mtime > _ABANDONED_SECONDS
-                if is_alone and (is_old or name[1] == _HOST):
+                if name[1] == _HOST or time.time() - path.lstat().st_mtime > _ABANDONED_SECONDS:
                     path.unlink()
+        finally:
+            os.close(lock)
 
 
-@contextmanager
-def _locked(folder: Path, alone: bool) -> Iterator[bool]:
-    """Whether the lock was had. It is never waited for: `flock FOLDER opdiff` holds it too."""
-    with ExitStack() as stack:
-        is_held = False
-        if sys.platform != "win32":
-            import fcntl
+def _lock(folder: Path, alone: bool) -> int | None:
+    """The handle that holds it, if it was had. No waiting: `flock FOLDER opdiff` holds it too."""
+    if sys.platform == "win32":
+        return None
+    import fcntl
 
-            with suppress(OSError):
-                handle = os.open(folder, os.O_RDONLY)
-                stack.callback(os.close, handle)
-                fcntl.flock(handle, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-                is_held = True
-        yield is_held
+    handle = None
+    try:
+        handle = os.open(folder, os.O_RDONLY)
+        fcntl.flock(handle, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    except OSError:
+        if handle is not None:
+            os.close(handle)
+        return None
+    return handle

@@ -28,6 +28,7 @@ def of_result(result: Any) -> dict[str, dict[str, Any]]:
     return {
         place: of_texts(found)
         for name, kind in _hints(type(result)).items()
+        if vars(result)[name] and _may_hold_text(kind)
         for place, found in _found_in(vars(result)[name], kind, name)
     }
 
@@ -83,6 +84,7 @@ def _text_parts(kind: Any) -> list[tuple[Callable[[list[Any]], Iterable[Any]], A
     return [(partial(filter, None), parts[0], "")] if type(None) in parts else []
 
 
+@cache
 def _may_hold_text(kind: Any, outer: tuple[Any, ...] = ()) -> bool:
     if kind in outer:  # a tree
         return False
