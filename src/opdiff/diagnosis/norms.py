@@ -56,7 +56,7 @@ def _shifts(steps: Iterable[Step]) -> Iterator[Shift]:
     changes = deque([0.0], maxlen=EARLIER)
     extremes = deque([0.0] * (EARLIER + 1), maxlen=NEARBY + EARLIER)  # the latest first
     for port, reading in _results(steps):
-        stats, step = reading.stats, reading.matrix_step
+        stats, step = reading.stats, reading.tolerance.matrix_step
         change = abs((stats.gain or 0.0) - 1)
         apart = stats.max_abs_error / stats.reference.rms / math.sqrt(math.prod(reading.shape) or 1)
         floor, most = step, math.inf

@@ -107,7 +107,7 @@ def shared_nan(flow: Flow) -> str | None:
 def _rise(step: Step) -> float:
     """Over the worst error so far, or over one rounding on each side."""
     assert step.reading
-    return step.levels.error / max(step.inherited.error, 2 * step.reading.matrix_step)
+    return step.levels.error / max(step.inherited.error, 2 * step.reading.tolerance.matrix_step)
 
 
 def reach(flow: Flow) -> str | None:
