@@ -20,6 +20,7 @@ from opdiff.pairing.calls.dataflow import Dataflow
 from opdiff.pairing.calls.mapping import as_told
 from opdiff.pairing.calls.records import call_of, calls_in, tensors
 from opdiff.pairing.calls.screening import LISTED, quiet_calls
+from opdiff.pairing.calls.tied import without_repeats
 from opdiff.pairing.calls.zero_sums import zero_sums
 from opdiff.pairing.plan import Difference, Plan
 from opdiff.pairing.planning import Planned, narrowed
@@ -34,6 +35,8 @@ def plan_calls(actual: Run, reference: Run, options: Options) -> Planned | None:
         return None
     ours, told, notes = as_told(ours, options)
     found = align(ours, theirs, told)
+    if not (actual.ops[0].call and reference.ops[0].call):  # one is a recording
+        found = without_repeats(found)
     cancelled = set(zero_sums(found))
     flow = Dataflow(found, cancelled)
     after, others = _absent_calls(found), _other_arguments(found)

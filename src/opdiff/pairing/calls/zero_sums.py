@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from opdiff.core import thresholds
+from opdiff.core.calls import mirrored
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Port
 from opdiff.core.tensor import Tensor
@@ -22,7 +23,7 @@ def zero_sums(found: Alignment) -> Iterator[Port]:
         if not twin or call_of(records[name]).phase != "parameters_grad":
             continue
         record = records[name]
-        backward = records.get(record.parent or "")
+        backward = records.get(record.parent or mirrored(name, "parameters_grad", "backward"))
         terms = [x for _, x in tensors(backward.inputs)][:1] if backward else []
         for slot, other in matched(record.outputs, twin.outputs).items():
             with suppress(OpdiffError):  # measuring reports a damaged file
