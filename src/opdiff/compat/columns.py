@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
 from opdiff.core.dtypes import FLOAT16
-from opdiff.core.elements import TensorComparison
 from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.layouts import show
 from opdiff.core.messages import Message, sentences
 from opdiff.core.stats import Stats
+
+if TYPE_CHECKING:
+    from opdiff.core.elements import TensorComparison
 
 NOT_COMPUTED = "NaN"
 
@@ -29,40 +32,58 @@ def _moment(value: float) -> str:
     return f"{value:.3f}"
 
 
-def _relative(stats: Stats, value: float) -> str:
-    """Against an all-zero reference, any error is infinitely large."""
-    return "inf" if stats.relative_error is None else number(value)
-
-
-def _moments(stats: Stats) -> str:
-    a, r = stats.actual, stats.reference
-    return f"({_moment(a.mean)};{_moment(a.std)}),({_moment(r.mean)};{_moment(r.std)})"
-
-
-METRICS: dict[str, Callable[[Stats], str]] = {
-    "CosineSimilarity": lambda s: number(s.cosine),
-    "MaxAbsoluteError": lambda s: number(s.max_abs_error),
-    "AccumulatedRelativeError": lambda s: _relative(s, s.accumulated_relative_error),
-    "RelativeEuclideanDistance": lambda s: _relative(s, s.relative_error or 0.0),
-    "KullbackLeiblerDivergence": lambda s: number(s.kl_divergence),
-    "StandardDeviation": _moments,
-    "MeanAbsoluteError": lambda s: number(s.mean_abs_error),
-    "RootMeanSquareError": lambda s: number(s.rms_error),
-    "MaxRelativeError": lambda s: _relative(s, s.max_relative_error),
-    "MeanRelativeError": lambda s: _relative(s, s.mean_relative_error),
-}
-LEGACY_METRICS = tuple(METRICS)[:6]
+METRICS = (
+    "CosineSimilarity",
+    "MaxAbsoluteError",
+    "AccumulatedRelativeError",
+    "RelativeEuclideanDistance",
+    "KullbackLeiblerDivergence",
+    "StandardDeviation",
+    "MeanAbsoluteError",
+    "RootMeanSquareError",
+    "MaxRelativeError",
+    "MeanRelativeError",
+)
+LEGACY_METRICS = METRICS[:6]
 _FROM_SUMMARIES = ("StandardDeviation", "RelativeEuclideanDistance")
-FILE_METRICS = (*tuple(METRICS)[:4], *tuple(METRICS)[6:])
+FILE_METRICS = (*METRICS[:4], *METRICS[6:])
+
+
+def cells(stats: Stats | None) -> list[str]:
+    """Those of `METRICS`, in order."""
+    if stats is None:
+        return [NOT_COMPUTED] * len(METRICS)
+    error, a, r = stats.relative_error, stats.actual, stats.reference
+    relative = _infinite if error is None else number
+    found = [
+        number(stats.cosine),
+        number(stats.max_abs_error),
+        relative(stats.accumulated_relative_error),
+        relative(error),
+        number(stats.kl_divergence),
+        f"({_moment(a.mean)};{_moment(a.std)}),({_moment(r.mean)};{_moment(r.std)})",
+        number(stats.mean_abs_error),
+        number(stats.rms_error),
+        relative(stats.max_relative_error),
+        relative(stats.mean_relative_error),
+    ]
+    # The finite part's figures would let a script that reads only them pass a broken tensor.
+    if stats.nonfinite_mismatches:
+        found = _only(found, ["StandardDeviation"], "nan")
+    return _only(found, _FROM_SUMMARIES, NOT_COMPUTED) if stats.summarised else found
+
+
+def _infinite(_: float | None) -> str:
+    """Against an all-zero reference, any error is infinitely large."""
+    return "inf"
+
+
+def _only(found: list[str], kept: Collection[str], instead: str) -> list[str]:
+    return [cell if name in kept else instead for name, cell in zip(METRICS, found, strict=True)]
 
 
 def cell(metric: str, stats: Stats | None) -> str:
-    if stats is None or (stats.summarised and metric not in _FROM_SUMMARIES):
-        return NOT_COMPUTED
-    # The finite part's figures would let a script that reads only them pass a broken tensor.
-    if stats.nonfinite_mismatches and metric != "StandardDeviation":
-        return "nan"
-    return METRICS[metric](stats)
+    return cells(stats)[METRICS.index(metric)]
 
 
 def listing(stats: Stats, metrics: Sequence[str]) -> str:

@@ -29,7 +29,7 @@ _NOTHING = Source("", NOT_COMPUTED, "")
 
 
 class Columns(NamedTuple):
-    metrics: Sequence[str] = tuple(columns.METRICS)
+    metrics: Sequence[str] = columns.METRICS
     legacy: bool = False
     sequence: bool = False  # OpSequence
     overflow: bool = False
@@ -107,8 +107,9 @@ def calls(tensors: Iterable[Hdf5Row], metrics: Sequence[str]) -> str:
 
 
 def metric_lines(tensor: TensorResult) -> str:
-    metrics = dict.fromkeys((*columns.METRICS, *(tensor.custom or ())))
-    return "".join(f"{x}: {_cell(x, tensor.stats, tensor.custom)}\n" for x in metrics)
+    metrics = list(dict.fromkeys((*columns.METRICS, *(tensor.custom or ()))))
+    cells = _cells(metrics, tensor.stats, tensor.custom)
+    return "".join(f"{metric}: {cell}\n" for metric, cell in zip(metrics, cells, strict=True))
 
 
 def _optional(cell: str | None) -> str:
@@ -132,7 +133,9 @@ def _compiled_into(reference_graph: Graph | None) -> dict[str, list[str]]:
 
 def _group_names(members: Iterable[_Member], compiled: Mapping[str, list[str]]) -> tuple[str, str]:
     """A group's compiled and original names."""
-    ours, theirs, seen = [], list[str](), set[str]()
+    ours: list[str] = []
+    theirs: list[str] = []
+    seen: set[str] = set()
     for name, originals in members:  # an operator's own repeats stay, as in the vendor's
         ours.append(name)
         theirs += [node for node in originals if node not in seen] if seen else originals
@@ -187,8 +190,10 @@ def _result_lines(result: Comparison, layout: Columns) -> Iterator[str]:
     header += [right, "DataType", "Address", "TensorIndex", "Shape", "OverFlow"]
     yield ",".join(map(_quoted, [*pick(header), *map(text, layout.metrics), "CompareFailReason"]))
 
+    metrics = tuple(layout.metrics)
+
     def figures(stats: Stats | None, custom: Mapping[str, str] | None = None) -> str:
-        return "".join([_quoted(cell) + "," for cell in _cells(layout.metrics, stats, custom)])
+        return ",".join([*map(_quoted, _cells(metrics, stats, custom)), ""])
 
     # Two device runs without a graph go by their files' names, on both sides.
     by_files = result.graph is None and all(layout.addresses)
@@ -223,17 +228,13 @@ def _result_lines(result: Comparison, layout: Columns) -> Iterator[str]:
 def _cells(
     metrics: Sequence[str], stats: Stats | None, custom: Mapping[str, str] | None
 ) -> list[str]:
-    if stats and not (stats.nonfinite_mismatches or stats.summarised or custom):  # most rows
-        known = columns.METRICS
-        return [known[x](stats) if x in known else NOT_COMPUTED for x in metrics]
-    return [_cell(metric, stats, custom) for metric in metrics]
-
-
-def _cell(metric: str, stats: Stats | None, custom: Mapping[str, str] | None) -> str:
-    if custom and metric in custom:
-        value = custom[metric]
-        return value if _is_number(value) else text(value)
-    return columns.cell(metric, stats) if metric in columns.METRICS else NOT_COMPUTED
+    cells = columns.cells(stats)
+    if metrics == columns.METRICS and not custom:
+        return cells
+    known = dict(zip(columns.METRICS, cells, strict=True))
+    for metric, value in custom.items() if custom else ():
+        known[metric] = value if _is_number(value) else text(value)
+    return [known.get(metric, NOT_COMPUTED) for metric in metrics]
 
 
 def _is_number(value: str) -> bool:

@@ -24,6 +24,7 @@ _Column = tuple[Any, ...]  # a function that yields the column's values, and its
 LONG = 25_000  # items. A shorter list stays as it is, which is faster to read
 _PAGE = 128  # items; a byte must be able to number them
 _OPEN_PAGES = 16
+_TEXTS = ("path", "name")  # fields that are long and alike, and that nothing else refers to
 
 
 def compacted(items: Iterable[T], kinds: Collection[type]) -> Sequence[T]:
@@ -130,7 +131,7 @@ def _packed(values: Sequence[Any], kinds: Collection[type], compress: bool = Tru
         return _mixed, bytes(map(types.index, map(type, values))), *parts
     if types[0] in kinds:
         fields = zip(values[0]._fields, zip(*values, strict=True), strict=True)
-        parts = [_packed_paths(x) if compress and name == "path" else pack(x) for name, x in fields]
+        parts = [_packed_texts(x) if compress and name in _TEXTS else pack(x) for name, x in fields]
         return _tuples, types[0], *parts
     inner = list(chain.from_iterable(map(methodcaller("values"), values)))
     shared: dict[tuple[Any, ...], tuple[Any, ...]] = {}
@@ -153,12 +154,11 @@ def _coded(distinct: Sequence[T], codes: bytes) -> Iterator[T]:
     return map(distinct.__getitem__, codes)
 
 
-def _packed_paths(paths: tuple[str, ...]) -> _Column:
-    """They are long and alike, and nothing else refers to them."""
-    return _paths, zlib.compress(marshal.dumps(paths), level=1)
+def _packed_texts(texts: tuple[str, ...]) -> _Column:
+    return _texts, zlib.compress(marshal.dumps(texts), level=1)
 
 
-def _paths(compressed: bytes) -> Iterator[str]:
+def _texts(compressed: bytes) -> Iterator[str]:
     return iter(marshal.loads(zlib.decompress(compressed)))
 
 

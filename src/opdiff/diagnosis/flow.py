@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from opdiff.core.compact import NO_SLOTS, ByNumber, make, with_slot
-from opdiff.core.dtypes import FLOAT16, Array
+from opdiff.core.dtypes import Array
 from opdiff.core.graph import OUTPUT_TYPE, Op, Port
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
@@ -53,12 +53,6 @@ class Reading(NamedTuple):
         """The operator that made the tensor, if that is known."""
         row = self.row
         return row.port.op if row.port else row.op
-
-    @property
-    def matrix_step(self) -> float:
-        """Matrix units round float32 to TF32 or HF32, which have about float16's digits."""
-        is_float32 = self.tolerance.precision == "float32"
-        return max(self.tolerance.step, FLOAT16.roundoff * is_float32)
 
     @property
     def shape(self) -> tuple[int, ...]:

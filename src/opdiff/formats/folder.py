@@ -67,7 +67,8 @@ def list_files(folder: str, files: Iterable[str]) -> tuple[list[Listed], list[Op
 def read_folder(folder: str, files: Sequence[str], merge_slices: bool) -> Run:
     listed, lost = list_files(folder, files)
     counts = Counter(map(attrgetter("name.kind"), listed))
-    if not counts["device"] and (tables := list(statistics_csv.list_files(folder, files))):
+    may_have_tables = not counts["device"] and len(listed) < len(files)
+    if may_have_tables and (tables := list(statistics_csv.list_files(folder, files))):
         return statistics_csv.read_run(folder, tables)
     kinds = [kind for kind in _KINDS if counts[kind]] or ["device"]
     kind = kinds[0]

@@ -47,7 +47,7 @@ class Attributes(Mapping[str, Any]):
     @cached_property
     def _values(self) -> dict[str, Any]:
         pairs = ((e.get("key"), _plain(e.get("value"))) for e in self._entries if e)
-        return {key: value for key, value in pairs if isinstance(key, str) and value is not None}
+        return {intern(key): x for key, x in pairs if isinstance(key, str) and x is not None}
 
     def __getitem__(self, key: str) -> Any:
         return self._values[key]
@@ -67,8 +67,8 @@ _NO_ATTRIBUTES = Attributes([])
 
 @lru_cache(maxsize=4096)
 def _shared(infos: tuple[TensorInfo, ...]) -> tuple[TensorInfo, ...]:
-    """The first of those that are equal, as most operators' are."""
-    return infos
+    """The first of those that are equal, as most operators' are. An input's is its producer's."""
+    return tuple([_shared((info,))[0] for info in infos]) if len(infos) > 1 else infos
 
 
 def read_op(message: Fields) -> Op:
@@ -172,7 +172,7 @@ def _info(desc: Fields | None, slot: int = 0) -> TensorInfo:
         BY_GE_NAME.get(desc.get("dtype", "")),
         _layout(desc.get("layout")),
         shape,
-        Port(unescape(name), slot) if name else None,
+        Port(intern(unescape(name)), slot) if name else None,
         _layout(stated_layout) or _layout(origin_layout),
         # GE leaves the original shape empty where it never set it, as well as for scalars.
         origin_shape if origin_shape or not shape else None,
@@ -196,7 +196,7 @@ def _names(value: Fields) -> tuple[str, ...]:
     listed = (value.get("list") or _EMPTY).get("s") or []
     if not isinstance(listed, list):
         raise TypeError(Message("graph_files.not_a_list", value=f"{listed!r:.50}"))
-    return tuple([_text(name) for name in listed if name])
+    return tuple([intern(_text(name)) for name in listed if name])
 
 
 def _text(value: Any) -> str:

@@ -66,7 +66,8 @@ def plan_comparison(
         convert,
     )
     plan = scales.with_values(plan, theirs, options.quant_record)
-    return Planned(ours, theirs, narrowed(plan, options))
+    # A copy of the run has no index of its names, which few steps after this one need.
+    return Planned(replace(ours), theirs, narrowed(plan, options))
 
 
 def narrowed(plan: Plan, options: Options) -> Plan:
