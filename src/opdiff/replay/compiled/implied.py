@@ -26,7 +26,7 @@ TYPES = frozenset((*_SUMS, *_QUOTIENTS, "Mul", "Scale", "Bias", *_BY_LAST_AXIS, 
 # By slot, what is not fitted. A BatchNorm's factor and term take up its mean and variance.
 # LayerNormV4 first takes the shape that it normalises, of which only the length is read.
 _FIXED = {**{kind: {3: 0.0, 4: 1.0} for kind in BATCH_NORMS}, "LayerNormV4": {1: 0.0}}
-_ROWS = 64  # for each channel. It bounds the cost
+_FITTED = 1 << 12  # elements, or more where each channel would get too few. It bounds the cost
 _LARGEST = 1 << 20  # elements of a constant that differs in every place
 
 
@@ -52,7 +52,8 @@ def _varying_axes(call: Call, is_fused: bool) -> Iterator[tuple[int, ...]]:
     kind, rank, count = call.op.type, len(call.shape), math.prod(call.shape)
     axes = [] if kind in _BY_CHANNEL else [rank - 1]
     axes += [] if kind in _BY_LAST_AXIS else [call.channel_axis()]
-    for kept in dict.fromkeys([(), *((axis,) for axis in axes if rank)]):
+    one_for_all = [] if kind in _BY_LAST_AXIS else [()]
+    for kept in dict.fromkeys([*one_for_all, *((axis,) for axis in axes if rank)]):
         # With fewer rows, the fit would follow the reference's rounding, and prove nothing.
         if count >= thresholds.TELLING * math.prod(call.shape[axis] for axis in kept):
             yield kept
@@ -97,7 +98,8 @@ def _fitted(
 
 def _rows(shape: tuple[int, ...], kept: tuple[int, ...]) -> Box:
     others = tuple(1 if axis in kept else n for axis, n in enumerate(shape))
-    some = boxes.sample(others, (0,) * len(shape), _ROWS if kept else _ROWS**2)
+    rows = max(_FITTED // math.prod(shape[axis] for axis in kept), thresholds.TELLING)
+    some = boxes.sample(others, (0,) * len(shape), rows)
     return tuple(slice(0, shape[axis]) if axis in kept else x for axis, x in enumerate(some))
 
 
