@@ -65,10 +65,10 @@ class _Screen:
         ]
         if len(pairs) < len(ours) or _holds_anything(record.type):
             return False
-        answers = [
-            self._is_quiet(record, n, *x) for n, x in enumerate(pairs)
-        ]  # each may raise a limit
-        return all(answers)
+        is_quiet = True
+        for place, (one, other) in enumerate(pairs):  # each may raise a limit
+            is_quiet &= self._is_quiet(record, place, one, other)
+        return is_quiet
 
     def _is_quiet(self, record: OpRecord, place: int, one: Tensor, other: Tensor) -> bool:
         ours, theirs = one.summary, other.summary
