@@ -98,43 +98,34 @@ class Pass(NamedTuple):
         return totals.copy()
 
 
-def _is_gathered(view: View) -> bool:
-    return view.tensor.dtype.name in native.gathered_dtypes() and not view.tensor.big_endian
+def _gathered(view: View, walk: walks.Walk, which: int) -> _Side | None:
+    """The side, if the kernel can decode its bytes as they are stored."""
+    dtype = view.tensor.dtype
+    if dtype.name not in native.gathered_dtypes() or view.tensor.big_endian:
+        return None
+    buffer = _workspace.reserve(which, walk.buffer_sizes[which] * dtype.bits // 8)
+    return buffer.address, native.gather(dtype.name), dtype is FLOAT64, dtype.bits // 8
 
 
 def _unread(view: View, stream: Stream, walk: walks.Walk, which: int) -> _Side | None:
     """The side, if the kernel can read it from its file."""
-    if not (_PREAD and isinstance(stream, io.FileIO) and _is_gathered(view)):
-        return None
-    dtype = view.tensor.dtype
-    buffer = _workspace.reserve(which, walk.buffer_sizes[which] * dtype.bits // 8)
-    place = (stream.fileno(), view.tensor.offset, dtype.bits // 8)
-    return buffer.address, native.gather(dtype.name), dtype is FLOAT64, *place
+    side = _gathered(view, walk, which) if _PREAD and isinstance(stream, io.FileIO) else None
+    return side and (*side, stream.fileno(), view.tensor.offset)
 
 
 def _loaded(view: View, stream: Stream, walk: walks.Walk, which: int, slab: int) -> _Side:
     """The side, with one slab of it in its buffer."""
     dtype, part, size = view.tensor.dtype, walk.region(which, slab), walk.buffer_sizes[which]
-    if _is_gathered(view) and part.dims == walk.buffered[which]:
-        buffer = _workspace.reserve(which, size * dtype.bits // 8)
-        view.read_bytes(stream, part, buffer.bytes)
-        return (
-            buffer.address,
-            native.gather(dtype.name),
-            dtype is FLOAT64,
-            *_FILLED,
-            dtype.bits // 8,
-        )
+    if part.dims == walk.buffered[which] and (side := _gathered(view, walk, which)):
+        view.read_bytes(stream, part, _workspace.buffers[which].bytes)
+        return *side, *_FILLED
     values = view.values(stream, part).reshape([dim.extent for dim in part.dims])
-    name, buffer = (
-        "float64" if needs_float64(dtype) else "float32",
-        _workspace.reserve(which, 16 * size),
-    )
+    name, form = ("float64", 1) if needs_float64(dtype) else ("float32", 0)
+    buffer = _workspace.reserve(which, 16 * size)
     room = np.ndarray((2, *(dim.extent for dim in walk.buffered[which])), name, buffer.bytes)
     high, low = room[(slice(None), *map(slice, values.shape))]
     if dtype.kind == "int" and dtype.bits == 64:
         low[:] = bits = values & _LOW_BITS
-        high[:] = values - bits
-        return buffer.address, native.gather(name), buffer.address + 8 * size, *_FILLED, 8
+        values, form = values - bits, buffer.address + 8 * size
     high[:] = values
-    return buffer.address, native.gather(name), name == "float64", *_FILLED, room.itemsize
+    return buffer.address, native.gather(name), form, room.itemsize, *_FILLED

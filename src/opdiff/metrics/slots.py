@@ -16,7 +16,7 @@ EQUALITY = 16  # with FIRST: only count the unequal elements
 PHASES, BEGIN, END, TOTALS, SCRATCH, READ, ACTUAL = range(7)
 # A side. FILE is -1 if the caller has filled the BUFFER. FORM is 0 for float32 tiles, 1 for
 # float64 tiles, or the address of the low bits that float64 lacks of 64-bit integers.
-BUFFER, GATHER, FORM, FILE, OFFSET, ITEM_BYTES, SIDE_FIELDS = range(7)
+BUFFER, GATHER, FORM, ITEM_BYTES, FILE, OFFSET, SIDE_FIELDS = range(7)
 REFERENCE = ACTUAL + SIDE_FIELDS
 
 # A walk is its rank, then these fields for each axis. The last two axes are tiled.
