@@ -43,18 +43,6 @@ def exact_difference(context: Any, x: Any, y: Any) -> Any:
 
 
 @intrinsic
-def rarely(context: Any, condition: Any) -> Any:
-    """The condition. LLVM would otherwise compute both branches of a short one every time."""
-
-    def emit(ctx: Any, b: Any, sig: Any, args: Any) -> Any:
-        kind = ir.FunctionType(args[0].type, [args[0].type] * 2)
-        expect = b.module.declare_intrinsic("llvm.expect", [args[0].type], kind)
-        return b.call(expect, [args[0], args[0].type(0)])
-
-    return types.boolean(types.boolean), emit
-
-
-@intrinsic
 def square_root(context: Any, x: Any) -> Any:
     """The instruction, where `math.sqrt` would call the C library."""
 

@@ -7,11 +7,11 @@ import math
 from types import SimpleNamespace
 from typing import Any
 
-from numba import float32, int32, njit
+from numba import boolean, float32, int32, int64, njit
 
 from opdiff.metrics import slots as s
 from opdiff.metrics import vectors as v
-from opdiff.metrics.intrinsics import exact_difference, larger, rarely, smaller, square_root
+from opdiff.metrics.intrinsics import exact_difference, larger, smaller, square_root
 from opdiff.metrics.vectors import first_lanes, load, spread, square_plus, store, total, where
 
 # Reassociation lets sums vectorise. Blanket fastmath would also assume away NaN and inf.
@@ -55,6 +55,12 @@ def centre_on_zero(totals: Any) -> None:
 
 def build(real: Any) -> SimpleNamespace:
     wide, lanes = real.bitwidth == 64, v.lanes_of(real)
+
+    @kernel
+    def stretches(width: int, must_drop: bool) -> Any:
+        """The part of a row that needs no mask, and the rest. LLVM makes a loop for each."""
+        whole = 0 if must_drop else width - width % lanes
+        return (int64(0), whole, boolean(False)), (whole, width, boolean(True))
 
     @kernel
     def are_finite(a: Any, r: Any) -> Any:
@@ -143,31 +149,40 @@ def build(real: Any) -> SimpleNamespace:
                 store(tile, COLUMNS + part * s.PITCH + x, zero)
         for y in range(rows):
             dd = rr = nonzero = zero
-            for x in range(0, width, lanes):
-                i, live = y * width + x, first_lanes(width - x, zero)
-                a, r = load(tile, A + i), load(reference, y * pitch + x)
-                if rarely(must_drop):
-                    nonfinite = where(live & ~are_finite(a, r), zero + 1, nonfinite)
-                    dropped = where(live & ~is_kept(a, r, level), dropped + 1, dropped)
-                    live = live & is_kept(a, r, level)
-                low_a = where(live, smaller(low_a, a), low_a)
-                low_r = where(live, smaller(low_r, r), low_r)
-                high_a = where(live, larger(high_a, a), high_a)
-                high_r = where(live, larger(high_r, r), high_r)
-                a, r = where(live, a, 0), where(live, r, 0)
-                d = where(live, load(tile, D + i), 0) if wide else a - r
-                error, size = abs(d), abs(r)
-                sum_a, sum_r, sum_d, sum_dr = sum_a + a, sum_r + r, sum_d + error, sum_dr + d * r
-                relative, is_lost = where(size > floor, error / size, 0), a == 0
-                sum_relative, max_relative = sum_relative + relative, larger(max_relative, relative)
-                sum_lost = where(is_lost, square_plus(d, sum_lost), sum_lost)
-                max_lost = where(is_lost, larger(max_lost, error), max_lost)
-                max_d, differing = larger(max_d, error), where(d != 0, differing + 1, differing)
-                present, at = where(r != 0, zero + 1, 0), COLUMNS + x
-                dd, rr, nonzero = square_plus(d, dd), square_plus(r, rr), nonzero + present
-                store(tile, at, square_plus(d, load(tile, at)))
-                store(tile, at + s.PITCH, square_plus(r, load(tile, at + s.PITCH)))
-                store(tile, at + 2 * s.PITCH, load(tile, at + 2 * s.PITCH) + present)
+            for begin, end, is_rest in stretches(width, must_drop):
+                for x in range(begin, end, lanes):
+                    i, live = y * width + x, first_lanes(width - x if is_rest else lanes, zero)
+                    a, r = load(tile, A + i), load(reference, y * pitch + x)
+                    if is_rest and must_drop:
+                        nonfinite = where(live & ~are_finite(a, r), zero + 1, nonfinite)
+                        dropped = where(live & ~is_kept(a, r, level), dropped + 1, dropped)
+                        live = live & is_kept(a, r, level)
+                    low_a = where(live, smaller(low_a, a), low_a)
+                    low_r = where(live, smaller(low_r, r), low_r)
+                    high_a = where(live, larger(high_a, a), high_a)
+                    high_r = where(live, larger(high_r, r), high_r)
+                    a, r = where(live, a, 0), where(live, r, 0)
+                    d = where(live, load(tile, D + i), 0) if wide else a - r
+                    error, size = abs(d), abs(r)
+                    sum_a, sum_r, sum_d, sum_dr = (
+                        sum_a + a,
+                        sum_r + r,
+                        sum_d + error,
+                        sum_dr + d * r,
+                    )
+                    relative, is_lost = where(size > floor, error / size, 0), a == 0
+                    sum_relative, max_relative = (
+                        sum_relative + relative,
+                        larger(max_relative, relative),
+                    )
+                    sum_lost = where(is_lost, square_plus(d, sum_lost), sum_lost)
+                    max_lost = where(is_lost, larger(max_lost, error), max_lost)
+                    max_d, differing = larger(max_d, error), where(d != 0, differing + 1, differing)
+                    present, at = where(r != 0, zero + 1, 0), COLUMNS + x
+                    dd, rr, nonzero = square_plus(d, dd), square_plus(r, rr), nonzero + present
+                    store(tile, at, square_plus(d, load(tile, at)))
+                    store(tile, at + s.PITCH, square_plus(r, load(tile, at + s.PITCH)))
+                    store(tile, at + 2 * s.PITCH, load(tile, at + 2 * s.PITCH) + present)
             tile[ROWS + y], tile[ROWS + s.PITCH + y] = total(dd), total(rr)
             tile[ROWS + 2 * s.PITCH + y] = total(nonzero)
         if not (must_drop or total(sum_d) < math.inf):
@@ -214,24 +229,25 @@ def build(real: Any) -> SimpleNamespace:
         sum_a = sum_r = aa = rr = ar = peak = local = zero = spread(real(0))
         sum_p = sum_q = excess = p_log = v.narrowed(zero)
         for y in range(rows):
-            for x in range(0, width, lanes):
-                i, live = y * width + x, first_lanes(width - x, zero)
-                a, r = load(tile, A + i), load(reference, y * pitch + x)
-                d = load(tile, D + i) if wide else a - r
-                if rarely(must_drop):
-                    keep = is_kept(a, r, level)
-                    a, r, d = where(keep, a, 0), where(keep, r, 0), where(keep, d, 0)
-                error = where(live, abs(d) / (abs(r) + rms), 0)
-                peak, local = larger(peak, error), local + error
-                if has_divergence:
-                    p = where(live, larger(v.narrowed((a + offset_a) * factor_a), floor_a), 0)
-                    q = where(live, larger(v.narrowed((r + offset_r) * factor_r), floor_r), 0)
-                    sum_p, sum_q, excess = sum_p + p, sum_q + q, excess + (p - q)
-                    p_log = where(live, p_log + p * log_ratio(p, q), p_log)
-                if rarely(is_centred):
-                    a, r = where(live, a - centre_a, 0), where(live, r - centre_r, 0)
-                    sum_a, sum_r = sum_a + a, sum_r + r
-                    aa, rr, ar = aa + a * a, rr + r * r, ar + a * r
+            for begin, end, is_rest in stretches(width, must_drop):
+                for x in range(begin, end, lanes):
+                    i, live = y * width + x, first_lanes(width - x if is_rest else lanes, zero)
+                    a, r = load(tile, A + i), load(reference, y * pitch + x)
+                    d = load(tile, D + i) if wide else a - r
+                    if is_rest and must_drop:
+                        keep = is_kept(a, r, level)
+                        a, r, d = where(keep, a, 0), where(keep, r, 0), where(keep, d, 0)
+                    error = where(live, abs(d) / (abs(r) + rms), 0)
+                    peak, local = larger(peak, error), local + error
+                    if has_divergence:
+                        p = where(live, larger(v.narrowed((a + offset_a) * factor_a), floor_a), 0)
+                        q = where(live, larger(v.narrowed((r + offset_r) * factor_r), floor_r), 0)
+                        sum_p, sum_q, excess = sum_p + p, sum_q + q, excess + (p - q)
+                        p_log = where(live, p_log + p * log_ratio(p, q), p_log)
+                    if is_centred:
+                        a, r = where(live, a - centre_a, 0), where(live, r - centre_r, 0)
+                        sum_a, sum_r = sum_a + a, sum_r + r
+                        aa, rr, ar = aa + a * a, rr + r * r, ar + a * r
         totals[s.CENTRED_A] += total(sum_a)
         totals[s.CENTRED_R] += total(sum_r)
         totals[s.CENTRED_AA] += total(aa)

@@ -102,19 +102,12 @@ def spread(context: Any, value: Any) -> Any:
 @intrinsic
 def first_lanes(context: Any, count: Any, like: Any) -> Any:
     """A mask for the first `count` lanes."""
-    mask = Vector(types.boolean, like.lanes)
+    places = Vector(types.Integer.from_bitwidth(like.element.bitwidth), like.lanes)
 
     def emit(ctx: Any, b: Any, sig: Any, args: Any) -> Any:
-        places, start = Vector(types.int32, like.lanes), b.block
-        with b.if_then(b.icmp_signed("<", args[0], args[0].type(like.lanes)), likely=False):
-            limit = _in_every_lane(ctx, b, types.int64, places, args[0])
-            some, tail = b.icmp_signed("<", limit.type(list(range(like.lanes))), limit), b.block
-        live = b.phi(some.type)
-        live.add_incoming(some.type([1] * like.lanes), start)
-        live.add_incoming(some, tail)
-        return live
+        return b.icmp_signed("<", args[0].type(list(range(like.lanes))), args[0])
 
-    return mask(types.int64, like), emit
+    return Vector(types.boolean, like.lanes)(places, like), emit
 
 
 @intrinsic
