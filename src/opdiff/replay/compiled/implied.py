@@ -21,11 +21,10 @@ from opdiff.replay.compiled.call import Call, Function, Inputs
 _SUMS = ("Add", "AddV2", "Sub")
 _QUOTIENTS = ("Div", "RealDiv")
 _BY_LAST_AXIS = (*LAYER_NORMS, "LayerNormV4", "RmsNorm")
-_BY_CHANNEL = (*BATCH_NORMS, "BiasAdd")
-TYPES = frozenset((*_SUMS, *_QUOTIENTS, "Mul", "Scale", "Bias", *_BY_LAST_AXIS, *_BY_CHANNEL))
-# By slot, what is not fitted. A BatchNorm's factor and term take up its mean and variance.
+# Not BatchNorm: its mean and its offset can cancel, and their sum does not show their rounding.
+TYPES = frozenset((*_SUMS, *_QUOTIENTS, "Mul", "Scale", "Bias", "BiasAdd", *_BY_LAST_AXIS))
 # LayerNormV4 first takes the shape that it normalises, of which only the length is read.
-_FIXED = {**{kind: {3: 0.0, 4: 1.0} for kind in BATCH_NORMS}, "LayerNormV4": {1: 0.0}}
+_FIXED = {"LayerNormV4": {1: 0.0}}
 _FITTED = 1 << 12  # elements, or more where each channel would get too few. It bounds the cost
 _LARGEST = 1 << 20  # elements of a constant that differs in every place
 
