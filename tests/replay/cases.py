@@ -157,7 +157,7 @@ def along_axes():
     yield cases("ReduceMinD", [X], X.min()[None], {"axes": []})
     a, b, mean, variance = ROW[:4], ROW[4:], drawn(4, seed=3), drawn(4, seed=4).abs()
     normal, given = F.batch_norm(X, mean, variance, a, b, eps=1e-3), [a, b, mean, variance]
-    yield cases("BatchNorm BNInfer BatchNormalization", [X, *given], normal, {}, {"epsilon": 1e-3})
+    yield cases("BatchNorm BNInfer", [X, *given], normal, {}, {"epsilon": 1e-3})
     yield cases(
         "BatchNorm", [last(X), *given], last(normal), {"data_format": "NHWC", "epsilon": 1e-3}
     )

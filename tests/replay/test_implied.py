@@ -22,7 +22,7 @@ def layer_norm(x, weight=WEIGHT, bias=BIAS):
 OPERATORS = {
     "LayerNorm": (["x", "", ""], layer_norm),
     "RmsNorm": (["x", ""], lambda x: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * WEIGHT),
-    "BatchNorm": (["x", "", "", "", ""], lambda x: (x - CHANNELS) / np.sqrt(CHANNELS) + 1),
+    "Scale": (["x", "", ""], lambda x: x * CHANNELS + CHANNELS[::-1]),
     "BiasAdd": (["x", ""], lambda x: x + CHANNELS),
     "Add": (["x", ""], lambda x: x + PLACES),
     "Sub": (["", "x"], lambda x: 1 - x),
@@ -77,6 +77,17 @@ def test_a_misuse_of_the_constants_is_named(tmp_path, weight, bias, cause):
 def test_an_operator_that_no_constants_explain_is_not_replayed(tmp_path):
     result = compared(tmp_path, "Mul", ["x", ""], np.tanh, np.tanh)
     assert (result.verdict, basis(result)) == ("agree", "growth")
+
+
+def test_a_batch_norm_whose_rounded_constants_cancel_is_not_blamed(tmp_path):
+    def batch_norm(x, held=np.asarray):
+        return x - held(5 * CHANNELS) + held(5 * CHANNELS + 0.1)
+
+    def on_device(x):
+        return batch_norm(x, lambda constant: nearest(constant, BFLOAT16.roundoff))
+
+    result = compared(tmp_path, "BatchNorm", ["x", "", "", "", ""], batch_norm, on_device)
+    assert result.verdict == "agree"
 
 
 def test_a_fused_sum_is_not_taken_for_a_sum_with_another_constant(tmp_path):

@@ -124,12 +124,11 @@ def _local_response(call: Call, box: Box) -> Array:
 
 
 LAYER_NORMS = ("LayerNorm", "LayerNormV3", "LayerNormalization")
-BATCH_NORMS = ("BatchNorm", "BNInfer", "BatchNormalization")
 REPLAYS: dict[str, Function] = {
     **dict.fromkeys(("Softmax", "SoftmaxV2", *_LOGARITHMS), _softmax),
     **dict.fromkeys(("BiasAddGrad", "Gradient"), _bias_gradient),
     **dict.fromkeys((*LAYER_NORMS, "LayerNormV4"), _layer_norm),
-    **dict.fromkeys(BATCH_NORMS, _batch_norm),
+    **dict.fromkeys(("BatchNorm", "BNInfer"), _batch_norm),
     **{name + form: _reduction for name in REDUCTIONS for form in ("", "D")},
     "Bias": lambda call, box: call.read(0, box) + _from_axis(call, 1, box),
     "BiasAdd": _bias_add,

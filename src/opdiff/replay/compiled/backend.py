@@ -140,11 +140,12 @@ def _with_implied_constants(replay: CompiledReplay, site: Site) -> Iterator[Comp
     sound, result = replay.on_reference(), site.result.reference
     if site.has_span or not (sound and result):
         return  # what is missing may be no constant
-    is_fused = site.op.is_multiop or not _is_one_node(site.op)
+    if site.op.is_multiop or not (_is_one_node(site.op) or site.op.type in _SPELLED_OUT):
+        return  # the constants would take up whatever is fused into it
     with suppress(Declined), _declining():
         for guess in guesses(sound.call):
             call = sound.call._replace(turned=guess)
-            if found := implied.constants(call, REPLAYS[call.op.type], result, is_fused):
+            if found := implied.constants(call, REPLAYS[call.op.type], result):
                 ours, theirs = (
                     implied.with_constants(x.call.inputs, found) for x in (replay, sound)
                 )

@@ -9,7 +9,7 @@ from typing import Any
 
 from opdiff.core.layouts import TILED, Shape, squeezed
 from opdiff.replay.compiled import geometry
-from opdiff.replay.compiled.axes import BATCH_NORMS, LAYER_NORMS
+from opdiff.replay.compiled.axes import LAYER_NORMS
 from opdiff.replay.compiled.call import Call, Guess
 from opdiff.replay.compiled.products import MATMULS
 
@@ -148,7 +148,7 @@ _GUESSES: dict[str, Callable[[Call], Iterable[Guess]]] = {
     "GatherNd": lambda call: ({"has_index_axis": x} for x in (True, False)),
     **dict.fromkeys(LAYER_NORMS, _any_epsilon(1e-5, 1e-6, 1e-12, begin_norm_axis=-1)),
     **dict.fromkeys(("LayerNormV4", "RmsNorm"), _any_epsilon(1e-5, 1e-6, 1e-12)),
-    **dict.fromkeys(BATCH_NORMS, _any_epsilon(1e-5, 1e-3, 1e-4)),
+    **dict.fromkeys(("BatchNorm", "BNInfer"), _any_epsilon(1e-5, 1e-3, 1e-4)),
     "BNInferenceD": lambda call: ({"adds_first": x} for x in (True, False)),
     "Pack": _any_axis("axis", more=1),
     "ReLUBackward": _gate,

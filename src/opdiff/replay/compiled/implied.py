@@ -15,7 +15,7 @@ from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.view import View
 from opdiff.replay import reading
-from opdiff.replay.compiled.axes import BATCH_NORMS, LAYER_NORMS
+from opdiff.replay.compiled.axes import LAYER_NORMS
 from opdiff.replay.compiled.call import Call, Function, Inputs
 
 _SUMS = ("Add", "AddV2", "Sub")
@@ -29,9 +29,7 @@ _FITTED = 1 << 12  # elements, or more where each channel would get too few. It 
 _LARGEST = 1 << 20  # elements of a constant that differs in every place
 
 
-def constants(
-    call: Call, function: Function, result: View, is_fused: bool
-) -> dict[int, View] | None:
+def constants(call: Call, function: Function, result: View) -> dict[int, View] | None:
     """By slot, for a `call` on the reference's inputs. None unless they give its `result`."""
     kinds = {view.tensor.dtype.kind for view in (result, *call.inputs.views) if view}
     if call.shape != result.shape or kinds != {"float"}:
@@ -39,25 +37,24 @@ def constants(
     missing = [slot for slot in range(len(call.inputs)) if not call.inputs.has(slot)]
     fixed = {x: value for x, value in _FIXED.get(call.op.type, {}).items() if x in missing}
     free = [slot for slot in missing if slot not in fixed]
-    for kept in _varying_axes(call, is_fused) if free else ():
+    for kept in _varying_axes(call) if free else ():
         fitted = _fitted(call, function, result, kept, free, fixed)
         if fitted is not None:
             return _views(fitted | fixed)
     return None
 
 
-def _varying_axes(call: Call, is_fused: bool) -> Iterator[tuple[int, ...]]:
+def _varying_axes(call: Call) -> Iterator[tuple[int, ...]]:
     """The axes along which the constants may vary, the fewest first."""
     kind, rank, count = call.op.type, len(call.shape), math.prod(call.shape)
-    axes = [] if kind in _BY_CHANNEL else [rank - 1]
+    axes = [] if kind == "BiasAdd" else [rank - 1]
     axes += [] if kind in _BY_LAST_AXIS else [call.channel_axis()]
     one_for_all = [] if kind in _BY_LAST_AXIS else [()]
     for kept in dict.fromkeys([*one_for_all, *((axis,) for axis in axes if rank)]):
         # With fewer rows, the fit would follow the reference's rounding, and prove nothing.
         if count >= thresholds.TELLING * math.prod(call.shape[axis] for axis in kept):
             yield kept
-    # Nothing checks this one, so nothing may be fused into the operator.
-    if kind in _SUMS and not is_fused and count <= _LARGEST:
+    if kind in _SUMS and count <= _LARGEST:
         yield tuple(range(rank))
 
 
