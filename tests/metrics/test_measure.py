@@ -253,6 +253,13 @@ def test_nan_and_inf_are_counted_and_the_rest_is_measured():
     assert_matches(stats, actual[finite], reference[finite], skip=("kl_divergence", "differing"))
 
 
+def test_a_small_spread_survives_a_large_mean_beside_nan():
+    actual, reference = (x / 100 + np.float32(1e4) for x in noisy(100_000))
+    actual[::2] = np.nan
+    stats = measure_arrays(actual, reference)
+    assert_matches(stats, actual[1::2], reference[1::2], skip=("kl_divergence", "differing"))
+
+
 def test_saturation_is_counted_only_where_the_reference_lies_beyond():
     stats = measure_arrays(np.float16([65504, -65504, 65504, 1]), np.float32([7e4, -9e4, 65500, 1]))
     assert stats.saturated == 2

@@ -43,13 +43,12 @@ def summarise(t: list[float], walk: Walk, rank: int) -> Stats:
     unit, dropped = 1 / t[s.SCALE], t[s.DROPPED]
     finite = int(t[s.COUNT] - dropped)
     n = finite or 1
-    # Dropped positions were summed as zeros, and the centres are only near the means.
+    # The centres are only near the means.
     centre_a, centre_r = t[s.CENTRE_A], t[s.CENTRE_R]
-    off_a = (t[s.CENTRED_A] + dropped * centre_a) / n
-    off_r = (t[s.CENTRED_R] + dropped * centre_r) / n
-    var_a = max((t[s.CENTRED_AA] - dropped * centre_a**2) / n - off_a**2, 0.0)
-    var_r = max((t[s.CENTRED_RR] - dropped * centre_r**2) / n - off_r**2, 0.0)
-    covariance = (t[s.CENTRED_AR] - dropped * centre_a * centre_r) / n - off_a * off_r
+    off_a, off_r = t[s.CENTRED_A] / n, t[s.CENTRED_R] / n
+    var_a = max(t[s.CENTRED_AA] / n - off_a**2, 0.0)
+    var_r = max(t[s.CENTRED_RR] / n - off_r**2, 0.0)
+    covariance = t[s.CENTRED_AR] / n - off_a * off_r
     mean_a, mean_r = centre_a + off_a, centre_r + off_r
     dd, rr, dr = t[s.SUM_DD] / n, t[s.SUM_RR] / n, t[s.SUM_DR] / n
 

@@ -68,7 +68,7 @@ def build(real: Any) -> SimpleNamespace:
 
     @kernel
     def is_kept(a: Any, r: Any, level: Any) -> Any:
-        """Non-finite and masked positions are dropped: they are summed as zeros."""
+        """Non-finite and masked positions are dropped."""
         return are_finite(a, r) & ~((a <= level) & (r <= level))
 
     @kernel
@@ -235,8 +235,7 @@ def build(real: Any) -> SimpleNamespace:
                     a, r = load(tile, A + i), load(reference, y * pitch + x)
                     d = load(tile, D + i) if wide else a - r
                     if is_rest and must_drop:
-                        keep = is_kept(a, r, level)
-                        a, r, d = where(keep, a, 0), where(keep, r, 0), where(keep, d, 0)
+                        live = live & is_kept(a, r, level)
                     error = where(live, abs(d) / (abs(r) + rms), 0)
                     peak, local = larger(peak, error), local + error
                     if has_divergence:
