@@ -68,6 +68,16 @@ def test_the_culprit_is_where_the_change_began(tmp_path, first, culprit):
     assert blamed(result) == [(f"Module.layers.{culprit}.Linear.forward.0", "statistics")]
 
 
+def test_a_jump_just_before_a_wrong_norm_is_where_it_began(tmp_path):
+    result = run(tmp_path, {(25, "up"): {"Max": 1.2}, (25, "down"): {"Norm": 1.06}})
+    assert blamed(result) == [("Module.layers.25.up.Linear.forward.0", "statistics")]
+
+
+def test_the_first_suspect_is_named_first(tmp_path):
+    result = run(tmp_path, {(5, "up"): {"Max": 1.2}, (25, "down"): norm(4)})
+    assert result.summary.startswith("Module.layers.5.up.Linear.forward.0 is a suspect")
+
+
 @pytest.mark.parametrize(("gain", "verdict"), [(0.9, "agree"), (0.5, "diverge")])
 def test_a_gradient_is_wrong_only_by_a_gross_gain(tmp_path, gain, verdict):
     noisy = {(n, "up"): {"Max": 1 + 0.04 * 1.8**n} for n in range(8)}

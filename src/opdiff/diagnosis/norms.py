@@ -29,10 +29,21 @@ class Shift(NamedTuple):
     own: float  # the part that neither storing it nor a few large values explain
     floor: float  # what rounding has done to the same call so far
     most: float  # the own change from which it is certainly wrong
+    has_jumped: bool  # by any of its statistics
+
+    @property
+    def is_unusual(self) -> bool:
+        return self.own > thresholds.FLOORS * self.floor
 
     @property
     def is_suspect(self) -> bool:
-        return self.own > thresholds.FLOORS * self.floor
+        return self.is_unusual or self.has_jumped
+
+
+def rise(step: Step) -> float:
+    """Its estimate of error over the worst so far, or over one rounding on each side."""
+    assert step.reading
+    return step.levels.error / max(step.inherited.error, 2 * step.reading.tolerance.matrix_step)
 
 
 def suspects(steps: Iterable[Step]) -> list[Shift]:
@@ -44,7 +55,7 @@ def first_wrong(steps: Iterable[Step]) -> Shift | None:
     recent: deque[Shift] = deque(maxlen=NEARBY // 2)
     for shift in _shifts(steps):
         recent.append(shift)
-        if shift.is_suspect and shift.own > shift.most:
+        if shift.is_unusual and shift.own > shift.most:
             last = list(recent)[-1 - EARLIER :]
             passed_on = [x for x in last if x.own > x.floor and 2 * x.change > shift.change]
             return next(x for x in recent if x.is_suspect or x in passed_on)
@@ -55,7 +66,8 @@ def _shifts(steps: Iterable[Step]) -> Iterator[Shift]:
     worst: dict[object, float] = {}  # of each call's result, over the layers so far
     changes = deque([0.0], maxlen=EARLIER)
     extremes = deque([0.0] * (EARLIER + 1), maxlen=NEARBY + EARLIER)  # the latest first
-    for port, reading in _results(steps):
+    for result, reading in _results(steps):
+        port = result.port
         stats, step = reading.stats, reading.tolerance.matrix_step
         change = abs((stats.gain or 0.0) - 1)
         apart = stats.max_abs_error / stats.reference.rms / math.sqrt(math.prod(reading.shape) or 1)
@@ -76,7 +88,8 @@ def _shifts(steps: Iterable[Step]) -> Iterator[Shift]:
                 most = noise * _limit(reading.shape)
         changes.append(change)
         extremes.appendleft(apart)
-        yield Shift(port, change, own, floor, most)
+        has_jumped = rise(result) > thresholds.FLOORS and not is_gradient(port.op)
+        yield Shift(port, change, own, floor, most, has_jumped)
 
 
 def _limit(shape: Shape) -> float:
@@ -85,7 +98,7 @@ def _limit(shape: Shape) -> float:
     return max(thresholds.NORM_FLOORS, thresholds.FLOORS * thresholds.by_chance(rows))
 
 
-def _results(steps: Iterable[Step]) -> Iterator[tuple[Port, Reading]]:
+def _results(steps: Iterable[Step]) -> Iterator[tuple[Step, Reading]]:
     for step in steps:
         reading = None if step.op.type in CONSTANT_TYPES else step.reading
         if (
@@ -94,4 +107,4 @@ def _results(steps: Iterable[Step]) -> Iterator[tuple[Port, Reading]]:
             and reading.is_float
             and reading.stats.reference.rms
         ):
-            yield step.port, reading
+            yield step, reading

@@ -40,7 +40,7 @@ def cause_of(flow: Flow, step: Step, shift: norms.Shift | None = None) -> tuple[
 def _evidence(step: Step, shift: norms.Shift | None) -> str:
     assert step.reading
     usual = Message("summaries.before", error=step.inherited.error)
-    if shift:
+    if shift and shift.own > shift.floor:
         usual = Message("summaries.shift", change=capped(shift.change), floor=shift.floor)
     return sentences(figures(step.reading.row), usual)
 
@@ -67,16 +67,12 @@ def doubt(rulings: Iterable[Ruling]) -> str | None:
     if drawn := next((x for x in weak if x.excuse and x.excuse.cause in CHOICES), None):
         return Message("summaries.after_choice", op=drawn.step.op.name)
     steps = {x.step.port: x.step for x in weak if x.basis}
-    shifted = sorted(norms.suspects(steps.values()), key=lambda x: x.most / x.own)
-    jumps = [
-        x for x in steps.values() if _rise(x) > thresholds.FLOORS and not is_gradient(x.op.name)
-    ]
-    if suspects := [*(steps[x.port] for x in shifted), *sorted(jumps, key=_rise, reverse=True)]:
-        first = suspects[0]
-        evidence = _evidence(first, shifted[0] if shifted else None)
-        reason = sentences(Message("summaries.suspect", op=first.op.name), evidence)
+    if shifts := norms.suspects(steps.values()):  # the later ones may inherit from the first
+        suspects = [steps[x.port] for x in shifts]
+        said = Message("summaries.suspect", op=suspects[0].op.name)
+        reason = sentences(said, _evidence(suspects[0], shifts[0]))
     elif drifted := _drifted([x.reading for x in steps.values() if x.reading]):
-        suspects = heapq.nlargest(_SUSPECTS, steps.values(), _rise)
+        suspects = heapq.nlargest(_SUSPECTS, steps.values(), norms.rise)
         reason = Message("summaries.noisy", error=capped(max(x.levels.error for x in drifted)))
     else:
         return None
@@ -102,12 +98,6 @@ def shared_nan(flow: Flow) -> str | None:
         if stats and stats.summarised and stats.is_void:
             return Message("summaries.shared_nan", op=flow.rows[number].op)
     return None
-
-
-def _rise(step: Step) -> float:
-    """Over the worst error so far, or over one rounding on each side."""
-    assert step.reading
-    return step.levels.error / max(step.inherited.error, 2 * step.reading.tolerance.matrix_step)
 
 
 def reach(flow: Flow) -> str | None:
