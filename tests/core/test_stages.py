@@ -1,11 +1,8 @@
 """Pieces of work that take their stages together."""
 
-from functools import partial
-
-import numpy as np
 import pytest
 
-from opdiff.core.stages import in_step, within
+from opdiff.core.stages import in_step
 
 
 def work(name, stages, log, fails=False):
@@ -32,15 +29,3 @@ def test_a_failure_closes_the_others():
     with pytest.raises(ValueError, match="b"):
         in_step(works)
     assert log[-2:] == ["b ends", "a ends"]
-
-
-def test_a_setting_holds_only_while_its_own_work_runs():
-    def seen():
-        before = np.geterr()["over"]
-        yield
-        return before, np.geterr()["over"]
-
-    usual, quietly = np.geterr()["over"], partial(np.errstate, all="ignore")
-    found = in_step([within(quietly, seen()), seen(), within(quietly, seen())])
-    assert found == [("ignore",) * 2, (usual,) * 2, ("ignore",) * 2]
-    assert np.geterr()["over"] == usual

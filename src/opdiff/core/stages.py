@@ -3,28 +3,12 @@
 Code that has just run is still in the processor's caches. That halves the time of a tiny run.
 """
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
-from typing import TypeVar, cast
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
+from typing import TypeVar
 
 T = TypeVar("T")
 Staged = Generator[None, None, T]
-
-
-def whole(work: Staged[T]) -> T:
-    return in_step([work])[0]
-
-
-def within(setting: Callable[[], AbstractContextManager[object]], work: Staged[T]) -> Staged[T]:
-    """For a setting of the whole thread, which must not last through the pauses."""
-    with closing(work):
-        while True:
-            try:
-                with setting():
-                    next(work)
-            except StopIteration as end:
-                return cast(T, end.value)
-            yield
 
 
 def in_step(works: Sequence[Staged[T]]) -> list[T]:

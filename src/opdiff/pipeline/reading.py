@@ -25,26 +25,30 @@ _WORTH_A_PROCESS = 1500  # files
 def read_sides(
     actual: PathLike | Run, reference: PathLike | Run | None, options: Options, pool: Workers
 ) -> tuple[Run, Run, Options]:
-    """Both runs, and the options with their graph's file parsed. No reference means `actual`."""
-
-    def read(side: PathLike | Run) -> Run:
-        return side if isinstance(side, Run) else read_run(side, options.merge_slices)
-
-    def packed(side: PathLike | Run) -> Run:
-        run = read(side)
-        is_packed = isinstance(run.ops, PackedList)
-        return run if is_packed else replace(run, ops=PackedList(RECORD_PARTS, run.ops))
-
-    def the_rest(side: PathLike | Run) -> tuple[Run, Options]:
-        return read(side), options._replace(graph=parsed(options.graph))
+    """Both runs, and the options, whose graph may now be parsed. No reference means `actual`."""
 
     if reference is not None and pool.size > 1 and _has_many_files(actual):
-        tasks: list[Callable[[], Any]] = [partial(the_rest, reference), partial(packed, actual)]
+        here = partial(_reference_and_graph, reference, options)
+        tasks: list[Callable[[], Any]] = [here, partial(_read_to_send, actual, options)]
         with suppress(OpdiffError):  # raised again below, where the errors keep their order
             (theirs, options), ours = pool.run_in_python(tasks, 1)
             return replace(ours, ops=compacted(ours.ops, RECORD_PARTS)), theirs, options
-    ours = read(actual)
-    return ours, ours if reference is None else read(reference), options
+    ours = _read(actual, options)
+    return ours, ours if reference is None else _read(reference, options), options
+
+
+def _read(side: PathLike | Run, options: Options) -> Run:
+    return side if isinstance(side, Run) else read_run(side, options.merge_slices)
+
+
+def _read_to_send(side: PathLike | Run, options: Options) -> Run:
+    run = _read(side, options)
+    is_packed = isinstance(run.ops, PackedList)
+    return run if is_packed else replace(run, ops=PackedList(RECORD_PARTS, run.ops))
+
+
+def _reference_and_graph(side: PathLike | Run, options: Options) -> tuple[Run, Options]:
+    return _read(side, options), options._replace(graph=parsed(options.graph))
 
 
 def _has_many_files(side: PathLike | Run) -> bool:

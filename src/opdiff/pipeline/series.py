@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.options import Options
 from opdiff.core.quality import OutputQuality, combined
 from opdiff.core.series import Series
+from opdiff.core.stages import Staged, in_step
 from opdiff.engine import checkpoints, forks
 from opdiff.engine.workers import Progress, Workers
 from opdiff.formats import tf_debug_dump
@@ -34,7 +36,9 @@ from opdiff.report import json_file, writing
 JOURNAL = "finished.jsonl"
 MOST_PAGES = 250  # pairs; a page takes about 140 kB, however small its run
 _TINY_FILE = 1 << 16  # bytes; comparing such files is nearly all Python
-_FILES_PER_TASK = 32  # enough to outweigh the cost of handing a task to a process
+_FILES_TOGETHER = 512  # of the tiny runs that are compared in step
+_MOST_TOGETHER = 48  # runs
+_Task = Callable[[], Staged[Finished]]
 
 
 def compare_runs(
@@ -56,7 +60,7 @@ def compare_runs(
     # Many pairs keep every worker busy. A few are better shared, tensor by tensor.
     outer, inner = (pool, Workers()) if len(matches) >= 2 * pool.size else (Workers(), pool)
     task = partial(compare_pair, inner, folder.absolute(), each, files_in(each), is_brief)
-    tasks: list[Callable[[], Finished]] = [
+    tasks: list[_Task] = [
         partial(task, match, known.get(folder_of(match.place))) for match in matches
     ]
     finished: list[Finished] = []
@@ -75,16 +79,22 @@ def compare_runs(
     return writing.write_series(series, folder, chosen)
 
 
-def _run(tasks: list[Callable[[], Finished]], pool: Workers, tiny_files: int) -> Iterator[Finished]:
+def _run(tasks: list[_Task], pool: Workers, tiny_files: int) -> Iterator[Finished]:
     """Threads would only fight over the GIL for runs of tiny files, so those go to processes."""
-    if pool.is_remote or pool.size == 1 or not tiny_files:
-        yield from pool.run(tasks)
+    if pool.is_remote or not tiny_files:
+        yield from chain.from_iterable(pool.run(partial(_together, [task]) for task in tasks))
         return
-    yield tasks[0]()  # which loads the kernels, for the children to inherit
-    if forks.can_fork():
-        yield from forks.run_forked(tasks[1:], pool.size, -(-_FILES_PER_TASK // tiny_files))
-    else:
-        yield from pool.run(tasks[1:])
+    yield from _together(tasks[:1])  # which loads the kernels, for the children to inherit
+    size = min(-(-_FILES_TOGETHER // tiny_files), _MOST_TOGETHER, 1 + len(tasks) // (4 * pool.size))
+    batches = [partial(_together, tasks[at : at + size]) for at in range(1, len(tasks), size)]
+    may_fork = pool.size > 1 and forks.can_fork()
+    yield from chain.from_iterable(
+        forks.run_forked(batches, pool.size) if may_fork else pool.run(batches)
+    )
+
+
+def _together(tasks: list[_Task]) -> list[Finished]:
+    return in_step([task() for task in tasks])
 
 
 def _tiny_files(matches: list[Match], options: Options) -> int:
