@@ -45,7 +45,7 @@ def mapped(function: Callable[..., T], items: Sequence[T], *more: Iterable[Any])
 class PackedList(Sequence[T]):
     """NamedTuples of `kinds`, and mappings, are taken apart. Other objects stay shared.
 
-    Nothing is packed until it has more than LONG items.
+    Nothing is packed until it has more than LONG items. Then only its last few are left whole.
     """
 
     def __init__(self, kinds: Collection[type], items: Iterable[T] = ()) -> None:
@@ -120,6 +120,7 @@ def _values(column: _Column) -> Iterator[Any]:
 
 
 def _packed(values: Sequence[Any], kinds: Collection[type], compress: bool = True) -> _Column:
+    """One value repeated, whole objects, a mix of types, a column for each field, or mappings."""
     pack = partial(_packed, kinds=kinds, compress=compress)
     if not values or all(map(is_, values, repeat(values[0]))):
         return repeat, values[0] if values else None, len(values)
@@ -140,6 +141,7 @@ def _packed(values: Sequence[Any], kinds: Collection[type], compress: bool = Tru
 
 
 def _packed_whole(values: Sequence[Any], types: list[type]) -> _Column:
+    """Integers in an array, and objects that recur by a code of one byte."""
     if types == [int]:
         with suppress(OverflowError):
             return iter, array("q", values)

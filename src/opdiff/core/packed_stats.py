@@ -6,9 +6,9 @@ It takes a quarter of the memory of the numbers' objects, and passes quickly bet
 from __future__ import annotations
 
 import sys
-from operator import attrgetter
 from collections.abc import Callable, Sequence
 from functools import cache
+from operator import attrgetter
 from struct import Struct, calcsize
 from typing import Any
 

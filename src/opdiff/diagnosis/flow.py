@@ -18,15 +18,15 @@ from opdiff.core.run import Run
 from opdiff.core.stats import Stats
 from opdiff.core.table import field_of
 from opdiff.diagnosis.code_noise import CodeNoise
-from opdiff.diagnosis.judge import judge
 from opdiff.diagnosis.levels import Levels, own_allowance
 from opdiff.diagnosis.masks import Masks
+from opdiff.diagnosis.row_judge import RowJudge
 from opdiff.diagnosis.tolerances import Settings, Tolerance
 from opdiff.diagnosis.training import step_results
 from opdiff.formats.calls import place_of
 from opdiff.metrics.jobs import Outcome
 from opdiff.pairing.plan import Plan, Row
-from opdiff.pairing.summarised import figures, has_values
+from opdiff.pairing.summarised import has_values
 
 WIDE = 32  # inputs, from which what is known of them is worth keeping for the next reader
 _SHARED_SPAN = 32  # undumped operators that are listed again, for a later reader
@@ -78,33 +78,22 @@ class Flow:
         self.tolerances, self.masks = settings.tolerances(), Masks(plan)
         self.rows = mapped(self._confirmed, plan.rows, outcomes)
         self.by_row: list[Reading | None] = [None] * len(self.rows)
-        self.readings = ByNumber(self.by_row)
+        self.readings = ByNumber(self.by_row)  # the same, without the gaps
         self.inputs: dict[str, Mapping[int, int]] = {}  # operator, slot -> row number
         self.witness: dict[Port, int] = {}  # the row that best shows each output
         self._stored_precisions: dict[str, str] = {}
         self._upstreams: dict[str, Upstream] = {}
         self._wide_gaps: dict[tuple[int | str, ...], Upstream] = {}  # by what was read from them
         self._first_readers: dict[str, Upstream] = {}  # of each undumped operator
-        # By precision, then by the statistics' identity: copies share theirs.
-        judged: dict[str, dict[int, Reading]] = {name: {} for name in self.tolerances}
-        noise, row_at = CodeNoise(plan, settings), self.rows.__getitem__
+        judged = RowJudge(plan, self.tolerances, CodeNoise(plan, settings), self.masks).judged
+        row_at = self.rows.__getitem__
         for number, (row, outcome) in enumerate(zip(self.rows, outcomes, strict=True)):
             if row.actual is None:
                 continue
-            if (stats := outcome.stats) and not row.skip:
+            if outcome.stats and not row.skip:
                 is_float = row.actual.tensor.dtype.kind == "float"
-                if first := judged[row.precision].get(id(stats)):
-                    self.by_row[number] = make(Reading, (number, *first[1:-1], is_float))
-                else:
-                    tolerance = noise.tolerance(row, stats, self.tolerances[row.precision])
-                    values = (
-                        number,
-                        row_at,
-                        *self._judged(row, stats, tolerance),
-                        tolerance,
-                        is_float,
-                    )
-                    self.by_row[number] = judged[row.precision][id(stats)] = make(Reading, values)
+                fields = number, row_at, *judged(row, outcome.stats), is_float
+                self.by_row[number] = make(Reading, fields)
             if row.direction == "input":
                 self.inputs[row.op] = with_slot(self.inputs.get(row.op, NO_SLOTS), row.slot, number)
             if row.port and not outcome.damage:
@@ -128,25 +117,6 @@ class Flow:
         if outcome.stats and outcome.stats.is_void:
             return row._replace(skip="unsupported", reason=Message("judge.only_nan"))
         return row
-
-    def _judged(
-        self, row: Row, stats: Stats, tolerance: Tolerance
-    ) -> tuple[Stats, Levels, str | None]:
-        assert row.actual and row.reference
-        if stats.unmasked and self.masks.are_harmless(row.port.op if row.port else row.op):
-            stats = stats.unmasked
-        sides = (row.actual.tensor.dtype.kind, row.reference.tensor.dtype.kind)
-        exact = "float" not in sides and "complex" not in sides and row.port not in self.plan.coded
-        levels = Levels.of(stats, tolerance.faint(stats.reference.rms))
-        reason = judge(stats, tolerance, exact or self._holds_indices(row))
-        return stats, levels, figures(row) if reason and stats.summarised else reason
-
-    def _holds_indices(self, row: Row) -> bool:
-        """Indices that are stored as floats are still indices."""
-        op = self.graph.ops.get(row.port.op) if row.port else None
-        if not (op and row.port and traits(op.type) & Trait.RANKS):
-            return False
-        return row.port.slot == max(len(op.outputs) - 1, 0) and len(op.original_names) <= 1
 
     def computes(self, op: Op) -> bool:
         is_given = op.name in self.plan.constants or traits(op.type) & Trait.INPUT

@@ -34,7 +34,7 @@ class RowMaker:
     constants: frozenset[str]
     coarseness: Mapping[str, int]
     convert: Convert | None
-    made: PackedList[Row] = field(default_factory=lambda: PackedList(ROW_PARTS))
+    made: PackedList[Row] = field(default_factory=lambda: PackedList(ROW_PARTS))  # so far
     _paired: dict[Port, int] = field(default_factory=dict)  # outputs' rows, for their consumers
 
     def add(self, op: Op) -> int:

@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 
 import orjson
 
-from opdiff.core.packed_stats import PackedStats
 from opdiff import __version__
 from opdiff.core import limits, stored_messages
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, read_text
 from opdiff.core.messages import Message
+from opdiff.core.packed_stats import PackedStats
 from opdiff.core.result import FORMAT_VERSION, Comparison, Source, TensorResult
 from opdiff.core.series import Series
 from opdiff.core.stats import Stats
@@ -33,6 +33,7 @@ def encode(result: Any) -> bytes:
 
 def pieces(result: Any) -> Iterator[bytes]:
     """`result` is a dataclass of `core.result`. Whole, its text would be as large as itself."""
+    # Through `vars`, as reading `ops` or `tensors` would make every item.
     fields = {field.name: vars(result)[field.name] for field in dataclasses.fields(result)}
     del fields["files"]  # they say where this process wrote, which a copied report cannot
     if isinstance(result, Comparison):
