@@ -105,6 +105,7 @@ def test_a_cause_is_named_though_the_operator_multiplied_the_noise(tmp_path):
     assert blamed(after_noise(tmp_path, normal(64, 64), spoil).compare()) == [("op", "scale")]
 
 
-def test_a_negated_result_is_another_function_and_no_wrong_scale(tmp_path):
-    run = after_noise(tmp_path, normal(64, 64), lambda ours, theirs: (half(-ours)[0], theirs))
+@pytest.mark.parametrize("bias", [0, normal(64, seed=1)], ids=["alone", "with a bias"])
+def test_a_negated_result_is_another_function_and_no_wrong_scale(tmp_path, bias):
+    run = after_noise(tmp_path, normal(64, 64), lambda ours, theirs: (half(bias - ours)[0], theirs))
     assert blamed(run.compare()) == [("op", "variant")]

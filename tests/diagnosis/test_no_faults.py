@@ -296,3 +296,11 @@ def test_a_softmax_may_have_read_finer_scores_than_were_saved(tmp_path, gain, cu
     run = HandMade(tmp_path).add("x", "Custom", [], (half(x)[0], scores))
     run.add("soft", "SoftmaxV2", ["x"], (half(gain * soft)[0], theirs), attrs={"axes": [1]})
     assert [op.name for op in run.compare().ops if op.check == "wrong"] == culprits
+
+
+def test_an_operator_may_pick_the_faint_column_that_is_most_wrong(tmp_path):
+    x = normal(64, 8, mean=1, scale=0.1) * np.float32([0.05] + [1] * 7)
+    ours = half(x + np.float32([1e-3] + [0] * 7))[0]
+    run = HandMade(tmp_path).add("x", "Custom", [], (ours, x))
+    run.add("column", "GatherElements", ["x"], (ours[:, 0].copy(), x[:, 0]))
+    assert run.add("sum", "Custom", ["column", "x"], half(x)).compare().culprits == ()

@@ -71,8 +71,9 @@ REGION = 0.6
 # How far a norm in a statistics dump may be off, for each element. PyTorch's norm of 50 million
 # float32 values, on a CPU, is 0.4% too small; this allows 1.2%.
 NORM_DRIFT = 2.0**-32
-# A norm in a statistics dump is a suspect from FLOORS floors, and wrong from this many. In 262
-# healthy bfloat16 comparisons, the worst stood at 4.4.
+# A norm in a statistics dump is a suspect from FLOORS floors, and wrong from this many, or more
+# if it has few rows. In 262 healthy bfloat16 comparisons the worst stood at 4.4, and a later one
+# of six tokens at 7.
 NORM_FLOORS = 5.0
 
 

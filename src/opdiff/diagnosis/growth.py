@@ -128,5 +128,5 @@ def _amplification(step: Step, result: Reading) -> float:
         terms = math.prod(step.inputs[0].shape) / max(math.prod(result.shape), 1)
         errors.append(inherited.error * math.sqrt(terms))
     if kind & Trait.PICKS:  # it can keep just the worst part of its input
-        errors.append(inherited.peak)
+        errors += [inherited.peak, inherited.slice]
     return max(errors) / inherited.error

@@ -153,6 +153,7 @@ def affine_per_channel(probe: Probe) -> Iterator[Guess]:
             along
         )
         cause = "offset" if np.abs(gains - 1).max() <= probe.noise.bias else "scale"
+        cause = "variant" if np.median(gains) < 0 else cause
         yield Guess("normalisation" if probe.is_model_input else cause, undoing, predicted)
 
 
