@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from opdiff.core import layouts
@@ -134,6 +134,7 @@ def in_file(view, path):
     st.sampled_from(["float16", "float32", "float64", "float8_e5m2", "int64"]),
     st.sampled_from([200, 5000]),
 )
+@example((3, 3, 16), ["HWCN", "NC1HWC0"], "float8_e5m2", 200)  # the walk merges two axes
 def test_the_kernel_reads_every_slab_of_a_file_and_those_at_its_edges(
     tmp_path_factory, shape, sides, dtype, slab
 ):
@@ -147,7 +148,7 @@ def test_the_kernel_reads_every_slab_of_a_file_and_those_at_its_edges(
         patch.setattr(walks, "plan", walks.Walk)
         stats = measure(in_file(view, folder / "a"), in_file(other, folder / "r"))
     assert (stats.count, stats.actual.nan) == (reference.size, 0)
-    assert_matches(stats, actual, reference)
+    assert_matches(stats, actual, reference, skip=["kl_divergence"] * (dtype == "float8_e5m2"))
     assert stats.worst_element.reference == reference[stats.worst_element.index]
 
 

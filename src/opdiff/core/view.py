@@ -23,6 +23,7 @@ class Region(NamedTuple):
     runs: tuple[int, ...]  # where each starts, counted in elements from `first`
     run_length: int
     dims: tuple[Dim, ...]  # of the joined array
+    within: tuple[Dim, ...]  # of the stored array
 
     @property
     def size(self) -> int:
@@ -76,7 +77,8 @@ def _region_at_origin(
         for dim, stride in zip(dims, full, strict=True)
         if dim.axis >= 0 and dim.step == block(dims, dim.axis)
     ]
-    return steps, Region(0, runs, math.prod(dim.extent for dim in covering[cut:]), covering)
+    length = math.prod(dim.extent for dim in covering[cut:])
+    return steps, Region(0, runs, length, covering, dims)
 
 
 @lru_cache(maxsize=1024)
@@ -95,7 +97,7 @@ def _spans(
     cut = min(range(len(dims) + 1), key=cost)
     outer = [span(cut) * math.prod(extents[d + 1 : cut]) for d in range(cut)]
     runs = _offsets(extents[:cut], full)
-    return Region(0, runs, span(cut), covering), [x * width for x in (*outer, *full[cut:])]
+    return Region(0, runs, span(cut), covering, dims), [x * width for x in (*outer, *full[cut:])]
 
 
 def _offsets(extents: list[int], steps: list[int]) -> tuple[int, ...]:
@@ -149,7 +151,7 @@ class View(NamedTuple):
             return np.empty(extents, self.tensor.dtype.decoded)
         aligned, wider = (0,) * len(starts), recipe.shape
         if recipe.fold or extents == recipe.shape:
-            part = Region(0, (0,), math.prod(recipe.stored_shape), recipe.dims)
+            part = Region(0, (0,), math.prod(recipe.stored_shape), recipe.dims, recipe.dims)
         else:
             blocks = _blocks(recipe.dims, len(starts))
             aligned = tuple(s - s % n for s, n in zip(starts, blocks, strict=True))
@@ -188,7 +190,7 @@ class View(NamedTuple):
         width = self.tensor.dtype.bits // 8
         wider, steps = part, None
         if len(part.runs) > 1:
-            spans, steps = _spans(self.recipe.dims, part.dims, width)
+            spans, steps = _spans(part.within, part.dims, width)
             wider = spans._replace(first=part.first)
         raw = np.empty(wider.size * width, np.uint8)
         self.read_bytes(stream, wider, raw.data)

@@ -23,8 +23,6 @@ def object_code(name: str) -> bytes:
             symbol.linkage = "internal"
     # Numba was told not to optimise, as it would do so again for each function that it links.
     # The second round removes its unreachable error paths, which call into its runtime.
-    # Up to this size, a loop that tests a flag is copied for each of the flag's values.
-    llvm.set_option("", f"-unswitch-threshold={2000 if module == 'kernel' else 50}")
     machine = host.target_machine()
     for _ in range(2):
         builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(3))

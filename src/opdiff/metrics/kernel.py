@@ -25,6 +25,7 @@ from opdiff.metrics.tile_sums import (
     kernel,
     needs_centring,
 )
+from opdiff.metrics.vectors import lanes_of
 
 _SLICE_WEIGHT = 0.25  # of the tensor's rms, added to each slice's own when ranking them
 
@@ -66,7 +67,8 @@ def build(precision: str) -> Any:
     sums = tile_sums.build(real)
     count_nonfinite, count_unequal = sums.count_nonfinite, sums.count_unequal
     find_error, first_sums, second_sums = sums.find_error, sums.first_sums, sums.second_sums
-    tile_size = s.TILE // 4 if wide else s.TILE
+    # Longer sums in one lane would lose digits. Wide tiles have one more array to keep in the cache.
+    tile_size = lanes_of(real) * (128 if wide else 256)
 
     @kernel
     def load(side: Any, place: Any, scratch: int, to: int, scale: float) -> None:
@@ -233,9 +235,9 @@ def build(precision: str) -> Any:
 
         for slab in range(request[s.BEGIN], request[s.END]):
             move_to(walk, slab)
-            for side, stored in ((int64(s.ACTUAL), stored_a), (int64(s.REFERENCE), stored_r)):
-                if not read_slab(request, side, walk, stored):
-                    return slab
+            has_actual = read_slab(request, int64(s.ACTUAL), walk, stored_a)
+            if not (has_actual and read_slab(request, int64(s.REFERENCE), walk, stored_r)):
+                return slab
             for phase in range(s.FIRST, s.SECOND + 1, s.SECOND - s.FIRST):
                 if phases & phase:
                     walk_slab(request_at, phase)

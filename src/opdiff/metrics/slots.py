@@ -1,6 +1,6 @@
 """The arrays through which Python and the kernels speak: what each position means."""
 
-TILE = 4096  # elements; both sides' tiles stay in the first-level cache
+TILE = 4096  # elements at most
 PITCH = TILE + 80  # between arrays in the scratch; a power of two would make them evict each other
 TILE_ROWS = 16
 FAINT = 1e-6  # float16 keeps almost nothing of smaller values

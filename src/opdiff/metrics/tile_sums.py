@@ -7,7 +7,7 @@ import math
 from types import SimpleNamespace
 from typing import Any
 
-from numba import boolean, float32, int32, int64, njit
+from numba import float32, int32, njit
 
 from opdiff.metrics import slots as s
 from opdiff.metrics import vectors as v
@@ -55,12 +55,6 @@ def centre_on_zero(totals: Any) -> None:
 
 def build(real: Any) -> SimpleNamespace:
     wide, lanes = real.bitwidth == 64, v.lanes_of(real)
-
-    @kernel
-    def stretches(width: int, must_drop: bool) -> Any:
-        """The part of a row that needs no mask, and the rest. LLVM makes a loop for each."""
-        whole = 0 if must_drop else width - width % lanes
-        return (int64(0), whole, boolean(False)), (whole, width, boolean(True))
 
     @kernel
     def are_finite(a: Any, r: Any) -> Any:
@@ -142,47 +136,57 @@ def build(real: Any) -> SimpleNamespace:
         floor, level = real(totals[s.RELATIVE_FLOOR]), real(totals[s.MASK_LEVEL])
         sum_a = sum_r = sum_d = sum_dr = sum_relative = sum_lost = zero = spread(real(0))
         max_d = max_relative = max_lost = differing = dropped = nonfinite = zero
+        dd = rr = nonzero = zero
         low_a = low_r = zero + math.inf
         high_a = high_r = zero - math.inf
         for x in range(0, width, lanes):
             for part in range(3):
                 store(tile, COLUMNS + part * s.PITCH + x, zero)
+
+        def add(y: int, begin: int, end: int, is_rest: bool) -> None:
+            nonlocal sum_a, sum_r, sum_d, sum_dr, sum_relative, sum_lost, dd, rr, nonzero
+            nonlocal max_d, max_relative, max_lost, differing, dropped, nonfinite
+            nonlocal low_a, low_r, high_a, high_r
+            for x in range(begin, end, lanes):
+                i, live = y * width + x, first_lanes(width - x if is_rest else lanes, zero)
+                a, r = load(tile, A + i), load(reference, y * pitch + x)
+                if is_rest and must_drop:
+                    nonfinite = where(live & ~are_finite(a, r), zero + 1, nonfinite)
+                    dropped = where(live & ~is_kept(a, r, level), dropped + 1, dropped)
+                    live = live & is_kept(a, r, level)
+                low_a = where(live, smaller(low_a, a), low_a)
+                low_r = where(live, smaller(low_r, r), low_r)
+                high_a = where(live, larger(high_a, a), high_a)
+                high_r = where(live, larger(high_r, r), high_r)
+                a, r = where(live, a, 0), where(live, r, 0)
+                d = where(live, load(tile, D + i), 0) if wide else a - r
+                error, size = abs(d), abs(r)
+                sum_a, sum_r, sum_d, sum_dr = (
+                    sum_a + a,
+                    sum_r + r,
+                    sum_d + error,
+                    sum_dr + d * r,
+                )
+                relative, is_lost = where(size > floor, error / size, 0), a == 0
+                sum_relative, max_relative = (
+                    sum_relative + relative,
+                    larger(max_relative, relative),
+                )
+                sum_lost = where(is_lost, square_plus(d, sum_lost), sum_lost)
+                max_lost = where(is_lost, larger(max_lost, error), max_lost)
+                max_d, differing = larger(max_d, error), where(d != 0, differing + 1, differing)
+                present, at = where(r != 0, zero + 1, 0), COLUMNS + x
+                dd, rr, nonzero = square_plus(d, dd), square_plus(r, rr), nonzero + present
+                store(tile, at, square_plus(d, load(tile, at)))
+                store(tile, at + s.PITCH, square_plus(r, load(tile, at + s.PITCH)))
+                store(tile, at + 2 * s.PITCH, load(tile, at + 2 * s.PITCH) + present)
+
+        # Numba inlines each call, so the part of a row that needs no mask gets a loop with none.
+        whole = 0 if must_drop else width - width % lanes
         for y in range(rows):
             dd = rr = nonzero = zero
-            for begin, end, is_rest in stretches(width, must_drop):
-                for x in range(begin, end, lanes):
-                    i, live = y * width + x, first_lanes(width - x if is_rest else lanes, zero)
-                    a, r = load(tile, A + i), load(reference, y * pitch + x)
-                    if is_rest and must_drop:
-                        nonfinite = where(live & ~are_finite(a, r), zero + 1, nonfinite)
-                        dropped = where(live & ~is_kept(a, r, level), dropped + 1, dropped)
-                        live = live & is_kept(a, r, level)
-                    low_a = where(live, smaller(low_a, a), low_a)
-                    low_r = where(live, smaller(low_r, r), low_r)
-                    high_a = where(live, larger(high_a, a), high_a)
-                    high_r = where(live, larger(high_r, r), high_r)
-                    a, r = where(live, a, 0), where(live, r, 0)
-                    d = where(live, load(tile, D + i), 0) if wide else a - r
-                    error, size = abs(d), abs(r)
-                    sum_a, sum_r, sum_d, sum_dr = (
-                        sum_a + a,
-                        sum_r + r,
-                        sum_d + error,
-                        sum_dr + d * r,
-                    )
-                    relative, is_lost = where(size > floor, error / size, 0), a == 0
-                    sum_relative, max_relative = (
-                        sum_relative + relative,
-                        larger(max_relative, relative),
-                    )
-                    sum_lost = where(is_lost, square_plus(d, sum_lost), sum_lost)
-                    max_lost = where(is_lost, larger(max_lost, error), max_lost)
-                    max_d, differing = larger(max_d, error), where(d != 0, differing + 1, differing)
-                    present, at = where(r != 0, zero + 1, 0), COLUMNS + x
-                    dd, rr, nonzero = square_plus(d, dd), square_plus(r, rr), nonzero + present
-                    store(tile, at, square_plus(d, load(tile, at)))
-                    store(tile, at + s.PITCH, square_plus(r, load(tile, at + s.PITCH)))
-                    store(tile, at + 2 * s.PITCH, load(tile, at + 2 * s.PITCH) + present)
+            add(y, 0, whole, False)
+            add(y, whole, width, True)
             tile[ROWS + y], tile[ROWS + s.PITCH + y] = total(dd), total(rr)
             tile[ROWS + 2 * s.PITCH + y] = total(nonzero)
         if not (must_drop or total(sum_d) < math.inf):
@@ -228,25 +232,31 @@ def build(real: Any) -> SimpleNamespace:
         has_divergence = totals[s.DIFFERING] > 0 and not must_drop
         sum_a = sum_r = aa = rr = ar = peak = local = zero = spread(real(0))
         sum_p = sum_q = excess = p_log = v.narrowed(zero)
+
+        def add(y: int, begin: int, end: int, is_rest: bool) -> None:
+            nonlocal sum_a, sum_r, aa, rr, ar, peak, local, sum_p, sum_q, excess, p_log
+            for x in range(begin, end, lanes):
+                i, live = y * width + x, first_lanes(width - x if is_rest else lanes, zero)
+                a, r = load(tile, A + i), load(reference, y * pitch + x)
+                d = load(tile, D + i) if wide else a - r
+                if is_rest and must_drop:
+                    live = live & is_kept(a, r, level)
+                error = where(live, abs(d) / (abs(r) + rms), 0)
+                peak, local = larger(peak, error), local + error
+                if has_divergence:
+                    p = where(live, larger(v.narrowed((a + offset_a) * factor_a), floor_a), 0)
+                    q = where(live, larger(v.narrowed((r + offset_r) * factor_r), floor_r), 0)
+                    sum_p, sum_q, excess = sum_p + p, sum_q + q, excess + (p - q)
+                    p_log = where(live, p_log + p * log_ratio(p, q), p_log)
+                if is_centred:
+                    a, r = where(live, a - centre_a, 0), where(live, r - centre_r, 0)
+                    sum_a, sum_r = sum_a + a, sum_r + r
+                    aa, rr, ar = aa + a * a, rr + r * r, ar + a * r
+
+        whole = 0 if must_drop else width - width % lanes
         for y in range(rows):
-            for begin, end, is_rest in stretches(width, must_drop):
-                for x in range(begin, end, lanes):
-                    i, live = y * width + x, first_lanes(width - x if is_rest else lanes, zero)
-                    a, r = load(tile, A + i), load(reference, y * pitch + x)
-                    d = load(tile, D + i) if wide else a - r
-                    if is_rest and must_drop:
-                        live = live & is_kept(a, r, level)
-                    error = where(live, abs(d) / (abs(r) + rms), 0)
-                    peak, local = larger(peak, error), local + error
-                    if has_divergence:
-                        p = where(live, larger(v.narrowed((a + offset_a) * factor_a), floor_a), 0)
-                        q = where(live, larger(v.narrowed((r + offset_r) * factor_r), floor_r), 0)
-                        sum_p, sum_q, excess = sum_p + p, sum_q + q, excess + (p - q)
-                        p_log = where(live, p_log + p * log_ratio(p, q), p_log)
-                    if is_centred:
-                        a, r = where(live, a - centre_a, 0), where(live, r - centre_r, 0)
-                        sum_a, sum_r = sum_a + a, sum_r + r
-                        aa, rr, ar = aa + a * a, rr + r * r, ar + a * r
+            add(y, 0, whole, False)
+            add(y, whole, width, True)
         totals[s.CENTRED_A] += total(sum_a)
         totals[s.CENTRED_R] += total(sum_r)
         totals[s.CENTRED_AA] += total(aa)
