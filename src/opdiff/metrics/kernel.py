@@ -67,7 +67,7 @@ def build(precision: str) -> Any:
     sums = tile_sums.build(real)
     count_nonfinite, count_unequal = sums.count_nonfinite, sums.count_unequal
     find_error, first_sums, second_sums = sums.find_error, sums.first_sums, sums.second_sums
-    # Longer sums in one lane would lose digits. Wide tiles have one more array to keep in the cache.
+    # Longer sums in a lane would lose digits. Wide tiles have one more array to keep in the cache.
     tile_size = lanes_of(real) * (128 if wide else 256)
 
     @kernel
