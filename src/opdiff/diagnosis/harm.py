@@ -15,11 +15,12 @@ from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message, sentences
-from opdiff.core.optypes import Trait
+from opdiff.core.optypes import Trait, traits
 from opdiff.core.result import REPLAYED
 from opdiff.core.view import View
 from opdiff.diagnosis.attribution import CHOICES, MEANINGLESS, Attribution, Ruling
 from opdiff.diagnosis.flow import Reading
+from opdiff.diagnosis.judge import judge
 from opdiff.diagnosis.levels import NO_ERROR, Levels
 from opdiff.diagnosis.outputs import Output
 from opdiff.diagnosis.results import judge_result
@@ -119,9 +120,22 @@ class Results:
             if result.divergence:
                 return result.divergence
             tolerance = result.tolerance
+        if result.number in self._inner_ends:
+            return judge(result.stats, tolerance)
         output = self.outputs.get(result.number)
         reason = output.spoiled if output else None
         return reason or judge_result(row.actual, row.reference, result.stats, tolerance)
+
+    @cached_property
+    def _inner_ends(self) -> set[int]:
+        """Where a partial dump ends before a matrix product. No user reads those columns."""
+        flow, outputs = self.flow, set(self.flow.plan.outputs)
+        ends = [each for each in flow.last_readings if each.row.port not in outputs]
+        if not ends or flow.plan.edges_guessed:
+            return set()
+        products = (op for op in flow.graph.order if traits(op.type) & Trait.MATRIX)
+        mixed = flow.ancestors(port.op for op in products for port in op.inputs)
+        return {each.number for each in ends if each.op in mixed}
 
     def _results(self) -> list[Reading]:
         """Where the dump ends. A class that a tie decided is only as good as its scores."""
