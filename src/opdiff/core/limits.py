@@ -8,5 +8,6 @@ MESSAGE_BYTES = 2048 * MIB - 1  # protobuf's own limit, which binds v1 dumps
 RANK = 32
 ELEMENTS = 1 << 40
 GRAPH_BYTES = 2048 * MIB
+REPORT_BYTES = 8192 * MIB  # that of a million operators has 4 GiB
 NESTING = 100
 TEXT_BYTES = 256 * MIB

@@ -23,14 +23,14 @@ def can_fork() -> bool:
     return sys.platform == "linux" and is_alone and not current_process().daemon
 
 
-def run_forked(tasks: Sequence[Callable[[], T]], count: int, together: int = 1) -> Iterator[T]:
+def run_forked(tasks: Sequence[Callable[[], T]], count: int) -> Iterator[T]:
     """The tasks' results, in order. Children inherit the tasks, so only results are pickled."""
     from concurrent.futures import ProcessPoolExecutor
     from multiprocessing import get_context
 
     pool = ProcessPoolExecutor(count, get_context("fork"), _adopt, (tasks,))
     try:
-        yield from pool.map(_run, range(len(tasks)), chunksize=together)
+        yield from pool.map(_run, range(len(tasks)))
     finally:
         pool.shutdown(cancel_futures=True)
 

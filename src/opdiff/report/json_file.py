@@ -133,7 +133,7 @@ def load(path: PathLike) -> Comparison | Series:
 
 def read_document(path: PathLike) -> dict[str, Any]:
     try:
-        document = orjson.loads(read_text(path, limits.GRAPH_BYTES))
+        document = orjson.loads(read_text(path, limits.REPORT_BYTES))
     except orjson.JSONDecodeError as error:
         raise OpdiffError(Message("report_file.not_json", path=path, error=error)) from error
     version = document.get("format_version") if isinstance(document, dict) else None
