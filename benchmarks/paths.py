@@ -148,6 +148,15 @@ def scaling():
         row(f"{count:,}", f"{np.prod(shape):,}", compare(w.chain(count, *shape)))
 
 
+def many(counts=(100_000,)):
+    heading("Small operators", "opdiff", "Processor time")
+    for count in counts:
+        folder = w.chain(count, 1, 16, 8, 8)
+        read_seconds(files_in(folder))
+        ours = compare(folder, repeats=1)
+        row(f"{count:,}", ours, f"{ours.seconds * ours.cores:.0f} s")
+
+
 def page():
     import shutil
 
@@ -195,11 +204,14 @@ def cluster():
 
 
 TABLES = {
-    table.__name__: table for table in (reading, faults, kernels, commands, scaling, page, cluster)
+    table.__name__: table
+    for table in (reading, faults, kernels, commands, scaling, many, page, cluster)
 }
+ON_REQUEST = {"million": partial(many, [1_000_000])}  # it needs 2 million files and 16 GiB of disk
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("tables", nargs="*", help=f"of {', '.join(TABLES)}; by default all")
+    names = f"of {', '.join(TABLES)}; by default all. Or {', '.join(ON_REQUEST)}"
+    parser.add_argument("tables", nargs="*", help=names)
     for name in parser.parse_args().tables or TABLES:
-        TABLES[name]()
+        (TABLES | ON_REQUEST)[name]()
