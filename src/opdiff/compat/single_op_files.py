@@ -7,9 +7,8 @@ import os
 import re
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from opdiff.compat.element_files import Table, append
 from opdiff.compat.file_names import fits, safe_name
@@ -69,12 +68,11 @@ class SingleOpFiles:
         for number, own in itertools.groupby(parts, lambda part: part.position[0] // lines):
             with (
                 publishing(self._path(f"_{number * lines}.csv")) as draft,
-                draft.open("r+b", buffering=0) as file,
+                draft.open("r+b") as file,
                 ThreadPoolExecutor(1) as writer,  # the next rows are prepared meanwhile
             ):
-                writing: Future[Any] = writer.submit(
-                    file.write, f"{','.join(table.header)}\n".encode()
-                )
+                file.write(f"{','.join(table.header)}\n".encode())
+                writing = writer.submit(file.flush)  # Polars writes past Python's buffer
                 for part in own:
                     rows = table.frame(part)
                     writing.result()
