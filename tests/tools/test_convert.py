@@ -260,3 +260,13 @@ def test_progress_counts_the_files(dumps, tmp_path):
     calls = []
     convert(dumps / "bad", tmp_path, progress=lambda *counts: calls.append(counts))
     assert calls == [(1, 2), (2, 2)]
+
+
+@pytest.mark.parametrize("layout", ["NC1HWC0", "NHWC", "FRACTAL_Z"])
+def test_a_file_whose_room_was_reserved_holds_only_its_array(tmp_path, layout):
+    values = np.random.default_rng(0).standard_normal((3, 35, 41, 43)).astype(np.float16)
+    tensor = on_device(values, layout)
+    found = converted(tmp_path, tensor, layout="NCHW")
+    np.testing.assert_array_equal(found, values, strict=True)
+    (file,) = (tmp_path / "out").iterdir()
+    assert file.stat().st_size == 128 + values.nbytes

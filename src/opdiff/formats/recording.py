@@ -19,7 +19,7 @@ import numpy as np
 from opdiff.core import stored_messages
 from opdiff.core.dtypes import BFLOAT16, BY_NAME, Array, DType
 from opdiff.core.errors import OpdiffError
-from opdiff.core.files import PathLike, output_folder, publish, publishing
+from opdiff.core.files import PathLike, output_folder, publish, publishing, reserve
 from opdiff.core.graph import OUTPUT_TYPE, Port
 from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
@@ -171,6 +171,7 @@ def recording(
 def _write(path: Path, header: dict[str, Any], raw: Array) -> None:
     with publishing(path) as draft, draft.open("wb") as stream:
         np.lib.format.write_array_header_1_0(stream, header)
+        reserve(stream, raw.nbytes)
         stream.write(raw.data)
 
 

@@ -13,7 +13,7 @@ from opdiff.core import cancel
 from opdiff.core.boxes import read_boxes
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import import_extra
-from opdiff.core.files import publishing
+from opdiff.core.files import publishing, reserve
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import region
 from opdiff.formats import names, overflow_records
@@ -27,6 +27,7 @@ class FileType(NamedTuple):
     write: Callable[[Relayout, BinaryIO], None]
     ending: str  # of a tensor as stored
     converted_ending: str
+    is_raw: bool = True  # it holds the array's bytes, so its size is known
 
 
 def save(folder: Path, stem: str, plan: Relayout, file_type: str, is_converted: bool) -> Path:
@@ -37,7 +38,13 @@ def save(folder: Path, stem: str, plan: Relayout, file_type: str, is_converted: 
         dtype=plan.source.tensor.dtype.decoded,
         layout=plan.layout,
     )
-    return save_with(folder, stem + ending, lambda file: kind.write(plan, file))
+
+    def write(file: BinaryIO) -> None:
+        if kind.is_raw:
+            reserve(file, plan.nbytes)
+        kind.write(plan, file)
+
+    return save_with(folder, stem + ending, write)
 
 
 def save_with(folder: Path, name: str, write: Callable[[BinaryIO], object]) -> Path:
@@ -112,5 +119,5 @@ TYPES = {
     "bin": FileType(write_raw, ".{_}.{dtype}.{layout}.bin", ".{_}.{dtype}.{layout}.bin"),
     "msnpy": FileType(_write_npy, ".{layout}.npy", ".{layout}.npy"),
     "pt": FileType(_write_pt, ".pt", ".{x}.pt"),
-    "txt": FileType(_write_text, ".txt", ".{x}.txt"),
+    "txt": FileType(_write_text, ".txt", ".{x}.txt", is_raw=False),
 }

@@ -1,6 +1,9 @@
 """From one layout to another, by way of the logical tensor."""
 
+import math
 from typing import NamedTuple
+
+import numpy as np
 
 from opdiff.compat import plugins
 from opdiff.compat.plugins import Plugin
@@ -21,6 +24,10 @@ class Relayout(NamedTuple):
     @property
     def shape(self) -> Shape:
         return self.target.stored_shape or (1,)  # as the vendor's tool saves a scalar
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.source.tensor.dtype.decoded).itemsize
 
 
 def as_stored(tensor: Tensor) -> Relayout:
