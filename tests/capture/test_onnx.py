@@ -134,3 +134,14 @@ def test_the_vendor_tool_pairs_a_capture_even_where_names_are_too_long(
         cosines = {row["TensorIndex"]: row["CosineSimilarity"] for row in csv.DictReader(file)}
     for name in ("block/conv.1", "block/relu", "long" * 80):
         assert float(cosines[f"{name}:output:0"]) > 0.9999
+
+
+def test_reused_memory_changes_no_result_that_is_still_being_written(tmp_path):
+    steps = "\n".join(f"v{n + 1} = Add(v{n}, v0)" for n in range(12))
+    model = parsed(tmp_path, f"net (float[N] v0) => (float[N] v12) {{ {steps} }}")
+    values = np.arange(1 << 19, dtype=np.float32)
+    capture(model, tmp_path / "out", inputs={"v0": values}, reuse_memory=True)
+    saved = arrays(tmp_path / "out").values()
+    assert len(saved) == 13
+    for count, found in enumerate(saved, 1):
+        np.testing.assert_array_equal(found, count * values)

@@ -28,8 +28,9 @@ class _Step(NamedTuple):
 class OnnxCapture:
     framework = "onnx"
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, reuse_memory: bool = False) -> None:
         self._model = OnnxModel.load(path, is_outline=True)
+        self._model.reuse_memory = reuse_memory
         self.inputs = self._model.inputs
 
     def write(self, feeds: Mapping[str, Array], recording: Recording) -> None:

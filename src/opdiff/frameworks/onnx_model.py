@@ -8,7 +8,6 @@ from __future__ import annotations
 import graphlib
 import heapq
 import itertools
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -29,9 +28,8 @@ from opdiff.frameworks import onnx_amct
 from opdiff.frameworks.inputs import Input
 from opdiff.frameworks.onnx_file import Place, read_outline
 from opdiff.frameworks.onnx_nodes import attributes, bodies, outside_values, reads
+from opdiff.frameworks.onnx_sessions import session_of
 from opdiff.frameworks.onnx_weights import array_at, array_of, load_external
-
-_THREADED = frozenset({"Conv", "ConvInteger", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger"})
 
 
 class OnnxModel:
@@ -59,6 +57,7 @@ class OnnxModel:
         self.nodes = self._in_order(list(graph.node))
         self._constants: dict[str, Array] = {}
         self._sessions: dict[bytes, Any] = {}
+        self.reuse_memory = False  # through one arena for the whole process
 
     @staticmethod
     def load(path: PathLike, is_outline: bool = False) -> OnnxModel:
@@ -196,21 +195,7 @@ class OnnxModel:
     def _session(self, graph: GraphProto) -> Any:
         key = graph.SerializeToString()
         if key not in self._sessions:
-            # Users' models are confidential, and by default it reports on them to Microsoft.
-            os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-            import onnxruntime as ort
-
-            ort.disable_telemetry_events()  # for older builds, and callers who imported it first
-            options = ort.SessionOptions()
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.log_severity_level = 4
-            # Sessions are many, and each would keep its own arena and threads.
-            options.enable_cpu_mem_arena = False
-            heavy = any(node.op_type in _THREADED for node in graph.node)
-            options.intra_op_num_threads = min(4, os.cpu_count() or 1) if heavy else 1
-            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-            model = self._around(graph).SerializeToString()
-            self._sessions[key] = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+            self._sessions[key] = session_of(self._around(graph), self.reuse_memory)
         return self._sessions[key]
 
     def _around(self, graph: GraphProto) -> ModelProto:

@@ -51,18 +51,20 @@ def capture(
     graph: PathLike | Graph | None = None,
     shapes: Mapping[str, Shape] | None = None,
     weights: PathLike | None = None,
+    reuse_memory: bool = False,
 ) -> Capture:
     """Run an ONNX, TensorFlow or Caffe model on the CPU, and save every tensor in `out`.
 
     `inputs` maps names to arrays, .npy files or raw files, whose open axes `shapes` settle. The
     rest come from the device's dump `inputs_from`; its compiled `graph` helps to find them.
     A folder of such files holds samples, and sample N is saved in `out/stepN`.
+    `reuse_memory` is faster for ONNX, but onnxruntime keeps that memory until the process ends.
     """
     run = inputs_from if isinstance(inputs_from, Run | None) else read_run(inputs_from)
     if run and Path(out).resolve() == Path(run.path).resolve():
         raise OpdiffError(Message("capture.holds_dumps", out=out))
     compiled = graph if isinstance(graph, Graph | None) else read_graph(graph, run)
-    loaded = _load(Path(model), Path(weights) if weights else None)
+    loaded = _load(Path(model), Path(weights) if weights else None, reuse_memory)
     samples = samples_of(inputs)
     files = model_files(loaded.framework, Path(model), Path(weights) if weights else None)
     is_series = bool(samples[0].name)
@@ -88,7 +90,7 @@ def capture(
     )
 
 
-def _load(path: Path, weights: Path | None) -> _Model:
+def _load(path: Path, weights: Path | None, reuse_memory: bool) -> _Model:
     framework = framework_of(path, weights)
     if recorded_step(path):  # it holds tensors already
         raise OpdiffError(Message("capture.unknown_model", path=path))
@@ -102,4 +104,4 @@ def _load(path: Path, weights: Path | None) -> _Model:
         return TensorFlowCapture(path)
     from opdiff.frameworks.onnx_capture import OnnxCapture
 
-    return OnnxCapture(path)
+    return OnnxCapture(path, reuse_memory)

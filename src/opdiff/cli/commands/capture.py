@@ -39,6 +39,7 @@ def run(args: Namespace) -> Exit:
         graph=args.graph,
         shapes=named_shapes(args.shape),
         weights=args.weights,
+        reuse_memory=True,
     )
     for name, shape in result.inputs.items():
         say(Message("cli.input", name=name, shape=show(shape)))
