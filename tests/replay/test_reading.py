@@ -16,6 +16,17 @@ def test_every_float16_is_widened_as_numpy_does(count):
         np.testing.assert_array_equal(widened(values), values.astype(np.float32), strict=True)
 
 
+def test_every_order_of_axes_is_widened_as_numpy_does():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        shape = [*random.choice([1, 2, 7, 8, 16, 19], random.integers(0, 4)), 45, 101]
+        bits = random.integers(0, 1 << 16, random.permutation(shape), np.uint16)
+        bits = np.moveaxis(bits, random.choice([-1, -1, 0]), random.integers(bits.ndim))
+        with np.errstate(invalid="ignore"):
+            values = bits.view(np.float16)
+            np.testing.assert_array_equal(widened(values), values.astype(np.float32), strict=True)
+
+
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC", "NC1HWC0", "FRACTAL_Z", "FRACTAL_NZ"])
 def test_any_box_holds_its_own_values_however_reads_are_joined_and_kept(layout):
     random = np.random.default_rng(0)

@@ -21,6 +21,7 @@ from opdiff.core.folds import Fold, GroupDiagonal, PixelQuads
 from opdiff.core.messages import Message
 
 Shape = tuple[int, ...]
+Copier = Callable[[Array], Array]  # may put a transposed array in C order, faster than NumPy does
 
 # Plain layouts name their axes. The values say which axes an origin of lower rank has.
 PLAIN = {
@@ -80,13 +81,13 @@ class Recipe(NamedTuple):
     letters: str = ""  # the meaning of each logical axis, where known
     fold: Fold | None = None
 
-    def unpack(self, stored: Array) -> Array:
+    def unpack(self, stored: Array, copy: Copier = np.asarray) -> Array:
         """The logical tensor, without padding."""
         shape, order, padded = self._tiling()
         split = stored.reshape([dim.extent for dim in self.dims])
         split = split[(*(0 if dim.axis < 0 else slice(None) for dim in self.dims), ...)]
         corner: tuple[Any, ...] = (*map(slice, shape), ...)
-        array = split.transpose(order).reshape(padded)[corner]
+        array = copy(split.transpose(order)).reshape(padded)[corner]
         return self.fold.undo(array) if self.fold else array
 
     def pack(self, logical: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from opdiff.core import layouts
 from opdiff.core.dtypes import Array
-from opdiff.core.layouts import Dim, Recipe, Shape
+from opdiff.core.layouts import Copier, Dim, Recipe, Shape
 from opdiff.core.tensor import Stream, Tensor
 
 _READ_COST = 1 << 13  # bytes that take as long to copy as one more read takes
@@ -143,12 +143,14 @@ class View(NamedTuple):
             return View(self.tensor, layouts.plain((count,)))
         return self._computed((count,), partial(_logical_bytes, self, count))
 
-    def read(self, starts: Shape | None = None, extents: Shape | None = None) -> Array:
+    def read(
+        self, starts: Shape | None = None, extents: Shape | None = None, copy: Copier = np.asarray
+    ) -> Array:
         """The values in a box, by default all of them."""
         recipe = self.recipe
         starts, extents = starts or (0,) * len(recipe.shape), extents or recipe.shape
         if not math.prod(extents):
-            return np.empty(extents, self.tensor.dtype.decoded)
+            return copy(np.empty(extents, self.tensor.dtype.decoded))
         aligned, wider = (0,) * len(starts), recipe.shape
         if recipe.fold or extents == recipe.shape:
             part = Region(0, (0,), math.prod(recipe.stored_shape), recipe.dims, recipe.dims)
@@ -159,7 +161,7 @@ class View(NamedTuple):
             part = region(recipe.dims, aligned, wider)
         with self.tensor.open() as stream:
             values = self.values(stream, part)
-        array = recipe._replace(shape=wider, dims=part.dims).unpack(values)
+        array = recipe._replace(shape=wider, dims=part.dims).unpack(values, copy)
         box = [slice(s - a, s - a + n) for s, a, n in zip(starts, aligned, extents, strict=True)]
         return array[tuple(box)] if box else array
 

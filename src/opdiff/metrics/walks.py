@@ -17,7 +17,7 @@ _SHORT_READ = 1 << 14  # elements
 _MAX_BINS = 1 << 16
 _SHORT_PLANE = 1024  # planes this small are too little work for a tile
 _MIN_SLICE = 4  # fewer elements say nothing about a row or a channel
-_UNBLOCKED = 1 << 60
+UNBLOCKED = 1 << 60
 _SCALAR = (Dim(-1, 1, 1),)
 
 Dims = tuple[Dim, ...]
@@ -108,7 +108,7 @@ def _steps(dims: Dims, axis: int) -> tuple[int, int, int]:
     """An axis's block size, stride between blocks and stride within one."""
     found = {d.step: s for d, s in zip(dims, view.strides(dims), strict=True) if d.axis == axis}
     block = max(found, default=1)
-    return (block, found[block], found[1]) if block > 1 else (_UNBLOCKED, 0, found.get(1, 0))
+    return (block, found[block], found[1]) if block > 1 else (UNBLOCKED, 0, found.get(1, 0))
 
 
 def _arrange(shape: Shape, sides: tuple[Dims, Dims]) -> tuple[tuple[Axis, ...], list[Dims]]:
@@ -140,7 +140,7 @@ def _arrange(shape: Shape, sides: tuple[Dims, Dims]) -> tuple[tuple[Axis, ...], 
 
 def _adjacent(outer: Axis, inner: Axis, sides: tuple[Dims, Dims]) -> bool:
     steps = [(_steps(dims, outer.logical), _steps(dims, inner.logical)) for dims in sides]
-    return all(a[0] == b[0] == _UNBLOCKED and a[2] == b[2] * inner.extent for a, b in steps)
+    return all(a[0] == b[0] == UNBLOCKED and a[2] == b[2] * inner.extent for a, b in steps)
 
 
 def _with_bins(axis: Axis, count: int, is_columns: bool) -> Axis:

@@ -35,7 +35,7 @@ def keeping_reads() -> Iterator[None]:
 
 def read(view: View, box: Box) -> Array:
     """As `boxes.read`, but the array may be shared: do not change it."""
-    return once([view], box, lambda: widened(view.read(boxes.origin(box), boxes.extents(box))))
+    return once([view], box, lambda: view.read(boxes.origin(box), boxes.extents(box), widened))
 
 
 def once(sources: Sequence[object], box: Box, compute: Callable[[], Array], how: str = "") -> Array:
