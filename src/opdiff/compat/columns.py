@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 NOT_COMPUTED = "NaN"
 
 
+def sides(legacy: bool) -> tuple[str, str]:
+    return ("LeftOp", "RightOp") if legacy else ("NPUDump", "GroundTruth")
+
+
 def number(value: float | None) -> str:
     """Six decimals, unless that would hide a non-zero value."""
     if value is None:

@@ -36,10 +36,6 @@ class Columns(NamedTuple):
     addresses: tuple[bool, bool] = (True, False)  # of each side; .npy files have none
     reference_graph: Graph | None = None  # whose operators then stand for the original nodes
 
-    @property
-    def sides(self) -> tuple[str, str]:
-        return ("LeftOp", "RightOp") if self.legacy else ("NPUDump", "GroundTruth")
-
 
 class Mapped(NamedTuple):
     """A tensor's file and its reference's. An operator that was not dumped has only `op`."""
@@ -81,8 +77,9 @@ def mapping(
     tensors: Iterable[Mapped], graph: Graph, groups: Mapping[str, int], layout: Columns
 ) -> str:
     shown = [True, layout.sequence, not layout.legacy, *[True] * 5]
-    header = ["Index", "OpSequence", "OpType", *layout.sides, "TensorIndex"]
-    rows: list[Sequence[object]] = [[*header, *(f"{side}Path" for side in layout.sides)]]
+    sides = columns.sides(layout.legacy)
+    header = ["Index", "OpSequence", "OpType", *sides, "TensorIndex"]
+    rows: list[Sequence[object]] = [[*header, *(f"{side}Path" for side in sides)]]
     members: dict[int, list[_Member]] = {}
     for op in graph.ops.values():
         members.setdefault(groups[op.name], []).append((op.name, op.original_names))
@@ -180,7 +177,7 @@ def _type_cell(kind: str) -> str:
 
 
 def _result_lines(result: Comparison, layout: Columns) -> Iterator[str]:
-    left, right = layout.sides
+    left, right = columns.sides(layout.legacy)
     # Older releases had no type, dtype, address or shape columns.
     modern = not layout.legacy
     shown = [True, layout.sequence, modern, True, modern, modern and layout.addresses[0]]

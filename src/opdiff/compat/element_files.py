@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 
-from opdiff.compat.columns import headline, number, overflows
-from opdiff.compat.csv_file import Columns
+from opdiff.compat.columns import headline, number, overflows, sides
 from opdiff.core.dtypes import Array, widened
 from opdiff.core.elements import ElementComparison, Elements
 from opdiff.core.layouts import Shape
@@ -76,7 +75,7 @@ def axis_names(shape: Shape, letters: str) -> str:
 
 
 def summary(result: ElementComparison, legacy: bool) -> str:
-    left, right = Columns(legacy=legacy).sides
+    left, right = sides(legacy)
     lines = {
         "TotalCount": str(math.prod(result.tensor.shape)),
         left: " ".join(result.ops),

@@ -18,7 +18,6 @@ from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.harm import Harm, does_harm
 from opdiff.diagnosis.levels import bounded
 from opdiff.diagnosis.mending import PRECISION_CAUSES, Mending
-from opdiff.diagnosis.naming import name_cause, name_harm
 from opdiff.diagnosis.replaying import is_mostly_own
 
 _NAMED = 20  # culprits whose cause is searched for; a run with more has one fault in common
@@ -36,6 +35,10 @@ def faults(flow: Flow, rulings: Iterable[Ruling], reference: Run) -> list[Culpri
     for ruling in (each for each in rulings if each.check == "wrong"):
         name = ruling.step.op.name
         worst[name] = max(worst.get(name, ruling), ruling, key=added_error)
+    if not worst:
+        return []
+    from opdiff.diagnosis.naming import name_cause  # a healthy run never loads the causes
+
     found: list[Culprit] = []
     pooled: set[str] = set()
     for name, ruling in worst.items():
@@ -74,6 +77,10 @@ def harmful(
     mending: Mending | None = None,
     rulings: Iterable[Ruling] = (),
 ) -> list[Culprit]:
+    if not harms:
+        return []
+    from opdiff.diagnosis.naming import name_harm
+
     found = []
     for harm in harms:
         steepest, rounder = harm.steepest, harm.rounder

@@ -9,13 +9,15 @@ from opdiff.core.codes import Scale
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike
 from opdiff.core.messages import Message
-from opdiff.formats.prototxt import quoted, read_fields
+from opdiff.formats.escapes import quoted
 
 CONFIG = "amct_skip_layers.cfg"
 
 
 def read_record(path: PathLike) -> dict[str, Scale]:
     """The scale of each quantised layer's input, by the layer's name."""
+    from opdiff.formats.prototxt import read_fields
+
     scales = {}
     for entry in read_fields(path).each("record"):
         if not (steps := entry.texts("value", "scale_d")):

@@ -6,6 +6,10 @@ _ESCAPE = re.compile(rb"\\([0-7]{1,3}|x[0-9a-fA-F]{1,2}|.)", re.DOTALL)
 _CONTROLS = dict(zip(b"abfnrtv", b"\a\b\f\n\r\t\v", strict=True))
 
 
+def quoted(text: str) -> str:
+    return '"' + re.sub(r'["\\\x00-\x1f]', lambda found: f"\\{ord(found[0]):03o}", text) + '"'
+
+
 def unescaped(text: bytes) -> bytes:
     return _ESCAPE.sub(_byte, text)
 

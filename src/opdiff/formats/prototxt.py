@@ -137,10 +137,6 @@ def parse_network(content: bytes, path: str) -> NetworkText:
     return NetworkText(path, source, root, layers)
 
 
-def quoted(text: str) -> str:
-    return '"' + re.sub(r'["\\\x00-\x1f]', lambda found: f"\\{ord(found[0]):03o}", text) + '"'
-
-
 class _Parser:
     def __init__(self, source: str, path: str) -> None:
         self._source, self._path = source, path

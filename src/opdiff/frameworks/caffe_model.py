@@ -20,7 +20,8 @@ from opdiff.core.errors import OpdiffError, import_extra
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message
 from opdiff.formats import caffemodel
-from opdiff.formats.prototxt import Field, LayerText, quoted, read_network
+from opdiff.formats.escapes import quoted
+from opdiff.formats.prototxt import Field, LayerText, read_network
 from opdiff.frameworks import opencv_worker
 from opdiff.frameworks.inputs import Extents, Input
 from opdiff.frameworks.model_files import caffe_files

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from opdiff.core.compact import make
 from opdiff.core.graph import Op, Port, TensorInfo
@@ -11,7 +12,6 @@ from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
 from opdiff.core.packed_list import PackedList
 from opdiff.core.precision import PRECISIONS
-from opdiff.core.result import Direction, Skip
 from opdiff.core.run import OpRecord
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.core.view import View
@@ -22,6 +22,9 @@ from opdiff.pairing.origins import UNSTATED, output_info
 from opdiff.pairing.plan import ROW_PARTS, Row, Unpaired
 from opdiff.pairing.references import usable
 from opdiff.pairing.upstream import coarseness
+
+if TYPE_CHECKING:
+    from opdiff.core.result import Direction, Skip
 
 Convert = Callable[[Tensor, TensorInfo], Tensor]
 

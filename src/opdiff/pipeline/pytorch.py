@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -41,6 +40,8 @@ def replaying(planned: Planned, options: Options) -> Iterator[Recorded | None]:
 
         yield Plain(actual, reference, plan.graph)
     else:
+        import tempfile
+
         from opdiff.replay.recorded.with_model import WithModel
 
         with tempfile.TemporaryDirectory(prefix="opdiff-") as scratch:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opdiff.compat import element_files
 from opdiff.compat.single_op_files import SingleOpFiles
@@ -14,7 +14,6 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder
 from opdiff.core.messages import Message
 from opdiff.core.options import Options
-from opdiff.core.result import Status, Verdict
 from opdiff.core.view import View
 from opdiff.engine.workers import workers
 from opdiff.pairing.lone_files import Which
@@ -22,6 +21,9 @@ from opdiff.pairing.lookup import operator_named
 from opdiff.pairing.plan import Plan, Row
 from opdiff.pairing.planning import Planned
 from opdiff.tools.element_errors import Extremes, walk
+
+if TYPE_CHECKING:
+    from opdiff.core.result import Status, Verdict
 
 _VERDICTS: dict[Status, Verdict] = {
     "agrees": "agree",

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, publish_named
 from opdiff.core.messages import Message
-from opdiff.formats.prototxt import Field, NetworkText, Span, quoted, read_network
+from opdiff.formats.escapes import quoted
+from opdiff.formats.prototxt import Field, NetworkText, Span, read_network
 
 
 class NewTop(NamedTuple):

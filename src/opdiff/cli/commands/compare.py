@@ -9,12 +9,10 @@ from opdiff.cli.compare_flags import EXITS, Numbers
 from opdiff.cli.console import Exit, complain, language, say
 from opdiff.cli.progress import progress_bar
 from opdiff.core.messages import Message
-from opdiff.core.result import Comparison
-from opdiff.core.series import Series
-from opdiff.report import terminal
 
 if TYPE_CHECKING:
     from opdiff.core.batch import Batch
+    from opdiff.core.result import Comparison
 
 EXAMPLE = "  opdiff compare -m npu_dumps -g reference -f graph.json -out result"
 
@@ -42,6 +40,8 @@ def run(args: argparse.Namespace) -> Exit:
 
 
 def show(result: Comparison) -> Exit:
+    from opdiff.report import terminal
+
     say(terminal.screen(result, language()))
     return EXITS[result.verdict]
 
@@ -49,6 +49,9 @@ def show(result: Comparison) -> Exit:
 def _whole(args: argparse.Namespace) -> Exit:
     from opdiff.api.compare import compare_any
     from opdiff.compat import csv_file
+    from opdiff.core.result import Comparison
+    from opdiff.core.series import Series
+    from opdiff.report import terminal
 
     with progress_bar(Message("cli.comparing")) as progress:
         result = compare_any(
