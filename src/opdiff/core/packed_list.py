@@ -22,8 +22,8 @@ T = TypeVar("T")
 _Column = tuple[Any, ...]  # a function that yields the column's values, and its arguments
 
 LONG = 25_000  # items. A shorter list stays as it is, which is faster to read
-_PAGE = 128  # items; a byte must be able to number them
-_OPEN_PAGES = 16
+_PAGE = 256  # items; a byte must be able to number them
+_OPEN_PAGES = 8
 _TEXTS = ("path", "name")  # fields that are long and alike, and that nothing else refers to
 
 
@@ -49,7 +49,7 @@ class PackedList(Sequence[T]):
     """
 
     def __init__(self, kinds: Collection[type], items: Iterable[T] = ()) -> None:
-        self._kinds = kinds
+        self._kinds, self._pack = kinds, _Packer(kinds)
         self._pages: list[_Column] = []
         self._tail: list[T] = []
         self._page = lru_cache(_OPEN_PAGES)(partial(_opened, self._pages))
@@ -61,7 +61,7 @@ class PackedList(Sequence[T]):
         self._tail += items
         if self._pages or len(self._tail) > LONG:
             while len(self._tail) >= _PAGE:
-                self._pages.append(_packed(self._tail[:_PAGE], self._kinds))
+                self._pages.append(self._pack(self._tail[:_PAGE]))
                 del self._tail[:_PAGE]
 
     def __len__(self) -> int:
@@ -82,7 +82,7 @@ class PackedList(Sequence[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """In columns, it passes between processes in a fifth of the time."""
-        tail = _packed(self._tail, self._kinds, compress=False)
+        tail = _Packer(self._kinds, compress=False)(self._tail)
         return PackedList, (self._kinds,), (self._pages, tail)
 
     def __setstate__(self, state: tuple[list[_Column], _Column]) -> None:
@@ -104,7 +104,7 @@ class PackedList(Sequence[T]):
         for number, page in enumerate(self._pages):
             old = self._page(number)
             new = list(map(function, old, *others))
-            result._pages.append(page if all(map(is_, old, new)) else _packed(new, self._kinds))
+            result._pages.append(page if all(map(is_, old, new)) else result._pack(new))
         result.extend(map(function, self._tail, *others))
         is_same = all(map(is_, [*self._pages, *self._tail], [*result._pages, *result._tail]))
         return self if is_same else result
@@ -119,32 +119,39 @@ def _values(column: _Column) -> Iterator[Any]:
     return values
 
 
-def _packed(values: Sequence[Any], kinds: Collection[type], compress: bool = True) -> _Column:
-    """One value repeated, whole objects, a mix of types, a column for each field, or mappings."""
-    pack = partial(_packed, kinds=kinds, compress=compress)
-    if not values or all(map(is_, values, repeat(values[0]))):
-        return repeat, values[0] if values else None, len(values)
-    types = list(dict.fromkeys(map(type, values)))
-    if not any(kind in kinds or issubclass(kind, Mapping) for kind in types):
-        return _packed_whole(values, types) if compress else (iter, values)
-    if len(types) > 1:
-        parts = [pack([x for x in values if type(x) is kind]) for kind in types]
-        return _mixed, bytes(map(types.index, map(type, values))), *parts
-    if types[0] in kinds:
-        fields = zip(values[0]._fields, zip(*values, strict=True), strict=True)
-        parts = [_packed_texts(x) if compress and name in _TEXTS else pack(x) for name, x in fields]
-        return _tuples, types[0], *parts
-    inner = list(chain.from_iterable(map(methodcaller("values"), values)))
-    shared: dict[tuple[Any, ...], tuple[Any, ...]] = {}
-    keys = [shared.setdefault(each, each) for each in map(tuple, values)]
-    return _mappings, pack(keys), pack(inner)
+class _Packer:
+    def __init__(self, kinds: Collection[type], compress: bool = True) -> None:
+        self._kinds, self._compress = kinds, compress
+        # Most columns repeat one value, the same in every page. They share one tuple.
+        self._repeats: dict[tuple[int, int], _Column] = {}
+
+    def __call__(self, values: Sequence[Any]) -> _Column:
+        """One value repeated, whole objects, mixed types, a column for each field, or mappings."""
+        first, length = values[0] if values else None, len(values)
+        if all(map(is_, values, repeat(first))):
+            return self._repeats.setdefault((id(first), length), (repeat, first, length))
+        types = list(dict.fromkeys(map(type, values)))
+        if not any(kind in self._kinds or issubclass(kind, Mapping) for kind in types):
+            return _packed_whole(values, types) if self._compress else (iter, values)
+        if len(types) > 1:
+            parts = [self([x for x in values if type(x) is kind]) for kind in types]
+            return _mixed, bytes(map(types.index, map(type, values))), *parts
+        if types[0] in self._kinds:
+            fields = zip(values[0]._fields, zip(*values, strict=True), strict=True)
+            texts = _TEXTS if self._compress else ()
+            parts = [_packed_texts(x) if name in texts else self(x) for name, x in fields]
+            return _tuples, types[0], *parts
+        inner = list(chain.from_iterable(map(methodcaller("values"), values)))
+        shared: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        keys = [shared.setdefault(each, each) for each in map(tuple, values)]
+        return _mappings, self(keys), self(inner)
 
 
 def _packed_whole(values: Sequence[Any], types: list[type]) -> _Column:
-    """Integers in an array, and objects that recur by a code of one byte."""
-    if types == [int]:
+    """Integers in the narrowest array, and objects that recur by a code of one byte."""
+    for code in "BIq" if types == [int] else "":
         with suppress(OverflowError):
-            return iter, array("q", values)
+            return iter, array(code, values)
     distinct = dict(zip(map(id, values), values, strict=True))
     if 2 * len(distinct) > len(values):
         return iter, tuple(values)

@@ -1,4 +1,4 @@
-"""What the files do not hold: tensors that are damaged, and nodes that the compiler removed."""
+"""Tensors whose files are damaged, and what that means for a culprit after them."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ from dataclasses import replace
 from opdiff.core.graph import OUTPUT_TYPE, Port
 from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Finding, Remedy, TensorResult
-from opdiff.core.run import Run, mangle, spellings
-from opdiff.core.table import Table, field_of
+from opdiff.core.table import Table
 from opdiff.diagnosis.flow import Flow
 
 
@@ -41,23 +40,3 @@ def with_copy_first(finding: Finding, damaged: TensorResult | None) -> Finding:
         return finding
     advice = sentences(Message("gaps.copy_again", op=damaged.op), damaged.reason)
     return replace(finding, remedy=Remedy(advice))
-
-
-def removed_nodes(flow: Flow, reference: Run) -> tuple[str, ...]:
-    """The reference's nodes that no operator of the compiled graph stands for."""
-    if not flow.graph.path or reference.is_device:
-        return ()
-    is_kept = bytearray(len(reference.ops))
-    for place in map(reference.place, _kept_names(flow)):
-        if place is not None:
-            is_kept[place] = True
-    others = [reference.ops[place].name for place, kept in enumerate(is_kept) if not kept]
-    spelled = spellings(_kept_names(flow)) if others else set()
-    return tuple(name for name in others if mangle(name) not in spelled)
-
-
-def _kept_names(flow: Flow) -> Iterator[str]:
-    ops = flow.graph.ops
-    yield from ops
-    yield from (name for op in ops.values() for name in op.originals or ())
-    yield from (x.op for x in field_of(flow.rows, "origin") if x and x.op not in ops)

@@ -80,7 +80,7 @@ def diagnose(
         ops=cast(Any, ops),  # which reads as a tuple
         tensors=cast(Any, tensors),
         certainty=certainty,
-        removed=gaps.removed_nodes(inquiry.flow, reference),
+        removed=plan.removed,
         outputs=inquiry.outputs,
         losses=inquiry.losses,
     )

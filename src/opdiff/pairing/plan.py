@@ -69,3 +69,4 @@ class Plan:
     against_codes: bool = False  # the reference is quantised too, so it has the same losses
     unlisted: int = 0  # tensors that were compared, cannot matter, and have no row
     reference_graph: Graph | None = None  # that the reference was compiled to
+    removed: tuple[str, ...] = ()  # the reference's nodes that no compiled operator stands for

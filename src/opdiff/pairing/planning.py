@@ -22,6 +22,7 @@ from opdiff.pairing import groups, scales
 from opdiff.pairing.operators import compiled_away, is_compiled
 from opdiff.pairing.pair import pair
 from opdiff.pairing.plan import Plan, Row
+from opdiff.pairing.removed import removed_nodes
 from opdiff.pairing.renaming import renamed
 from opdiff.pairing.summarised import has_values
 
@@ -66,8 +67,9 @@ def plan_comparison(
         convert,
     )
     plan = scales.with_values(plan, theirs, options.quant_record)
-    # A copy of the run has no index of its names, which few steps after this one need.
-    return Planned(replace(ours), theirs, narrowed(plan, options))
+    plan = replace(plan, removed=removed_nodes(plan, theirs))
+    # A copy of a run has no index of its names, which few steps after this one need.
+    return Planned(replace(ours), replace(theirs), narrowed(plan, options))
 
 
 def narrowed(plan: Plan, options: Options) -> Plan:
