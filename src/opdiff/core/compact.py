@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
@@ -93,6 +93,29 @@ class ByNumber(Mapping[int, T]):
 
     def values(self) -> Any:
         return [item for item in self._items if item is not None]
+
+
+class Grouped(Mapping[str, Sequence[T]]):
+    """Items by a name that few of them share. One that is alone needs no list."""
+
+    def __init__(self, items: Iterable[T], name_of: Callable[[T], str]) -> None:
+        self._first: dict[str, T] = {}
+        self._further: dict[str, list[T]] = {}
+        for item in items:
+            if self._first.setdefault(name := name_of(item), item) is not item:
+                self._further.setdefault(name, []).append(item)
+
+    def __getitem__(self, name: str) -> Sequence[T]:
+        return self._first[name], *self._further.get(name, ())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._first
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._first)
+
+    def __len__(self) -> int:
+        return len(self._first)
 
 
 NO_SLOTS: Mapping[int, Any] = {}

@@ -5,9 +5,10 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from operator import is_, itemgetter
 from typing import NamedTuple
 
-from opdiff.core.compact import NO_SLOTS, ByNumber, make, with_slot
+from opdiff.core.compact import NO_SLOTS, ByNumber, Grouped, make, with_slot
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import OUTPUT_TYPE, Op, Port
 from opdiff.core.messages import Message
@@ -20,7 +21,7 @@ from opdiff.core.table import field_of
 from opdiff.diagnosis.code_noise import CodeNoise
 from opdiff.diagnosis.levels import Levels, own_allowance
 from opdiff.diagnosis.masks import Masks
-from opdiff.diagnosis.row_judge import RowJudge
+from opdiff.diagnosis.row_judge import RowJudge, levels_of
 from opdiff.diagnosis.tolerances import Settings, Tolerance
 from opdiff.diagnosis.training import step_results
 from opdiff.formats.calls import place_of
@@ -39,10 +40,14 @@ class Reading(NamedTuple):
     number: int
     row_at: Callable[[int], Row]  # not the row itself, which a long run keeps packed
     stats: Stats  # without an attention mask's values, where those are harmless
-    levels: Levels
+    kept_levels: Levels | None  # a long run finds them again when it needs them
     divergence: str | None
     tolerance: Tolerance
     is_float: bool
+
+    @property
+    def levels(self) -> Levels:
+        return self.kept_levels or levels_of(self.stats, self.tolerance)
 
     @property
     def row(self) -> Row:
@@ -91,9 +96,12 @@ class Flow:
             if row.actual is None:
                 continue
             if outcome.stats and not row.skip:
-                is_float = row.actual.tensor.dtype.kind == "float"
-                fields = number, row_at, *judged(row, outcome.stats), is_float
-                self.by_row[number] = make(Reading, fields)
+                made = self.reading(row.port) if outcome.is_copy and row.port else None
+                facts = judged(row, outcome.stats)
+                if made and all(map(is_, made[2:], facts)):  # a true copy tells nothing new
+                    self.by_row[number] = made
+                else:
+                    self.by_row[number] = make(Reading, (number, row_at, *facts))
             if row.direction == "input":
                 self.inputs[row.op] = with_slot(self.inputs.get(row.op, NO_SLOTS), row.slot, number)
             if row.port and not outcome.damage:
@@ -165,15 +173,7 @@ class Flow:
     @cached_property
     def ports(self) -> Mapping[str, Sequence[Port]]:
         """Each operator's outputs that some dump shows."""
-        found: dict[str, Sequence[Port]] = {}
-        further: dict[str, list[Port]] = {}  # few have more than one, and a tuple is half a list
-        for port in self.witness:
-            if port.op in found:
-                further.setdefault(port.op, []).append(port)
-            else:
-                found[port.op] = (port,)
-        found |= {name: (*found[name], *ports) for name, ports in further.items()}
-        return found
+        return Grouped(self.witness, itemgetter(0))
 
     def reading(self, port: Port) -> Reading | None:
         number = self.witness.get(port)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from opdiff.core.optypes import Trait, traits
+from opdiff.core.packed_list import PackedList
 from opdiff.core.stats import Stats
 from opdiff.diagnosis.code_noise import CodeNoise
 from opdiff.diagnosis.judge import judge
@@ -14,7 +15,11 @@ from opdiff.diagnosis.tolerances import Tolerance
 from opdiff.pairing.plan import Plan, Row
 from opdiff.pairing.summarised import figures
 
-Judged = tuple[Stats, Levels, str | None, Tolerance]  # as in a `Reading`
+Judged = tuple[Stats, Levels | None, str | None, Tolerance, bool]  # as in a `Reading`
+
+
+def levels_of(stats: Stats, tolerance: Tolerance) -> Levels:
+    return Levels.of(stats, tolerance.faint(stats.reference.rms))
 
 
 class RowJudge:
@@ -24,6 +29,7 @@ class RowJudge:
         self, plan: Plan, tolerances: Mapping[str, Tolerance], noise: CodeNoise, masks: Masks
     ) -> None:
         self._plan, self._tolerances, self._noise, self._masks = plan, tolerances, noise, masks
+        self._is_long = isinstance(plan.rows, PackedList)
         # By precision, then by the statistics' identity: copies share theirs.
         self._known: dict[str, dict[int, Judged]] = {name: {} for name in tolerances}
 
@@ -40,9 +46,10 @@ class RowJudge:
             stats = stats.unmasked
         sides = (row.actual.tensor.dtype.kind, row.reference.tensor.dtype.kind)
         exact = "float" not in sides and "complex" not in sides and row.port not in self._plan.coded
-        levels = Levels.of(stats, tolerance.faint(stats.reference.rms))
+        levels = None if self._is_long else levels_of(stats, tolerance)
         reason = judge(stats, tolerance, exact or self._holds_indices(row))
-        return stats, levels, figures(row) if reason and stats.summarised else reason, tolerance
+        reason = figures(row) if reason and stats.summarised else reason
+        return stats, levels, reason, tolerance, sides[0] == "float"
 
     def _holds_indices(self, row: Row) -> bool:
         """Indices that are stored as floats are still indices."""

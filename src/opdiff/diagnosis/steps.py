@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from opdiff.core.compact import make
@@ -11,7 +12,13 @@ from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.diagnosis.flow import WIDE, Flow, Reading
 from opdiff.diagnosis.levels import NO_ERROR, Levels
 
-_Intake = tuple[Sequence[Reading], Sequence[Reading], Levels, float]  # a Step's last fields
+
+class _Intake(NamedTuple):
+    """Found once, as an operator may have thousands of inputs and as many outputs."""
+
+    diverging: Sequence[Reading] = ()
+    levels: Levels = NO_ERROR
+    absolute_error: float = 0.0
 
 
 class Step(NamedTuple):
@@ -20,11 +27,23 @@ class Step(NamedTuple):
     reading: Reading | None  # None without a reference
     span: tuple[str, ...]  # the unmeasured operators between `inputs` and `op`
     traits: Trait  # of the operator, the nodes fused into it, and its span
-    # These are found once, as an operator may have thousands of inputs and as many outputs.
     inputs: Sequence[Reading] = ()
-    diverging_inputs: Sequence[Reading] = ()
-    inherited: Levels = NO_ERROR
-    absolute_error: float = 0.0  # the sum of the float inputs'
+    intake: _Intake | None = _Intake()  # None for one input, which says it all
+
+    @property
+    def diverging_inputs(self) -> Sequence[Reading]:
+        if self.intake:
+            return self.intake.diverging
+        return self.inputs if self.inputs[0].divergence else ()
+
+    @property
+    def inherited(self) -> Levels:
+        return self.intake.levels if self.intake else self.inputs[0].levels
+
+    @property
+    def absolute_error(self) -> float:
+        """The sum of the float inputs'."""
+        return self.intake.absolute_error if self.intake else _absolute_error(self.inputs)
 
     @property
     def levels(self) -> Levels:
@@ -39,14 +58,14 @@ class Step(NamedTuple):
         return bool(self.diverging_inputs)
 
     def with_inputs(self, inputs: Sequence[Reading]) -> Step:
-        return Step(self.op, self.port, self.reading, self.span, self.traits, *_intake(inputs))
+        return self._replace(inputs=inputs, intake=_intake(inputs))
 
 
 def walk(flow: Flow) -> list[Step]:
     steps = []
     earlier: list[Reading] = []  # the worst so far
     has_summaries = any(each.stats.summarised for each in flow.readings.values())
-    wide: dict[int, _Intake] = {}  # by identity, which the readers of one wide gap share
+    wide: dict[int, _Intake | None] = {}  # by the inputs' identity, which one gap's readers share
     for op in flow.graph.order:
         if op.name not in flow.ports:
             continue
@@ -66,19 +85,19 @@ def walk(flow: Flow) -> list[Step]:
                 kind &= ~Trait.MOVES
         for port in flow.ports[op.name]:
             reading = flow.reading(port)
-            steps.append(make(Step, (op, port, reading, span, kind, *intake)))
+            steps.append(make(Step, (op, port, reading, span, kind, inputs, intake)))
             if reading and (flow.plan.edges_guessed or reading.stats.summarised):
                 earlier = [max([reading, *earlier], key=lambda x: (bool(x.divergence), x.levels))]
     return steps
 
 
-def _intake(inputs: Sequence[Reading]) -> _Intake:
-    diverging, errors = [], []
-    worst = None
-    for each in inputs:
-        worst = worst.joined(each.levels) if worst else each.levels
-        if each.divergence:
-            diverging.append(each)
-        if each.is_float:
-            errors.append(each.stats.rms_error)
-    return inputs, tuple(diverging), worst or NO_ERROR, sum(errors)
+def _intake(inputs: Sequence[Reading]) -> _Intake | None:
+    if len(inputs) == 1:
+        return None
+    worst = reduce(Levels.joined, [each.levels for each in inputs], NO_ERROR)
+    diverging = tuple([each for each in inputs if each.divergence])
+    return make(_Intake, (diverging, worst, _absolute_error(inputs)))
+
+
+def _absolute_error(inputs: Sequence[Reading]) -> float:
+    return sum([each.stats.rms_error for each in inputs if each.is_float])
