@@ -1,6 +1,6 @@
 """Counts what the diagnosis gets right, on runs whose faults are known.
 
-python -m benchmarks.diagnosis [emulated] [pairs] [devices] [quantised]
+python -m benchmarks.diagnosis [emulated] [pairs] [partial] [devices] [quantised]
 """
 
 import argparse
@@ -9,11 +9,14 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import models
-from benchmarks.diagnosis import devices, emulated, pairs, quantised
+from benchmarks.diagnosis import devices, emulated, pairs, partial, quantised
 from benchmarks.diagnosis.runtimes import RUNTIMES
 from opdiff.emulation.faults import KINDS
 
-SECTIONS = {"emulated": emulated, "pairs": pairs, "devices": devices, "quantised": quantised}
+SECTIONS = {
+    each.__name__.rpartition(".")[2]: each
+    for each in (emulated, pairs, partial, devices, quantised)
+}
 PRECISIONS = ("float16", "bfloat16")
 
 
@@ -29,11 +32,12 @@ def arguments():
     )
     add("--log", type=Path, help="append every trial to this file, and report on all that it holds")
     add("--report-only", action="store_true", help="run nothing, and report on --log")
-    add = parser.add_argument_group("emulated, pairs and quantised").add_argument
+    add = parser.add_argument_group("the emulated sections").add_argument
     add("--precisions", nargs="+", default=PRECISIONS, choices=PRECISIONS)
     add("--faults", type=int, default=35, help="for each network and precision")
     add("--healthy", type=int, default=5, help="for each network and precision; at least 1")
     add("--pairs", type=int, default=10, help="for each network and precision")
+    add("--selections", type=int, default=20, help="of each healthy run, for partial")
     add("--kinds", nargs="+", default=list(KINDS), help="plant only these")
     add("--mode", default="all", choices=("all", "output"), help="what the device dumps")
     add("--seed", type=int, default=200)
@@ -48,7 +52,11 @@ def arguments():
     foreign = set(args.networks or ()) - set(models.MODELS)
     if foreign and "devices" in (args.sections or SECTIONS):
         parser.error(f"the section devices needs ONNX models, and {foreign.pop()} is not one")
-    if args.healthy < 1 or min(args.faults, args.pairs, args.device_faults, args.device_seed) < 0:
+    if (
+        args.healthy < 1
+        or min(args.faults, args.pairs, args.selections) < 0
+        or min(args.device_faults, args.device_seed) < 0
+    ):
         parser.error("--healthy must be at least 1, and other counts at least 0")
     if args.report_only and not (args.log and args.log.is_file()):
         parser.error("--report-only needs the --log of an earlier run")

@@ -19,6 +19,7 @@ def _answer(result):
         "cause": first and first.cause,
         "evidence": first and str(first.evidence),
         "culprits": [each.op for each in result.culprits],
+        "spans": [each.span for each in result.culprits],
         "causes": [each.cause for each in result.culprits],
         "clean": result.verdict == "agree" and all(t.status != "diverges" for t in result.tensors),
     }

@@ -36,10 +36,11 @@ def bounds(step: Step, result: Reading, is_strict: bool) -> tuple[Levels, float]
         # Where large terms cancel, their rounding grows. But it has no gain, and no mean.
         if _is_plain_product(step, result):
             least_bias = thresholds.FLOORS * result.tolerance.matrix_step
-        if len(step.span) >= thresholds.TELLING and not result.divergence:
-            # Growth compounds: so long a gap is a network of its own, and has its tolerance.
-            least = max(least, result.tolerance.error)
-            least_bias = max(least_bias, result.tolerance.bias)
+        if not result.divergence:
+            # Each product of a gap may add as much. A long gap is a network, with its tolerance.
+            tolerance, depth = result.tolerance, 1 + step.products_in_span
+            least = max(least, min(depth * least, tolerance.error))
+            least_bias = max(least_bias, min(depth * least_bias, tolerance.bias))
     error = max(growth * passed.error, least)
     allowed = Levels(
         error=error,

@@ -29,6 +29,7 @@ class Step(NamedTuple):
     traits: Trait  # of the operator, the nodes fused into it, and its span
     inputs: Sequence[Reading] = ()
     intake: _Intake | None = _Intake()  # None for one input, which says it all
+    products_in_span: int = 0
 
     @property
     def diverging_inputs(self) -> Sequence[Reading]:
@@ -77,15 +78,17 @@ def walk(flow: Flow) -> list[Step]:
         intake, kind = wide.get(id(inputs)) or _intake(inputs), traits(op.type)
         if len(inputs) > WIDE:
             wide[id(inputs)] = intake
+        products = 0
         if span or op.original_types:
             members = (op, *map(flow.graph.ops.__getitem__, span))
+            products = sum(bool(traits(x.type) & Trait.MATRIX) for x in members[1:])
             types = [name for x in members for name in (x.type, *x.original_types)]
             kind = traits_of_any(types) & ~Trait.INPUT | kind
             if not all(traits(name) & (Trait.MOVES | Trait.INPUT) for name in types):
                 kind &= ~Trait.MOVES
         for port in flow.ports[op.name]:
             reading = flow.reading(port)
-            steps.append(make(Step, (op, port, reading, span, kind, inputs, intake)))
+            steps.append(make(Step, (op, port, reading, span, kind, inputs, intake, products)))
             if reading and (flow.plan.edges_guessed or reading.stats.summarised):
                 earlier = [max([reading, *earlier], key=lambda x: (bool(x.divergence), x.levels))]
     return steps
