@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.diagnosis.runs import HandMade, blamed, normal
+from tests.diagnosis.runs import HandMade, blamed, half, normal
 
 X = normal(64, 64)
 
@@ -18,12 +18,45 @@ def after_a_gap(folder, length, noise):
 
 
 @pytest.mark.parametrize(
-    ("length", "noise", "culprits"), [(2, 0.025, ["last"]), (20, 0.025, []), (20, 0.05, ["last"])]
+    ("length", "noise", "culprits"),
+    [
+        (0, 0.012, ["last"]),
+        (2, 0.012, []),
+        (2, 0.025, ["last"]),
+        (20, 0.025, []),
+        (20, 0.05, ["last"]),
+    ],
 )
-def test_a_long_gap_may_gather_a_whole_networks_error(tmp_path, length, noise, culprits):
+def test_each_product_of_a_gap_may_add_error_up_to_the_tolerance(tmp_path, length, noise, culprits):
     result = after_a_gap(tmp_path, length, noise).compare()
     assert [op for op, _ in blamed(result)] == culprits
     assert result.verdict == ("diverge" if culprits else "agree")
+
+
+def along_a_trunk(folder, wrong, dumped=()):
+    """Three branches leave a trunk, whose first operator is far behind the last."""
+    run = HandMade(folder).add("trunk0", "Data", [], half(X))
+    for n in range(1, 121):
+        values = 1.3 * X if "trunk" in wrong else X
+        sides = values.astype(np.float16), X
+        run.add(f"trunk{n}", "Custom", [f"trunk{n - 1}"], sides, dumped=n in dumped)
+        if n % 40 == 0:
+            values = 1.5 * values if n in wrong else values
+            sides = values.astype(np.float16), X
+            run.add(f"branch{n}", "Custom", [f"trunk{n}"], sides, with_inputs=False)
+    return run.compare()
+
+
+def test_a_fault_in_an_undumped_trunk_is_one_culprit_however_many_branches_show_it(tmp_path):
+    result = along_a_trunk(tmp_path, {"trunk"})
+    assert [(each.op, each.span[0]) for each in result.culprits] == [("branch40", "trunk1")]
+    later = {(op.state, op.check) for op in result.ops if op.name in ("branch80", "branch120")}
+    assert later == {("inherits", "unchecked")}
+
+
+def test_faults_in_gaps_that_do_not_overlap_are_two_culprits(tmp_path):
+    result = along_a_trunk(tmp_path, {40, 120}, dumped={60})
+    assert {each.op for each in result.culprits} == {"branch40", "branch120"}
 
 
 @pytest.mark.parametrize(("reader", "verdict"), [("MatMul", "agree"), ("Softmax", "diverge")])

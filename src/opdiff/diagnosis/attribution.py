@@ -43,6 +43,11 @@ class Ruling(NamedTuple):
     smallest_fault: float | None = None  # the relative error that would have made it wrong
     shift: norms.Shift | None = None  # of a summary's norm, if that made it wrong
 
+    @property
+    def gap(self) -> tuple[str, ...]:
+        """The undumped operators that were judged together with this one."""
+        return () if self.basis in ("model", "operator") else self.step.span
+
 
 class Attribution:
     def __init__(
@@ -54,6 +59,7 @@ class Attribution:
         self.rulings: dict[Port | None, Ruling] = {}
         self.after_fault: set[str] = set()  # operators that a culprit reaches, and culprits
         self.after_choice: set[str] = set()
+        self._in_wrong_gap: set[str] = set()  # and the undumped operators that follow from them
         self._misled: set[Port | None] = set()  # outputs whose reference is another tensor's
         self._shown_later: dict[str, float] = {}  # the error after an operator with no reference
         self._shift: norms.Shift | None = None
@@ -68,14 +74,26 @@ class Attribution:
         for step in steps:
             if self._misled:
                 step = step.with_inputs([x for x in step.inputs if x.row.port not in self._misled])
-            ruling = self.rulings[step.port] = self._ruling(step)
+            ruling = self.rulings[step.port] = self._unless_explained(self._ruling(step))
             if ruling.check == "wrong":
-                self._wrong.add(step.op.name)
-                self.flow.spread([step.op.name], self.after_fault)
+                self._accuse(ruling)
             elif ruling.excuse and ruling.excuse.cause in CHOICES:
                 self.flow.spread([step.op.name], self.after_choice)
             elif ruling.excuse and ruling.excuse.cause == "wrong_reference":
                 self._misled.add(step.port)
+
+    def _accuse(self, ruling: Ruling) -> None:
+        if (name := ruling.step.op.name) not in self._wrong:
+            self._wrong.add(name)
+            self.flow.spread([name, *ruling.gap], self.after_fault)
+            self.flow.spread(ruling.gap, self._in_wrong_gap, until_measured=True)
+
+    def _unless_explained(self, ruling: Ruling) -> Ruling:
+        """Gaps overlap along an undumped trunk, and one fault there shows at the end of each."""
+        is_new = ruling.check == "wrong" and ruling.step.op.name not in self._wrong
+        if is_new and not self._in_wrong_gap.isdisjoint(ruling.gap):
+            return Ruling(ruling.step, "unchecked")
+        return ruling
 
     def _ruling(self, step: Step) -> Ruling:
         reading, own = step.reading, self._replayed.get(step.port)

@@ -148,8 +148,7 @@ def finding(
 
 def _culprit(flow: Flow, ruling: Ruling, cause: str, evidence: str, error: float) -> Culprit:
     step, number = ruling.step, flow.witness[ruling.step.port]
-    span = () if ruling.basis in ("model", "operator") else step.span
-    if span:
+    if span := ruling.gap:
         evidence = sentences(evidence, Message("finding.span", names=span))
     found = finding(flow, number, step.op.name, cause, evidence, error)
     return Culprit(replace(found, replayed=ruling.own is not None, span=span), number, ruling)

@@ -258,14 +258,20 @@ class Flow:
         """These operators, and all that their results can reach."""
         return self.spread(names, set())
 
-    def spread(self, names: Iterable[str], reached: set[str]) -> set[str]:
+    def spread(
+        self, names: Iterable[str], reached: set[str], until_measured: bool = False
+    ) -> set[str]:
         """Add their descendants to `reached`, which holds all the descendants of its members."""
         pending = list(names)
         while pending:
             if (name := pending.pop()) not in reached:
                 reached.add(name)
-                pending += self.followers(name)
+                if not (until_measured and self._is_measured(name)):
+                    pending += self.followers(name)
         return reached
+
+    def _is_measured(self, name: str) -> bool:
+        return name in self.ports and all(map(self.reading, self.ports[name]))
 
     def diverging_ops(self) -> list[str]:
         return [x.op for x in self.readings.values() if x.divergence and x.op in self.graph.ops]

@@ -91,7 +91,7 @@ def inquire(
     losses = Losses(flow, rulings, model, is_traced=bool(outlook.lossy))
     costly = losses.costliest(outlook.lossy)
     culprits, listed = culprits + costly, listed + [each.finding for each in costly]
-    after_culprit = flow.descendants(each.finding.op for each in culprits)
+    after_culprit = flow.descendants(x for each, _, _ in culprits for x in (each.op, *each.span))
     blamed = amended(with_remedies(listed, flow.graph, mending), flow)
     excused = with_remedies(findings.excused(flow, rulings.values(), after_culprit), flow.graph)
     if actual.framework == calls.FRAMEWORK:
