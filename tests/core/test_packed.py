@@ -57,6 +57,15 @@ def test_packed_statistics_read_as_ordinary_ones(name):
     assert orjson.dumps(packed.as_dict()) == orjson.dumps(dataclasses.asdict(plain))
 
 
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_tensor_too_large_for_the_record_has_the_same_statistics(name, monkeypatch):
+    sides = [np.tile(np.array(side, np.float32), (8, 8)) for side in PAIRS[name]]
+    packed = measure_arrays(*sides)
+    monkeypatch.setattr("opdiff.core.packed_stats._MOST_COUNTED", 0)
+    plain = measure_arrays(*sides)
+    assert type(plain) is Stats and repr(plain) == repr(packed.unpacked())
+
+
 def test_packed_statistics_keep_both_indices_and_what_is_undefined():
     stats = measure_arrays(*(np.array(side, np.float32) for side in PAIRS["nan"]))
     assert (stats.first_nonfinite_mismatch, stats.worst_element) == ((0, 1), ((1, 1), 5, 4))

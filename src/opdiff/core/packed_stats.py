@@ -20,18 +20,19 @@ _Index = tuple[int, ...]
 # The record, as `struct` spells it. An index has only its length there, or -1 for None. The numbers
 # of the two indices follow the last field.
 _CODES = {
-    "count": "q", "finite": "q", "differing": "q", "nonfinite_mismatches": "q", "saturated": "q",
+    "count": "I", "finite": "I", "differing": "I", "nonfinite_mismatches": "I", "saturated": "I",
     "cosine": "d", "max_abs_error": "d", "accumulated_relative_error": "d", "relative_error": "d",
     "kl_divergence": "d", "mean_abs_error": "d", "rms_error": "d", "max_relative_error": "d",
     "mean_relative_error": "d", "gain": "d", "peak_error": "d", "typical_error": "d",
     "lost_rms": "d", "lost_max": "d",
-    "actual": "4d2q", "reference": "4d2q", "worst_slice": "b2q2d", "worst_dense_slice": "b2q2d",
+    "actual": "4d2I", "reference": "4d2I", "worst_slice": "b2I2d", "worst_dense_slice": "b2I2d",
     "worst_element": "2db", "first_nonfinite_mismatch": "b",
 }  # fmt: skip
 _FIXED = "=" + "".join(_CODES.values())
 _INDICES = calcsize(_FIXED)
 _OPTIONAL = ("cosine", "relative_error", "kl_divergence", "gain")
 _UNDEFINED = -sys.float_info.max  # stands for None in those, which are never so low
+_MOST_COUNTED = 2**32 - 1  # elements. A larger tensor has an ordinary `Stats`
 _NO_SLICE = (-1, 0, 0, 0.0, 0.0)
 
 
@@ -112,6 +113,16 @@ def packed(
 ) -> Stats:  # fmt: skip
     """The fields of `Stats`. Its parts may be plain tuples."""
     first = first_nonfinite_mismatch
+    if count > _MOST_COUNTED:
+        return Stats(
+            count, finite, differing, nonfinite_mismatches, first, saturated, make(Side, actual),
+            make(Side, reference), cosine, max_abs_error, accumulated_relative_error,
+            relative_error, kl_divergence, mean_abs_error, rms_error, max_relative_error,
+            mean_relative_error, gain, peak_error, typical_error, lost_rms, lost_max,
+            make(Element, worst_element) if worst_element else None,
+            make(Slice, worst_slice) if worst_slice else None,
+            make(Slice, worst_dense_slice) if worst_dense_slice else None,
+        )  # fmt: skip
     worst, worst_actual, worst_reference = worst_element or (None, 0.0, 0.0)
     indices = (worst or ()) + (first or ())
     record = _whole(len(indices)).pack(
@@ -134,12 +145,12 @@ def _of_record(record: bytes) -> Stats:
 
 @cache
 def _whole(indices: int) -> Struct:
-    return Struct(f"{_FIXED}{indices}q")
+    return Struct(f"{_FIXED}{indices}I")
 
 
 @cache
 def _integers(count: int) -> Struct:
-    return Struct(f"={count}q")
+    return Struct(f"={count}I")
 
 
 def _unpacker(*names: str) -> Callable[[bytes], tuple[Any, ...]]:
@@ -173,14 +184,14 @@ def _reader(name: str) -> Callable[[bytes], Any]:
 
     def index(record: bytes) -> _Index | None:
         (rank,) = read(record)
-        return None if rank < 0 else _integers(rank).unpack_from(record, len(record) - 8 * rank)
+        return None if rank < 0 else _integers(rank).unpack_from(record, len(record) - 4 * rank)
 
-    by_code = {"4d2q": side, "b2q2d": part, "2db": element, "b": index}
+    by_code = {"4d2I": side, "b2I2d": part, "2db": element, "b": index}
     return optional if name in _OPTIONAL else by_code.get(_CODES[name], number)
 
 
 _every_field = attrgetter(*Stats.__dataclass_fields__)
-_read_numbers = _unpacker(*(name for name, code in _CODES.items() if code in ("q", "d")))
+_read_numbers = _unpacker(*(name for name, code in _CODES.items() if code in ("I", "d")))
 _read_actual, _read_reference, _read_slice, _read_dense_slice = map(
     _unpacker, ("actual", "reference", "worst_slice", "worst_dense_slice")
 )
