@@ -18,6 +18,9 @@ def trials(args, scratch):
     for labels in emulated.settings(args):
         network, rng = labels["network"], random.Random(f"{args.seed} {labels}")
         emulator = emulated.write_healthy(labels, args.seed, home, args.mode)
+        if emulated.trial(network, home, home)[1]["model"]["verdict"] != "agree":
+            print(f"Left out, as its precision alone spoils it: {network}, {labels['precision']}")
+            continue
         for _ in range(args.selections):
             _select(home, part, rng, with_last=rng.random() < 0.5)
             yield labels | {"op": None} | emulated.trial(network, part, home)[1]

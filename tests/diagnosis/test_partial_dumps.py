@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.diagnosis.runs import HandMade, blamed, half, normal
+from opdiff.emulation.builder import Builder
+from tests.diagnosis.runs import HandMade, NpyDevice, blamed, half, normal
 
 X = normal(64, 64)
 
@@ -68,3 +69,18 @@ def test_a_faint_column_counts_only_where_no_product_mixes_it_later(tmp_path, re
     run.add("reader", reader, ["end"], (X.astype(np.float16), None), dumped=False)
     run.add("Node_Output", "NetOutput", ["reader"], dumped=False)
     assert run.compare().verdict == verdict
+
+
+@pytest.mark.parametrize(("spike", "culprits"), [(0.025, []), (1.0, ["last"])])
+def test_one_element_may_be_further_off_the_more_products_are_replayed(tmp_path, spike, culprits):
+    net, value = Builder(), "x"
+    for name in (*"abcdefg", "last"):
+        value = net.add("MatMul", name, value, np.eye(64, dtype=np.float32))
+    values = X.astype(np.float16).astype(np.float32)
+    values[5, 7] = 0
+    device = NpyDevice(tmp_path, net, [value], values)
+    actual = values.astype(np.float16)
+    actual[5, 7] = spike
+    result = device.save("last", actual).compare()
+    assert [op for op, _ in blamed(result)] == culprits
+    assert next(op.basis for op in result.ops if op.name == "last") == "span"

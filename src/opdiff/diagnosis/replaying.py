@@ -166,6 +166,7 @@ class Replayer:
             holds_mask=holds_mask,
             has_wrong_inputs=is_wrong,
             has_wild_inputs=is_wild,
+            depth=1 + step.products_in_span if self.model else 1,
         )
 
     def _input(self, op: Op, slot: int) -> Dumped | None:

@@ -41,6 +41,7 @@ class Arithmetic(NamedTuple):
     has_wrong_inputs: bool = False
     has_wild_inputs: bool = False  # NaN or inf, which sound kernels treat in many ways
     has_leaning_peers: bool = False  # the other operators of its type err to one side
+    depth: int = 1  # matrix products in a row, where a gap is replayed
 
 
 class Weight(NamedTuple):
@@ -115,7 +116,7 @@ class _Scales:
         stride = actual.size // _POOLED + 1
         while math.gcd(stride, actual.size) > 1:  # or it would meet only some columns
             stride += 1
-        self.stride = stride
+        self.stride, self.depth = stride, known.depth
         is_pooled = known.has_leaning_peers
         self.one_sided = thresholds.POOLED_FLOORS if is_pooled else thresholds.ONE_SIDED_FLOORS
         self.squares: Array | float = 0.0
@@ -163,7 +164,7 @@ class _Scales:
         wholes = list(self._wholes(error, floor))
         overall = max(rms / by_chance(count) for count, rms, *_ in wholes)
         ratios = error / floor
-        local, worst = _local(np.square(ratios, out=ratios))
+        local, worst = _local(np.square(ratios, out=ratios), self.depth)
         bias = self._bias(wholes, [])
         if bias > thresholds.FLOORS:
             # Equal values are all stored with the same error, and a function may err one way.
@@ -250,11 +251,13 @@ def _is_undefined(integers: Array, known: Arithmetic) -> Array:
     return is_huge if known.has_wrong_inputs else integers == np.iinfo(integers.dtype).min
 
 
-def _local(squares: Array) -> tuple[float, tuple[int, ...]]:
+def _local(squares: Array, depth: int) -> tuple[float, tuple[int, ...]]:
     """The worst of all slices and elements, and where the worst element is."""
     worst = _place(squares)
     peak = math.sqrt(squares[worst])
-    found = peak / by_chance(1)
+    # In each layer, the device's rounding may open a ReLU that no draw opened.
+    found = peak / by_chance(1) / depth
+    squares[worst] /= depth**2
     for axis, extent in enumerate(squares.shape if peak > thresholds.FLOORS else ()):
         if 1 < extent < squares.size:
             others = tuple(other for other in range(squares.ndim) if other != axis)
