@@ -1,8 +1,11 @@
 """A dump of only some operators has long gaps, and ends inside the network."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
+import opdiff
 from opdiff.emulation.builder import Builder
 from tests.diagnosis.runs import HandMade, NpyDevice, blamed, half, normal
 
@@ -84,3 +87,40 @@ def test_one_element_may_be_further_off_the_more_products_are_replayed(tmp_path,
     result = device.save("last", actual).compare()
     assert [op for op, _ in blamed(result)] == culprits
     assert next(op.basis for op in result.ops if op.name == "last") == "span"
+
+
+def without_a_graph(folder, net, outputs, x, dumped):
+    """The verdicts on a device's dump of only these operators: alone, and with the model."""
+    run, device = HandMade(folder / "run"), NpyDevice(folder, net, outputs, x)
+    for name, (kind, values) in dumped.items():
+        run.add(name, kind, [], (values.astype(np.float16), None))
+    (device.reference / "opdiff_manifest.json").unlink()
+    compare = partial(opdiff.compare, run.folder / "npu", device.reference)
+    return compare().verdict, compare(model=device.model).verdict
+
+
+def test_without_a_graph_the_model_shows_that_the_dump_ends_before_a_product(tmp_path):
+    values, net = X.copy(), Builder()
+    values[:, 3] *= 0.01
+    actual = values.copy()
+    actual[:, 3] += normal(64, seed=1, scale=0.002)
+    last = net.add("MatMul", "reader", net.add("Identity", "end", "x"), X)
+    dumped = {"end": ("Custom", actual)}
+    assert without_a_graph(tmp_path, net, [last], values, dumped) == ("diverge", "agree")
+
+
+def test_without_a_graph_the_model_shows_that_a_mask_goes_only_into_softmax(tmp_path):
+    net, mask = Builder(), np.where(X > 1, -1e30, 0).astype(np.float32)
+    last = net.add("Softmax", "weights", net.add("Add", "masked", "x", mask))
+    dumped = {"x": ("Data", X), "masked": ("Add", np.maximum(X + mask, -65504))}
+    assert without_a_graph(tmp_path, net, [last], X, dumped) == ("diverge", "agree")
+
+
+def test_without_a_graph_the_model_shows_the_products_in_a_gap(tmp_path):
+    net, value = Builder(), "x"
+    for name in "abc":
+        value = net.add("MatMul", name, value, np.eye(64, dtype=np.float32))
+    last = net.add("Transpose", "turned", value)
+    dumped = {"first": ("Custom", X), "turned": ("Transpose", X.T + normal(64, 64, scale=0.005))}
+    net.add("Identity", "first", "x")
+    assert without_a_graph(tmp_path, net, [last], X, dumped) == ("diverge", "agree")

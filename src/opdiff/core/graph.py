@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
@@ -95,6 +95,16 @@ class Graph:
                     ordered.append(op)
                     stack.pop()
         return ordered
+
+    def ancestors(self, names: Iterable[str]) -> set[str]:
+        """These operators, and all that their results depend on."""
+        found = set(names)
+        for op in reversed(self.order):
+            if op.name in found:
+                for name, _ in op.inputs:
+                    if name not in found and name in self.ops:
+                        found.add(name)
+        return found
 
     @cached_property
     def outputs(self) -> list[Port]:

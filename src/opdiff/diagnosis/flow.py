@@ -297,17 +297,11 @@ class Flow:
         return [op.name for op in self.graph.order[after : after + 1]]
 
     def ancestors(self, names: Iterable[str]) -> set[str]:
-        """These operators, and all that their results depend on."""
-        found = set(names)
-        if self.plan.edges_guessed and found:
-            last = max(map(self.position.__getitem__, found))
-            return {op.name for op in self.graph.order[: last + 1]}
-        for op in reversed(self.graph.order):
-            if op.name in found:
-                for name, _ in op.inputs:
-                    if name not in found and name in self.graph.ops:
-                        found.add(name)
-        return found
+        """Without a graph, all that ran earlier."""
+        if not self.plan.edges_guessed:
+            return self.graph.ancestors(names)
+        last = max(map(self.position.__getitem__, names), default=-1)
+        return {op.name for op in self.graph.order[: last + 1]}
 
     @cached_property
     def last_readings(self) -> list[Reading]:

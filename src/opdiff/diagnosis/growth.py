@@ -23,7 +23,7 @@ def bound(step: Step, result: Reading, is_strict: bool) -> Levels:
 def bounds(step: Step, result: Reading, is_strict: bool) -> tuple[Levels, float]:
     """`bound`, and the error that it would allow if it were strict."""
     op, passed = step.op, step.inherited.times(_amplification(step, result))
-    is_simple = not step.span and len(op.original_names) <= 1
+    is_simple = not (step.span or step.products_in_span) and len(op.original_names) <= 1
     is_bounded = step.traits & Trait.MOVES or (is_simple and traits(op.type) & Trait.GENTLE)
     growth = thresholds.GRADUAL_GROWTH if is_strict or is_bounded else thresholds.GROWTH
     slack = thresholds.by_chance(result.stats.count) * math.sqrt(1 + len(step.span))
@@ -53,7 +53,7 @@ def bounds(step: Step, result: Reading, is_strict: bool) -> tuple[Levels, float]
 
 
 def _is_plain_product(step: Step, result: Reading) -> bool:
-    is_more = step.span or step.traits & (Trait.APPROXIMATED | Trait.SUMS)
+    is_more = step.span or step.products_in_span or step.traits & (Trait.APPROXIMATED | Trait.SUMS)
     is_telling = result.stats.count >= thresholds.TELLING**2 and not result.stats.summarised
     return bool(traits(step.op.type) & Trait.MATRIX and is_telling and not is_more)
 

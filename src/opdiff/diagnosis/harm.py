@@ -13,7 +13,7 @@ import numpy as np
 from opdiff.core import thresholds
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
-from opdiff.core.graph import Port
+from opdiff.core.graph import Graph, Port
 from opdiff.core.messages import Message, sentences
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.result import REPLAYED
@@ -129,12 +129,15 @@ class Results:
     @cached_property
     def _inner_ends(self) -> set[int]:
         """Where a partial dump ends before a matrix product. No user reads those columns."""
-        flow, outputs = self.flow, set(self.flow.plan.outputs)
+        flow, model = self.flow, self.flow.plan.in_model
+        if model:
+            mixed = _before_products(model.graph) - {port.op for port in model.graph.outputs}
+            return {x.number for x in flow.last_readings if model.nodes.get(x.op) in mixed}
+        outputs = set(flow.plan.outputs)
         ends = [each for each in flow.last_readings if each.row.port not in outputs]
         if not ends or flow.plan.edges_guessed:
             return set()
-        products = (op for op in flow.graph.order if traits(op.type) & Trait.MATRIX)
-        mixed = flow.ancestors(port.op for op in products for port in op.inputs)
+        mixed = _before_products(flow.graph)
         return {each.number for each in ends if each.op in mixed}
 
     def _results(self) -> list[Reading]:
@@ -229,6 +232,11 @@ class Results:
             if self.flow.position[earlier.step.op.name] >= self.flow.position[step.op.name]:
                 return ruling  # a loop
             ruling = earlier
+
+
+def _before_products(graph: Graph) -> set[str]:
+    products = (op for op in graph.order if traits(op.type) & Trait.MATRIX)
+    return graph.ancestors(port.op for op in products for port in op.inputs)
 
 
 def _size(reading: Reading, is_absolute: bool) -> tuple[float, Levels]:

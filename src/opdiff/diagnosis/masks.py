@@ -8,6 +8,7 @@ import numpy as np
 
 from opdiff.core.calls import BETWEEN_CALLS
 from opdiff.core.dtypes import Array
+from opdiff.core.graph import Graph
 from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.metrics.measure import MASK_LEVEL
 from opdiff.pairing.plan import Plan
@@ -16,9 +17,12 @@ from opdiff.pairing.plan import Plan
 class Masks:
     def __init__(self, plan: Plan) -> None:
         self.graph, self._edges_guessed = plan.graph, plan.edges_guessed
+        self._in_model = plan.in_model
 
     def are_harmless(self, name: str) -> bool:
         """Whether huge negative values here go only into the likes of Softmax, which tell."""
+        if self._in_model and self._in_model.nodes.get(name) in self._masking:
+            return True
         if self._edges_guessed or name not in self.graph.ops:
             return self._position.get(name, 0) <= self._last_softmax
         if self.graph.ops[name].type == BETWEEN_CALLS:  # a module's Softmax cannot be seen
@@ -27,18 +31,7 @@ class Masks:
 
     @cached_property
     def _masking(self) -> set[str]:
-        found: set[str] = set()
-        takers: set[str] = set()  # operators that do no harm with a mask
-        for op in reversed(self.graph.order):
-            readers = self.graph.consumers[op.name]
-            kind = traits_of_any((op.type, *op.original_types))
-            is_product = kind & Trait.MATRIX and len(op.original_names) <= 1  # it makes no mask
-            if readers and takers.issuperset(readers) and not is_product:
-                found.add(op.name)
-            carries = op.name in found and kind & (Trait.MOVES | Trait.CARRIES_MASK)
-            if carries or kind & (Trait.IGNORES_MASK | Trait.MEASURES):
-                takers.add(op.name)
-        return found
+        return _masking(self._in_model.graph if self._in_model else self.graph)
 
     @cached_property
     def _last_softmax(self) -> int:
@@ -56,3 +49,18 @@ class Masks:
     @cached_property
     def _position(self) -> dict[str, int]:
         return {op.name: place for place, op in enumerate(self.graph.order)}
+
+
+def _masking(graph: Graph) -> set[str]:
+    found: set[str] = set()
+    takers: set[str] = set()  # operators that do no harm with a mask
+    for op in reversed(graph.order):
+        readers = graph.consumers[op.name]
+        kind = traits_of_any((op.type, *op.original_types))
+        is_product = kind & Trait.MATRIX and len(op.original_names) <= 1  # it makes no mask
+        if readers and takers.issuperset(readers) and not is_product:
+            found.add(op.name)
+        carries = op.name in found and kind & (Trait.MOVES | Trait.CARRIES_MASK)
+        if carries or kind & (Trait.IGNORES_MASK | Trait.MEASURES):
+            takers.add(op.name)
+    return found

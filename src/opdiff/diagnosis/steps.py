@@ -86,6 +86,9 @@ def walk(flow: Flow) -> list[Step]:
             kind = traits_of_any(types) & ~Trait.INPUT | kind
             if not all(traits(name) & (Trait.MOVES | Trait.INPUT) for name in types):
                 kind &= ~Trait.MOVES
+        if flow.plan.in_model and flow.has_unknown_inputs(op):
+            products = flow.plan.in_model.products_before.get(op.name, 0)
+            kind = kind & ~Trait.MOVES | Trait.MATRIX if products else kind
         for port in flow.ports[op.name]:
             reading = flow.reading(port)
             steps.append(make(Step, (op, port, reading, span, kind, inputs, intake, products)))

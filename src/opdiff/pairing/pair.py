@@ -11,6 +11,7 @@ from opdiff.core.packed_list import compacted
 from opdiff.core.run import Run
 from opdiff.pairing import quantisation, upstream
 from opdiff.pairing.groups import number_groups
+from opdiff.pairing.in_model import in_model
 from opdiff.pairing.matching import Matcher
 from opdiff.pairing.operators import is_compiled, match_operators
 from opdiff.pairing.originals import as_in_model
@@ -76,6 +77,7 @@ def pair(
         absent=absent,
         notes=(*operators.notes, *actual.notes, *reference.notes),
         reference_graph=reference_graph,
+        in_model=in_model(maker.made, graph, reference) if guessed and actual.is_device else None,
     )
 
 

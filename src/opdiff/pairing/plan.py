@@ -12,6 +12,7 @@ from opdiff.core.view import View
 
 if TYPE_CHECKING:
     from opdiff.core.result import Direction, Skip
+    from opdiff.pairing.in_model import InModel
 
 
 class Unpaired(Exception):
@@ -70,3 +71,4 @@ class Plan:
     unlisted: int = 0  # tensors that were compared, cannot matter, and have no row
     reference_graph: Graph | None = None  # that the reference was compiled to
     removed: tuple[str, ...] = ()  # the reference's nodes that no compiled operator stands for
+    in_model: InModel | None = None  # where the edges are guessed
