@@ -7,6 +7,7 @@ import pytest
 
 import opdiff
 from opdiff.emulation.builder import Builder
+from opdiff.replay.rounding import nearest
 from tests.diagnosis.runs import HandMade, NpyDevice, blamed, half, normal
 
 X = normal(64, 64)
@@ -124,3 +125,22 @@ def test_without_a_graph_the_model_shows_the_products_in_a_gap(tmp_path):
     dumped = {"first": ("Custom", X), "turned": ("Transpose", X.T + normal(64, 64, scale=0.005))}
     net.add("Identity", "first", "x")
     assert without_a_graph(tmp_path, net, [last], X, dumped) == ("diverge", "agree")
+
+
+@pytest.mark.parametrize(("gain", "culprits"), [(1, []), (1.05, ["fc2"])])
+def test_shapes_after_a_gap_have_no_say_on_the_precision_of_products(tmp_path, gain, culprits):
+    net, value, ours, dumped = Builder(), "x", X, {}
+    for n in range(3):
+        weights = normal(64, 64, seed=n + 1, scale=0.125)
+        for shape in (f"shape{n}{letter}" for letter in "abcd"):
+            net.add("Shape", shape, net.add("MatMul", f"before_{shape}", value, weights))
+            dumped[shape] = np.array(X.shape)
+        value = net.add("MatMul", f"fc{n}", value, weights)
+        ours = nearest(ours, 2**-8) @ nearest(weights, 2**-8) * np.float32(gain if n == 2 else 1)
+        dumped[f"fc{n}"] = ours
+    device = NpyDevice(tmp_path, net, [value], X)
+    for name, values in dumped.items():
+        device.save(name, values)
+    result = device.compare()
+    assert [op for op, _ in blamed(result)] == culprits
+    assert any("bfloat16" in note for note in result.notes)

@@ -59,11 +59,13 @@ def _in_bits(reading: Reading, is_bare: bool) -> str | None:
 
 def _in_products(products: Sequence[Step], replayer: Replayer) -> Hidden | None:
     """A matrix unit may round what it reads, and give a result with all its digits."""
-    known = [x for x in products if replayer.model or len(x.inputs) > 1]  # it has both factors
+    inexact = (x for x in products if x.levels.error)
+    # Without the model, only a product that has both its factors can be replayed.
+    known = [x for x in inexact if replayer.model or (len(x.inputs) > 1 and not x.span)]
     replayed = [(x, own) for x in _spread(known) if (own := replayer.sample(x))]
     tf32 = thresholds.FLOORS * FLOAT16.roundoff
-    rough = [(step, own) for step, own in replayed if own.error > FLOAT16.roundoff]
-    if 2 * sum(_is_bfloat16(*each) for each in rough) > len(replayed):
+    votes = Counter(_is_bfloat16(*each) for each in replayed)
+    if votes[True] > votes[False]:
         return Hidden(BFLOAT16.name)
     # The error of a product whose inputs were exact is its own.
     first = [x for x in products if x.inherited.error < thresholds.FLOAT32_STEP]
@@ -75,15 +77,19 @@ def _in_products(products: Sequence[Step], replayer: Replayer) -> Hidden | None:
     return Hidden(TF32) if any(thresholds.FLOAT32_STEP < x < tf32 for x in errors) else None
 
 
-def _is_bfloat16(step: Step, own: OwnError) -> bool:
-    """Whether rounding its factors brings the replay nearer. It would add to any other error."""
+def _is_bfloat16(step: Step, own: OwnError) -> bool | None:
+    """Whether rounding its factors brings the replay nearer. It would add to any other error.
+
+    None if that rounding hardly shows in this result, as in a shape that follows a product.
+    """
     assert step.reading and step.reading.row.actual
-    box = own.replay.sample(own.weight.worst)
+    box, size = own.replay.sample(own.weight.worst), np.linalg.norm
     with suppress(Declined):
         actual = boxes.read(step.reading.row.actual, box)
         exact, rounded = (own.replay.run(box, x) for x in (EXACT, Nearest(BFLOAT16.roundoff)))
-        return bool(np.linalg.norm(actual - rounded) < np.linalg.norm(actual - exact))
-    return False
+        if exact.dtype.kind == "f" and size(rounded - exact) > FLOAT16.roundoff * size(exact):
+            return bool(size(actual - rounded) < size(actual - exact))
+    return None
 
 
 def _spread(items: Sequence[T]) -> Sequence[T]:
