@@ -100,13 +100,14 @@ class Grouped(Mapping[str, Sequence[T]]):
 
     def __init__(self, items: Iterable[T], name_of: Callable[[T], str]) -> None:
         self._first: dict[str, T] = {}
-        self._further: dict[str, list[T]] = {}
+        self._several: dict[str, list[T]] = {}
         for item in items:
-            if self._first.setdefault(name := name_of(item), item) is not item:
-                self._further.setdefault(name, []).append(item)
+            first = self._first.setdefault(name := name_of(item), item)
+            if first is not item:
+                self._several.setdefault(name, [first]).append(item)
 
     def __getitem__(self, name: str) -> Sequence[T]:
-        return self._first[name], *self._further.get(name, ())
+        return self._several.get(name) or (self._first[name],)
 
     def __contains__(self, name: object) -> bool:
         return name in self._first
