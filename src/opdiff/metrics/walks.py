@@ -59,7 +59,7 @@ class Walk:
                 reads += math.prod(dim.extent for dim in covering[: view.last_cut(dims, covering)])
             return reads / math.prod(box)
 
-        box = tuple(axis.extent for axis in self.axes)
+        box = whole = tuple(axis.extent for axis in self.axes)
         units = [math.lcm(*(view.block(x, i) for x in self.dims)) for i in range(len(box))]
         while stored(box) > SLAB:
             halves = [
@@ -70,8 +70,9 @@ class Walk:
             if not halves:
                 break
             half = min(halves, key=lambda half: reads_per_element(half) * stored(half))
-            if stored(box) <= 2 * SLAB and reads_per_element(half) > 1 / _SHORT_READ:
-                break  # leaving the cache costs less than so many reads
+            is_whole = box == whole  # one slab is read once, for both passes
+            if stored(box) <= 2 * SLAB and (is_whole or reads_per_element(half) > 1 / _SHORT_READ):
+                break  # leaving the cache costs less than more reads
             box = half
         return box
 

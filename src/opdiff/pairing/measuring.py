@@ -23,6 +23,7 @@ from opdiff.pairing.plan import Row
 _SHARED = 3 * RANGE_SLABS * walks.SLAB  # elements from which all workers share one tensor
 _BATCH = 1 << 20
 _WORTH_FORKING = 8  # batches of tiny jobs
+_FEW = 64  # tiny jobs, which may as well run beside the others
 _JOB_COST = 1 << 15  # a job's fixed cost, in elements
 
 _Found = list[list[Outcome]]  # for each job of a batch
@@ -122,6 +123,7 @@ def _run(jobs: _Jobs, workers: Workers) -> Iterator[tuple[Sequence[int], _Found]
     is_shared = costs[order] > _SHARED
     # Tiny jobs are nearly all Python, so threads would only fight over the GIL.
     is_tiny = ~is_shared & (costs[order] < (0 if workers.is_remote else 2 * _JOB_COST))
+    is_tiny &= is_tiny.sum() > _FEW
     tiny = _batched(_compact(order[is_tiny]), jobs.costs, 8 * _BATCH)
     tasks: list[Callable[[], _Found]] = [partial(jobs.run, batch) for batch in tiny]
     may_fork = len(tiny) > _WORTH_FORKING and workers.size > 1 and forks.can_fork()
