@@ -69,7 +69,7 @@ def _caller(result: Any) -> Any:
     return call
 
 
-call_gather, call_read = _caller(types.void), _caller(types.int64)
+call_gather, call_read, call_compare = map(_caller, (types.void, types.int64, types.int32))
 
 
 def _address(b: Any, base: Any, index: Any, element: Any, value_type: Any) -> Any:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -15,10 +14,9 @@ from opdiff.core.stats import Stats
 from opdiff.core.view import View
 from opdiff.metrics import slots as s
 from opdiff.metrics import summary, walks
-from opdiff.metrics.passes import Pass, needs_float64
+from opdiff.metrics.copies import Copies
+from opdiff.metrics.passes import Pass, RunAll, needs_float64
 from opdiff.metrics.slots import FLOAT32_SAFE
-
-RunAll = Callable[[Iterable[Any]], Iterable[Any]]  # picklable tasks to their results
 
 RANGE_SLABS = 16  # of a tensor that is shared among workers
 MASK_LEVEL = -9000.0  # attention masks add -10000 or less
@@ -26,14 +24,19 @@ _RELATIVE_FLOOR = 2.0**-52  # smaller reference elements have no relative error
 _FLOAT64_SAFE = 1e100
 
 
-def measure(actual: View, reference: View, run_all: RunAll | None = None) -> Stats:
-    """With `run_all`, the work is split into ranges, and it runs them wherever it likes."""
+def measure(
+    actual: View, reference: View, run_all: RunAll | None = None, copies: Copies | None = None
+) -> Stats:
+    """With `run_all`, the work is split into ranges, and it runs them wherever it likes.
+
+    `copies` of the actual side are compared with it on the way.
+    """
     shape = actual.recipe.shape
     if 0 in shape:
         return summary.EMPTY
     is_complex = "complex" in (actual.tensor.dtype.kind, reference.tensor.dtype.kind)
     actual, reference = (_walkable(side, is_complex) for side in (actual, reference))
-    stats = _measure(actual, reference, run_all, math.nan, len(shape))
+    stats = _measure(actual, reference, run_all, math.nan, len(shape), copies)
     if _looks_masked(stats) and actual.tensor.dtype.kind == "float":
         unmasked = _measure(actual, reference, run_all, MASK_LEVEL, len(shape))
         if unmasked.finite and unmasked.reference.rms < -MASK_LEVEL / 10:
@@ -45,15 +48,18 @@ def measure_arrays(actual: Array, reference: Array) -> Stats:
     return measure(View.of(actual), View.of(reference))
 
 
-def same_values(ours: View, theirs: View, run_all: RunAll | None = None) -> bool:
+def same_values(ours: View, theirs: View, run_all: RunAll | None, copies: Copies) -> bool:
     """Whether two views of one shape and one narrow float dtype are equal, and free of NaN."""
     if ours.tensor.dtype.kind != "float" or needs_float64(ours.tensor.dtype) or 0 in ours.shape:
         return False
     ours, theirs = _walkable(ours, False), _walkable(theirs, False)
     slabs = range(walks.plan(ours.shape, ours.recipe.dims, theirs.recipe.dims).slab_count)
     phases = s.RESET | s.FIRST | s.EQUALITY
-    parts = _spread(Pass(ours, theirs, "float32", phases, (), slabs), run_all)
-    return not any(part[s.DIFFERING] for part in parts)
+    totals = _merge(
+        _spread(Pass(ours, theirs, "float32", phases, (), slabs, copies.walked), run_all)
+    )
+    copies.proved_bytes = int(totals[s.COPIED_BYTES])
+    return not totals[s.DIFFERING]
 
 
 def _looks_masked(stats: Stats) -> bool:
@@ -76,7 +82,12 @@ def _walkable(view: View, as_complex: bool) -> View:
 
 
 def _measure(
-    actual: View, reference: View, run_all: RunAll | None, mask_level: float, rank: int
+    actual: View,
+    reference: View,
+    run_all: RunAll | None,
+    mask_level: float,
+    rank: int,
+    copies: Copies | None = None,
 ) -> Stats:
     """Float32 first; then, for values whose squares it cannot hold, float64, then rescaled."""
     walk = walks.plan(actual.recipe.shape, actual.recipe.dims, reference.recipe.dims)
@@ -88,9 +99,10 @@ def _measure(
     scale, floor = 1.0, _RELATIVE_FLOOR
     at_once = walk.slab_count == 1
     phases = s.RESET | s.FIRST | (s.SECOND | s.SLICES if at_once else 0)
+    slabs, walked = range(walk.slab_count), copies.walked if copies else ()
     while True:
         settings = (scale, floor * scale, limit * scale, mask_level * scale, 4 * underflow * scale)
-        first = Pass(actual, reference, precision, phases, settings, range(walk.slab_count))
+        first = Pass(actual, reference, precision, phases, settings, slabs, walked)
         totals = first() if at_once else _merge(_spread(first, run_all))
         max_a, neg_min_a, max_r, neg_min_r = totals[s.MAX_A : s.MAX_RELATIVE].tolist()
         size_a, size_r = max(max_a, neg_min_a, 0.0), max(max_r, neg_min_r, 0.0)
@@ -105,10 +117,12 @@ def _measure(
             scale = 2.0 ** -max(min(math.frexp(size)[1], 1000), -1000)
         else:
             break
+    if copies:
+        copies.proved_bytes = int(totals[s.COPIED_BYTES])
     if not at_once:
-        for part in _spread(
-            first._replace(phases=s.SECOND, totals=totals[: s.PROFILES].copy()), run_all
-        ):
+        first = first._replace(copies=())
+        second = first._replace(phases=s.SECOND, totals=totals[: s.PROFILES].copy())
+        for part in _spread(second, run_all):
             totals[s.SECOND_SUMS] += part[s.SECOND_SUMS]
             totals[s.PEAK] = max(totals[s.PEAK], part[s.PEAK])
             totals[[s.CENTRE_A, s.CENTRE_R]] = part[[s.CENTRE_A, s.CENTRE_R]]

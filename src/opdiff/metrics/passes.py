@@ -7,22 +7,30 @@ import io
 import os
 import struct
 import threading
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opdiff.core import cancel
 from opdiff.core.dtypes import FLOAT64, Array, DType
-from opdiff.core.tensor import Stream
+from opdiff.core.errors import DamagedFile
+from opdiff.core.tensor import Stream, Tensor
 from opdiff.core.view import View
 from opdiff.metrics import native, slots, walks
 
+RunAll = Callable[[Iterable[Any]], Iterable[Any]]  # picklable tasks to their results
+
 _LOW_BITS = 0x7FF  # what float64 can lack of a 64-bit integer
 _AT_A_TIME = 16  # slabs, between looks for Ctrl-C
-_REQUEST = struct.Struct(f"{slots.REFERENCE + slots.SIDE_FIELDS}q")
 # The kernel reads files itself where it can, so that threads seldom need the GIL.
-_PREAD = ctypes.cast(ctypes.CDLL(None).pread, ctypes.c_void_p).value if os.name == "posix" else 0
+_PREAD, _MEMCMP = (
+    ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value if os.name == "posix" else 0
+    for name in ("pread", "memcmp")
+)
 _FILLED = (-1, 0)  # a side's file and offset, once its buffer holds the slab
+_NO_SIDE = (0,) * slots.SIDE_FIELDS
 
 _Side = tuple[int, ...]
 
@@ -62,23 +70,30 @@ class Pass(NamedTuple):
     phases: int
     totals: Array | tuple[float, ...]  # the settings, or everything that earlier phases found
     slabs: range
+    copies: Sequence[Tensor] = ()  # stored as `actual` is. The bytes that prove equal are counted
 
     def __call__(self) -> Array:
-        actual, reference, precision, phases, known, slabs = self
+        actual, reference, precision, phases, known, slabs, copies = self
         walk = walks.plan(actual.recipe.shape, actual.recipe.dims, reference.recipe.dims)
         kernel, scratch = native.kernel(precision), _workspace.buffers[_SCRATCH].address
         buffer = _workspace.reserve(_TOTALS, 8 * walk.totals_size)
         totals = np.frombuffer(buffer.bytes, np.float64, walk.totals_size)
         totals[: len(known)] = known
 
-        def run(begin: int, end: int, side_a: _Side, side_r: _Side) -> int:
-            request = (phases, begin, end, buffer.address, scratch, _PREAD, *side_a, *side_r)
-            return kernel(_REQUEST.pack(*request), walk.fields)
+        def run(begin: int, end: int, side_a: _Side, side_r: _Side, *places: int) -> int:
+            request = (phases, begin, end, buffer.address, scratch, _PREAD, _MEMCMP)
+            fields = (*request, len(places) // 2, *side_a, *side_r, *places)
+            return kernel(struct.pack(f"{len(fields)}q", *fields), walk.fields)
 
         if not slabs:
-            run(0, 0, *[(0,) * slots.SIDE_FIELDS] * 2)
+            run(0, 0, _NO_SIDE, _NO_SIDE)
             return totals.copy()
-        with actual.tensor.open() as stream_a, reference.tensor.open() as stream_r:
+        with (
+            actual.tensor.open() as stream_a,
+            reference.tensor.open() as stream_r,
+            ExitStack() as files,
+        ):
+            places = _opened(copies, files)
             side_a = _unread(actual, stream_a, walk, _ACTUAL)
             side_r = _unread(reference, stream_r, walk, _REFERENCE)
             slab = slabs.start
@@ -90,12 +105,23 @@ class Pass(NamedTuple):
                     end,
                     side_a or _loaded(actual, stream_a, walk, _ACTUAL, slab),
                     side_r or _loaded(reference, stream_r, walk, _REFERENCE, slab),
+                    *places,
                 )
                 if slab < end:  # a read fell short: Python's will finish it, or say what is wrong
                     side_a = side_r = None
                 if slab > slabs.start:
                     phases &= ~slots.RESET
         return totals.copy()
+
+
+def _opened(copies: Sequence[Tensor], files: ExitStack) -> list[int]:
+    """Each one's file and offset. One that cannot be read is no fault of the original's."""
+    if any(copy.fetch for copy in copies):
+        return []
+    try:
+        return [n for x in copies for n in (files.enter_context(x.open()).fileno(), x.offset)]
+    except DamagedFile:
+        return []
 
 
 def _gathered(view: View, walk: walks.Walk, which: int) -> _Side | None:

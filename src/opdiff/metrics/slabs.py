@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from numba import float64
+
 from opdiff.metrics import slots as s
-from opdiff.metrics.intrinsics import call_read
+from opdiff.metrics.intrinsics import call_compare, call_read, pointer
 from opdiff.metrics.tile_sums import kernel
 
 
@@ -26,6 +28,21 @@ def covered(walk: Any, stored: int) -> Any:
 
 
 @kernel
+def count_copied(request: Any, held: int, start: int, size: int) -> None:
+    """Bytes that were just read are set beside each copy's, which saves reading them again."""
+    piece, totals = request[s.SCRATCH] + s.COPY_AT, pointer(request[s.TOTALS], float64)
+    for done in range(0, size, s.COPY_BYTES):
+        length = min(size - done, s.COPY_BYTES)
+        for copy in range(s.COPIES, s.COPIES + 2 * request[s.COPY_COUNT], 2):
+            file, at = request[copy], request[copy + 1] + start + done
+            if call_read(request[s.READ], (file, piece, length, at)) != length:
+                return
+            if call_compare(request[s.COMPARE], (piece, held + done, length)):
+                return
+            totals[s.COPIED_BYTES] += length
+
+
+@kernel
 def read_slab(request: Any, side: int, walk: Any, stored_axes: int) -> bool:
     """Whether the side's buffer now holds the slab."""
     file, item = request[side + s.FILE], request[side + s.ITEM_BYTES]
@@ -45,5 +62,7 @@ def read_slab(request: Any, side: int, walk: Any, stored_axes: int) -> bool:
         to, at = request[side + s.BUFFER] + target * item, request[side + s.OFFSET] + source * item
         if call_read(request[s.READ], (file, to, size, at)) != size:
             return False
+        if side == s.ACTUAL:
+            count_copied(request, to, source * item, size)
         run += 1
     return True
