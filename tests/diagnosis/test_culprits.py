@@ -139,6 +139,20 @@ def test_overflow_writes_the_nodes_to_keep_in_float32(tmp_path):
     assert compared(tmp_path / "mended").verdict == "agree"
 
 
+def test_sums_that_a_culprits_values_overflow_part_way_are_no_second_fault(tmp_path):
+    x, weights = np.float16(normal(40, 30)), np.float16(normal(30, 20, seed=1))
+    wrong = np.sign(x) * np.float16(20000)
+    sums = np.cumsum(np.float32(wrong)[:, :, None] * weights, axis=1)
+    product = np.where(np.abs(sums).max(1) < 65504, sums[:, -1], np.inf).astype(np.float16)
+    run = HandMade(tmp_path).add("x", "Data", [], half(x)).add("w", "Data", [], half(weights))
+    run.add("copy", "Identity", ["x"], (wrong, np.float32(x)))
+    plain = {"transpose_x1": False, "transpose_x2": False}
+    run.add("product", "MatMulV2", ["copy", "w"], (product, np.float32(x) @ weights), attrs=plain)
+    result = run.compare()
+    assert [each.op for each in result.culprits] == ["copy"]
+    assert (result.ops[-1].check, result.ops[-1].basis) == ("sound", "operator")
+
+
 def test_a_training_graph_gets_a_mixlist(tmp_path):
     x = normal(300, scale=200)
     run = HandMade(tmp_path).add("x", "Data", [], half(x))

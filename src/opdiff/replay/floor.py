@@ -238,9 +238,10 @@ def _set_aside(
     )
     fine = (actual == expected) | (np.isnan(actual) & np.isnan(expected)) | at_end
     excused = (actual <= MASK_LEVEL) & (expected <= MASK_LEVEL) & is_masked
-    if known.has_wrong_inputs:
-        excused |= ~(np.abs(expected) < known.largest)
-    if known.has_wild_inputs:
+    is_driven_out = ~(excused | (np.abs(expected) < known.largest)) & known.has_wrong_inputs
+    excused |= is_driven_out
+    # Where some sums leave the range, others leave it part way, if added in another order.
+    if known.has_wild_inputs or is_driven_out.any():
         excused |= ~(np.abs(actual) < known.largest)
     return is_odd | excused, is_odd & ~fine & ~excused
 
