@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import json
 import pickle
 import random
@@ -149,3 +150,21 @@ def test_a_result_s_lists_are_tuples_of_dataclasses(demo, tmp_path, through):
     assert type(result.tensors) is type(result.ops) is tuple
     assert {type(each.stats) for each in result.tensors if each.stats} == {Stats}
     assert result.tensors == opdiff.load_report(tmp_path / "report.json").tensors
+
+
+@pytest.mark.parametrize("outputs", [2, 3, 6])
+def test_a_page_may_hold_more_distinct_values_than_a_byte_can_number(monkeypatch, outputs):
+    monkeypatch.setattr(packed_list, "LONG", 0)
+    shapes = itertools.cycle([(n + 1, 8) for n in range(300)])
+    records = [
+        OpRecord(
+            f"op{n}",
+            "T",
+            "p",
+            n,
+            {},
+            {k: Tensor("p", 0, FLOAT16, next(shapes)) for k in range(outputs)},
+        )
+        for n in range(1100)
+    ]
+    assert list(PackedList(RECORD_PARTS, records)) == records

@@ -22,7 +22,7 @@ T = TypeVar("T")
 _Column = tuple[Any, ...]  # a function that yields the column's values, and its arguments
 
 LONG = 25_000  # items. A shorter list stays as it is, which is faster to read
-_PAGE = 256  # items; a byte must be able to number them
+_PAGE = 256  # items
 _OPEN_PAGES = 8
 _TEXTS = ("path", "name")  # fields that are long and alike, and that nothing else refers to
 
@@ -153,7 +153,7 @@ def _packed_whole(values: Sequence[Any], types: list[type]) -> _Column:
         with suppress(OverflowError):
             return iter, array(code, values)
     distinct = dict(zip(map(id, values), values, strict=True))
-    if 2 * len(distinct) > len(values):
+    if len(distinct) > min(len(values) // 2, 256):
         return iter, tuple(values)
     codes = dict(zip(distinct, count()))
     return _coded, tuple(distinct.values()), bytes(map(codes.__getitem__, map(id, values)))
