@@ -153,6 +153,19 @@ def test_sums_that_a_culprits_values_overflow_part_way_are_no_second_fault(tmp_p
     assert (result.ops[-1].check, result.ops[-1].basis) == ("sound", "operator")
 
 
+def test_one_value_that_a_culprit_drives_out_of_range_excuses_no_other_nan(tmp_path):
+    x = np.float16(normal(64, 64))
+    wrong = x.copy()
+    wrong[0, 0] = 300
+    with np.errstate(over="ignore"):
+        squares = wrong * wrong
+    squares[32:] = np.nan
+    run = HandMade(tmp_path).add("x", "Data", [], half(x))
+    run.add("copy", "Identity", ["x"], (wrong, np.float32(x)))
+    run.add("square", "Square", ["copy"], (squares, np.float32(x) ** 2))
+    assert {each.op for each in run.compare().culprits} == {"copy", "square"}
+
+
 def test_a_training_graph_gets_a_mixlist(tmp_path):
     x = normal(300, scale=200)
     run = HandMade(tmp_path).add("x", "Data", [], half(x))

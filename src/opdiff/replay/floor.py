@@ -101,7 +101,7 @@ class _Scales:
             is_lost = (actual == 0) & (expected != 0) & (np.abs(expected) < known.flushed)
             actual = np.where(is_lost, expected, actual) if is_lost.any() else actual
         self.exact, self.actual = expected, actual
-        self.dropped, self.broken = _set_aside(actual, expected, known)
+        self.dropped, self.broken = _set_aside(actual, expected, traits, known)
         if self.dropped is not None:
             actual, expected = (np.where(self.dropped, 0, x) for x in (actual, expected))
         size = known.size or math.sqrt(_dot(expected, expected) / expected.size)
@@ -224,7 +224,7 @@ class _Scales:
 
 
 def _set_aside(
-    actual: Array, expected: Array, known: Arithmetic
+    actual: Array, expected: Array, traits: Trait, known: Arithmetic
 ) -> tuple[Array | None, Array | None]:
     """The places that hold no number to compare, and those of them that are wrong."""
     extremes = [float(f(x)) for x in (actual, expected) for f in (np.min, np.max)]
@@ -238,10 +238,13 @@ def _set_aside(
     )
     fine = (actual == expected) | (np.isnan(actual) & np.isnan(expected)) | at_end
     excused = (actual <= MASK_LEVEL) & (expected <= MASK_LEVEL) & is_masked
-    is_driven_out = ~(excused | (np.abs(expected) < known.largest)) & known.has_wrong_inputs
-    excused |= is_driven_out
-    # Where some sums leave the range, others leave it part way, if added in another order.
-    if known.has_wild_inputs or is_driven_out.any():
+    is_wild = known.has_wild_inputs
+    if known.has_wrong_inputs:
+        # Where some sums leave the range, others leave it part way, if added in another order.
+        overflows = ~excused & (np.abs(expected) >= known.largest)
+        is_wild |= bool(traits & (Trait.MATRIX | Trait.SUMS) and overflows.any())
+        excused |= ~(np.abs(expected) < known.largest)
+    if is_wild:
         excused |= ~(np.abs(actual) < known.largest)
     return is_odd | excused, is_odd & ~fine & ~excused
 
