@@ -100,14 +100,40 @@ def without_a_graph(folder, net, outputs, x, dumped):
     return compare().verdict, compare(model=device.model).verdict
 
 
-def test_without_a_graph_the_model_shows_that_the_dump_ends_before_a_product(tmp_path):
+def test_no_depth_of_gap_excuses_an_element_that_is_past_the_tolerance(tmp_path):
+    net, value, x = Builder(), "x", normal(4096, 16)
+    for n in range(96):
+        value = net.add("MatMul", f"m{n}", value, np.linalg.qr(normal(16, 16, seed=n + 1))[0])
+    device = NpyDevice(tmp_path, net, [net.add("Abs", "size", value)], x)
+    actual = np.load(next(device.reference.glob("m95.0.*"))).astype(np.float16)
+    actual.flat[np.abs(actual).argmin()] = 2
+    assert blamed(device.save("m95", actual).compare()) == [("m95", "spikes")]
+
+
+@pytest.mark.parametrize("kind", ["MatMul", "DynamicRNN"])
+def test_a_long_gap_has_the_tolerance_however_few_products_it_holds(tmp_path, kind):
+    run = HandMade(tmp_path).add("op0", "Data", [], half(X))
+    for n in range(1, 21):
+        run.add(f"op{n}", "Add" if n > 1 else kind, [f"op{n - 1}"], half(X), dumped=False)
+    actual = np.float16(X + normal(64, 64, seed=3, scale=0.02))
+    assert (
+        run.add("last", "Custom", ["op20"], (actual, X), with_inputs=False).compare().verdict
+        == "agree"
+    )
+
+
+@pytest.mark.parametrize(("is_output", "verdict"), [(False, "agree"), (True, "diverge")])
+def test_without_a_graph_the_model_shows_that_the_dump_ends_before_a_product(
+    tmp_path, is_output, verdict
+):
     values, net = X.copy(), Builder()
     values[:, 3] *= 0.01
     actual = values.copy()
     actual[:, 3] += normal(64, seed=1, scale=0.002)
-    last = net.add("MatMul", "reader", net.add("Identity", "end", "x"), X)
+    last = net.add("MatMul", "reader", net.add("Neg", "end", "x"), X)
+    outputs = [last, *([net.add("Identity", "embedding", "end.out")] if is_output else [])]
     dumped = {"end": ("Custom", actual)}
-    assert without_a_graph(tmp_path, net, [last], values, dumped) == ("diverge", "agree")
+    assert without_a_graph(tmp_path, net, outputs, -values, dumped) == ("diverge", verdict)
 
 
 def test_without_a_graph_the_model_shows_that_a_mask_goes_only_into_softmax(tmp_path):
@@ -144,3 +170,22 @@ def test_shapes_after_a_gap_have_no_say_on_the_precision_of_products(tmp_path, g
     result = device.compare()
     assert [op for op, _ in blamed(result)] == culprits
     assert any("bfloat16" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(("count", "is_noise"), [(6, False), (6, True), (1, True)])
+def test_one_wrong_product_does_not_make_the_run_bfloat16(tmp_path, count, is_noise, seed):
+    net, value, x = Builder(), "x", normal(1, 64, seed=seed)
+    for n in range(count):
+        weights = normal(64, 64 if n < count - 1 else 10, seed=n + 20, scale=0.125)
+        value = net.add("MatMul", last := f"fc{n}", value, weights)
+    device = NpyDevice(tmp_path, net, [value], x)
+    for n in range(count):
+        read, x = x, np.load(next(device.reference.glob(f"fc{n}.0.*")))
+        device.save(f"fc{n}", x)
+    noisy = x + normal(1, 10, seed=seed + 50, scale=0.02 * x.std())
+    result = device.save(
+        last, noisy if is_noise else nearest(read, 2**-8) @ nearest(weights, 2**-8)
+    ).compare()
+    assert not any("bfloat16" in note for note in result.notes)
+    assert not is_noise or [op for op, _ in blamed(result)] == [last]

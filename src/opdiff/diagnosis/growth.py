@@ -38,7 +38,8 @@ def bounds(step: Step, result: Reading, is_strict: bool) -> tuple[Levels, float]
             least_bias = thresholds.FLOORS * result.tolerance.matrix_step
         if not result.divergence:
             # Each product of a gap may add as much. A long gap is a network, with its tolerance.
-            tolerance, depth = result.tolerance, 1 + step.products_in_span
+            tolerance, is_long = result.tolerance, len(step.span) >= thresholds.TELLING
+            depth = math.inf if is_long else 1 + step.products_in_span
             least = max(least, min(depth * least, tolerance.error))
             least_bias = max(least_bias, min(depth * least_bias, tolerance.bias))
     error = max(growth * passed.error, least)

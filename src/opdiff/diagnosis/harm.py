@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -131,14 +131,14 @@ class Results:
         """Where a partial dump ends before a matrix product. No user reads those columns."""
         flow, model = self.flow, self.flow.plan.in_model
         if model:
-            mixed = _before_products(model.graph) - {port.op for port in model.graph.outputs}
-            return {x.number for x in flow.last_readings if model.nodes.get(x.op) in mixed}
+            inner = _inner_ops(model.graph, model.graph.outputs)
+            return {x.number for x in flow.last_readings if model.nodes.get(x.op) in inner}
         outputs = set(flow.plan.outputs)
         ends = [each for each in flow.last_readings if each.row.port not in outputs]
         if not ends or flow.plan.edges_guessed:
             return set()
-        mixed = _before_products(flow.graph)
-        return {each.number for each in ends if each.op in mixed}
+        inner = _inner_ops(flow.graph, outputs)
+        return {each.number for each in ends if each.op in inner}
 
     def _results(self) -> list[Reading]:
         """Where the dump ends. A class that a tie decided is only as good as its scores."""
@@ -234,9 +234,14 @@ class Results:
             ruling = earlier
 
 
-def _before_products(graph: Graph) -> set[str]:
+def _inner_ops(graph: Graph, outputs: Iterable[Port]) -> set[str]:
+    """Those that a product follows, unless their values are also moved to an output."""
+    shown = {port.op for port in outputs}
+    for op in reversed(graph.order):
+        if op.name in shown and traits(op.type) & Trait.MOVES:
+            shown.update(port.op for port in op.inputs)
     products = (op for op in graph.order if traits(op.type) & Trait.MATRIX)
-    return graph.ancestors(port.op for op in products for port in op.inputs)
+    return graph.ancestors(port.op for op in products for port in op.inputs) - shown
 
 
 def _size(reading: Reading, is_absolute: bool) -> tuple[float, Levels]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -59,9 +60,9 @@ def _in_bits(reading: Reading, is_bare: bool) -> str | None:
 
 def _in_products(products: Sequence[Step], replayer: Replayer) -> Hidden | None:
     """A matrix unit may round what it reads, and give a result with all its digits."""
-    inexact = (x for x in products if x.levels.error)
+    floats = (x for x in products if x.reading and x.reading.is_float)
     # Without the model, only a product that has both its factors can be replayed.
-    known = [x for x in inexact if replayer.model or (len(x.inputs) > 1 and not x.span)]
+    known = [x for x in floats if replayer.model or (len(x.inputs) > 1 and not x.span)]
     replayed = [(x, own) for x in _spread(known) if (own := replayer.sample(x))]
     tf32 = thresholds.FLOORS * FLOAT16.roundoff
     votes = Counter(_is_bfloat16(*each) for each in replayed)
@@ -80,15 +81,17 @@ def _in_products(products: Sequence[Step], replayer: Replayer) -> Hidden | None:
 def _is_bfloat16(step: Step, own: OwnError) -> bool | None:
     """Whether rounding its factors brings the replay nearer. It would add to any other error.
 
-    None if that rounding hardly shows in this result, as in a shape that follows a product.
+    None if that rounding hardly shows in this result, or if other error could mimic it by chance.
     """
     assert step.reading and step.reading.row.actual
     box, size = own.replay.sample(own.weight.worst), np.linalg.norm
     with suppress(Declined):
         actual = boxes.read(step.reading.row.actual, box)
         exact, rounded = (own.replay.run(box, x) for x in (EXACT, Nearest(BFLOAT16.roundoff)))
-        if exact.dtype.kind == "f" and size(rounded - exact) > FLOAT16.roundoff * size(exact):
-            return bool(size(actual - rounded) < size(actual - exact))
+        before, after = size(actual - exact), size(actual - rounded)
+        chance = thresholds.CLEARLY * min(before, after) / math.sqrt(exact.size)
+        if size(rounded - exact) > max(FLOAT16.roundoff * size(exact), chance):
+            return bool(after < before)
     return None
 
 

@@ -151,6 +151,7 @@ class Replayer:
         kind = step.traits | (self.model.traits_of(step.op) if self.model else Trait.NONE)
         is_wild = any(x.stats.nonfinite_mismatches or x.stats.saturated for x in step.inputs)
         is_wrong, dtype = step.has_diverging_input, view.tensor.dtype
+        is_new = step.diverges and not is_wrong  # no gap's rounding goes past the tolerance
         holds_mask = flow.masks.are_harmless(step.op.name)
         # Unless sound inputs would overflow it too. A mask does, and that does no harm.
         if is_wrong and reading and not (is_wild or holds_mask):
@@ -166,7 +167,7 @@ class Replayer:
             holds_mask=holds_mask,
             has_wrong_inputs=is_wrong,
             has_wild_inputs=is_wild,
-            depth=1 + step.products_in_span if self.model else 1,
+            depth=1 + step.products_in_span if self.model and not is_new else 1,
         )
 
     def _input(self, op: Op, slot: int) -> Dumped | None:
