@@ -31,6 +31,7 @@ class Trait(IntFlag):
     UPDATES = auto()  # it is an optimiser's step
     ALTERS_IN_PLACE = auto()  # frameworks run it in place, and it changes every tensor
     EMPTY = auto()  # its result is new memory, which may hold anything
+    NESTS = auto()  # it runs a graph of its own, whose inner results no dump or draw reaches
     FILLS = auto()  # its first input is only a place to write to, or a shape
 
     MOVES = auto()  # its result holds nothing but its inputs' values
@@ -223,6 +224,7 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
     (_T.GENTLE, "AscendAntiQuant AscendQuant DequantizeLinear QuantizeLinear"),
     (_T.GENTLE | _T.SUMS, "BiasAddGrad CumSum Cumsum CumsumD ReduceSum ReduceSumD Sum"),
     (_T.SUMS, "Gradient"),
+    (_T.NESTS, "Case If Loop Scan StatelessCase StatelessIf StatelessWhile While"),
     (
         _T.THRESHOLD,
         """Ceil Equal Hardshrink Shrink ThresholdedRelu Floor FloorDiv FloorMod Greater GreaterEqual

@@ -186,7 +186,7 @@ class Attribution:
             return Ruling(step, "wrong", "growth") if is_wrong else Ruling(step, "unchecked")
         if inherits and not _is_even(step, reading):
             return Ruling(step, "unchecked")
-        has_chosen = not inherits and _may_have_chosen(step, reading)
+        has_chosen = not (inherits or self._is_exact(step)) and _may_have_chosen(step, reading)
         if has_chosen and (ruling := self._choice_ruling(step, reading)):
             return ruling
         # A fault's error is not noise: it can hide within the tolerance, then show again.
@@ -203,6 +203,14 @@ class Attribution:
             return Ruling(step, "wrong", "growth")
         smallest = min(bound.error, max(tolerance.error, gradual))
         return Ruling(step, "sound", "growth", None, self._noise(step), smallest)
+
+    def _is_exact(self, step: Step) -> bool:
+        """One node that reads only integers has nothing to round. Equal ones can still tie."""
+        is_more = step.span or len(step.op.original_names) > 1 or self._recorded
+        if is_more or self.flow.has_unknown_inputs(step.op):
+            return False
+        can_tie = step.traits & Trait.CHOOSES & ~Trait.THRESHOLD
+        return not (can_tie or any(each.is_float for each in step.inputs))
 
     def _summary_ruling(self, step: Step, reading: Reading) -> Ruling:
         """Statistics understate the error that a fault or a choice passes on, by any amount."""

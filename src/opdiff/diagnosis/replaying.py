@@ -83,7 +83,9 @@ class Replayer:
         row = self.flow.rows[self.flow.witness[step.port]]
         if row.skip == "damaged" or not has_values(row):
             return False
-        return step.op.name not in self.flow.plan.constants and not is_exact_copy(step)
+        if step.op.name in self.flow.plan.constants:  # as a mask or an index that is computed
+            return bool(self.model and step.op.inputs and step.diverges)
+        return not is_exact_copy(step)
 
     def _examined(self, steps: list[Step], whole: bool, workers: Workers) -> dict[Port, OwnError]:
         found = workers.run(partial(self._examine, step, whole) for step in steps)
@@ -160,6 +162,8 @@ class Replayer:
             is_wrong = not is_beyond
         if is_wrong:
             least = max(least, dtype.smallest)
+        if kind & Trait.NESTS and reading and reading.is_float:  # a network, with its tolerance
+            least = max(least, tolerance.error * reading.stats.reference.rms / thresholds.FLOORS)
         return tolerance.arithmetic(dtype, kind)._replace(
             size=reading and reading.stats.reference.rms,
             flushed=tolerance.flushed(reading.stats.reference.rms) if reading else 0.0,

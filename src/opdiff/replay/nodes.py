@@ -95,7 +95,8 @@ class NodesReplay:
         whole = self.model.reference(self.target)
         if whole is None or not all(map(self.model.reference, self.dumped)):
             return None
-        return replace(self, dumped={})
+        is_recounted = whole.size != math.prod(self.shape)
+        return replace(self, dumped={}, shape=whole.shape if is_recounted else self.shape)
 
     def feeds(self, items: slice | None = None) -> dict[str, Array]:
         """What the nodes read, but for constants."""

@@ -60,8 +60,9 @@ def _ratio(squares: float, size: float) -> float:
 
 def examine(question: Question, backends: Sequence[Backend]) -> OwnError | None:
     """None if the operator cannot be replayed. `backends` come best first."""
-    result = question.site.result.actual
-    if result.tensor.dtype.kind == "complex" or 0 in result.shape:
+    result, reference, *_ = question.site.result
+    is_rightly_empty = 0 in result.shape and (not reference or 0 in reference.shape)
+    if result.tensor.dtype.kind == "complex" or is_rightly_empty:
         return None
     # NaN and overflow are what we are looking into.
     with np.errstate(all="ignore"), reading.keeping_reads():
@@ -128,7 +129,8 @@ def _own_error(replay: Replay, question: Question) -> OwnError:
         floors = math.inf if broken else 0.0
         weight = Weight(floors, floors, floors, 0.0, 0.0, 1, question.centre, has_tie=True)
         return OwnError(replay, weight, 1.0, known, broken)
-    total = math.prod(view.shape)
+    if not (total := math.prod(view.shape)):
+        raise Declined
     if not question.is_whole:
         box = replay.sample(question.centre)
         share = math.prod(boxes.extents(box)) / total
@@ -194,7 +196,10 @@ def _misfit(replay: Replay, question: Question, centre: Sequence[int]) -> float 
     known = Arithmetic(question.arithmetic.step, holds_mask=question.arithmetic.holds_mask)
     known = known._replace(size=question.arithmetic.size, least=question.arithmetic.least)
     site = site._replace(result=site.result._replace(actual=reference))
-    if reference.shape != question.site.result.actual.shape and not replay.contract():
+    shape = question.site.result.actual.shape
+    # After a choice, such as NMS, the model's nodes give each side its own number of items.
+    is_recounted = replay.basis != "operator" and math.prod(reference.shape) != math.prod(shape)
+    if reference.shape != shape and not (is_recounted or replay.contract()):
         return math.inf
     try:
         found = _own_error(sound, Question(site, known, tuple(centre)))
