@@ -95,7 +95,18 @@ def test_a_pipe_that_has_a_results_name_is_refused(cli, paths, tmp_path):
     assert (done.code, "is a pipe or a device" in done.err, pipe.is_fifo()) == (2, True, True)
 
 
-@pytest.mark.parametrize("mistake", [["-m", "missing"], ["--steps", "7"], ["--model", "missing"]])
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        ["-m", "missing"],
+        ["--steps", "7"],
+        ["--model", "missing"],
+        ["--tolerance", ""],
+        ["--nonesuch"],
+        ["-r", "x"],
+        ["-n", "5"],
+    ],
+)
 def test_a_run_with_no_answer_leaves_no_earlier_pass(cli, paths, tmp_path, mistake):
     junit, out = tmp_path / "junit.xml", tmp_path / "out"
     assert cli(*paths, "--junit", junit).code == 0

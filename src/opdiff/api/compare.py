@@ -138,3 +138,9 @@ def compare_any(
 
         with workers(jobs, scheduler) as pool:
             return batch.compare_batch(runs, out, member)
+
+
+def withdraw_answer(out: PathLike | None, junit: PathLike | None) -> None:
+    """Rename the earlier reports as a comparison does, for one that cannot even be started."""
+    with replacing_answer(out, junit):
+        pass

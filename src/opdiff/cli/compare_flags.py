@@ -22,6 +22,7 @@ EXITS: dict[Verdict, Exit] = {
     "diverge": Exit.DIVERGES,
     "inconclusive": Exit.INCONCLUSIVE,
 }
+OUT_FLAGS = ("-out", "--out", "--output")
 # The keywords of `compare_op`, and the flags that set them.
 _SINGLE_OP = {
     "input": "input_tensor",
@@ -56,7 +57,7 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
         help="whose words the remedies use (default: tensorflow for a training graph, else atc)",
     )  # fmt: skip
     parser.add_argument(
-        "-out", "--out", "--output", dest="out", default=".", metavar="DIR",
+        *OUT_FLAGS, dest="out", default=".", metavar="DIR",
         help="where to write (default: here)",
     )  # fmt: skip
     parser.add_argument(

@@ -1,7 +1,7 @@
 """A parser that answers a mistake with the likely fix and an example."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from opdiff.cli.console import complain, use_language
@@ -18,6 +18,7 @@ class LanguageFlag(argparse.Action):
 
 class Parser(argparse.ArgumentParser):
     _words: Sequence[str] = ()
+    on_mistake: Callable[[Sequence[str]], None] | None = None  # it is given the whole line
 
     def __init__(self, **options: Any) -> None:
         super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **options)
@@ -35,6 +36,8 @@ class Parser(argparse.ArgumentParser):
         if hint := hint or self._hint(message):
             complain(hint)
         complain(Message("cli.see_help", epilog=self.epilog, prog=self.prog))
+        if self.on_mistake:
+            self.on_mistake(self._words)
         self.exit(2)
 
     def _hint(self, message: str) -> str:

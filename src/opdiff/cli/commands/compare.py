@@ -2,12 +2,16 @@ from __future__ import annotations
 
 import argparse
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
 
 from opdiff.cli import compare_flags
 from opdiff.cli.compare_flags import EXITS, Numbers
 from opdiff.cli.console import Exit, complain, language, say
+from opdiff.cli.parser import Parser
 from opdiff.cli.progress import progress_bar
+from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
 
 if TYPE_CHECKING:
@@ -17,7 +21,8 @@ if TYPE_CHECKING:
 EXAMPLE = "  opdiff compare -m npu_dumps -g reference -f graph.json -out result"
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
+    parser.on_mistake = _withdraw_named
     compare_flags.add_sources(parser)
     compare_flags.add_judging(parser)
     compare_flags.add_table(parser)
@@ -31,12 +36,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Exit:
-    compare_flags.check_modes(args)
-    if args.mapping:
-        return _map(args)
-    if args.op_name:
-        return _single_op(args)
-    return _whole(args)
+    is_whole = not (args.mapping or args.op_name)
+    try:
+        compare_flags.check_modes(args)
+        options = compare_flags.comparison_options(args)
+    except OpdiffError:
+        if is_whole:
+            _withdraw(args.out, args.junit)
+        raise
+    return (_whole if is_whole else _map if args.mapping else _single_op)(args, options)
+
+
+def _withdraw_named(words: Sequence[str]) -> None:
+    """The answer that a line names, although it cannot be parsed."""
+    given = dict(pairwise(words)) | dict(word.split("=", 1) for word in words if "=" in word)
+    _withdraw(
+        next(filter(None, map(given.get, compare_flags.OUT_FLAGS)), None), given.get("--junit")
+    )
+
+
+def _withdraw(out: str | None, junit: str | None) -> None:
+    from opdiff.api.compare import withdraw_answer
+
+    withdraw_answer(out, junit)
 
 
 def show(result: Comparison) -> Exit:
@@ -46,7 +68,7 @@ def show(result: Comparison) -> Exit:
     return EXITS[result.verdict]
 
 
-def _whole(args: argparse.Namespace) -> Exit:
+def _whole(args: argparse.Namespace, options: dict[str, Any]) -> Exit:
     from opdiff.api.compare import compare_any
     from opdiff.compat import csv_file
     from opdiff.core.result import Comparison
@@ -63,7 +85,7 @@ def _whole(args: argparse.Namespace) -> Exit:
             jobs=args.jobs,
             scheduler=args.scheduler,
             progress=progress,
-            **compare_flags.comparison_options(args),
+            **options,
         )
     if isinstance(result, Series):
         say(terminal.series_screen(result, language()))
@@ -85,10 +107,9 @@ def _show_batch(batch: Batch) -> Exit:
     return EXITS[batch.verdict] if any(x.result for x in batch.members) else Exit.FAILED
 
 
-def _map(args: argparse.Namespace) -> Exit:
+def _map(args: argparse.Namespace, options: dict[str, Any]) -> Exit:
     from opdiff.api.mapping import map_tensors
 
-    options = compare_flags.comparison_options(args)
     pairs = map_tensors(args.actual, args.reference, out=args.out, **options)
     for note in pairs.notes:
         say(Message("cli.note", note=note))
@@ -101,11 +122,11 @@ def _map(args: argparse.Namespace) -> Exit:
     return Exit.INCONCLUSIVE if pairs.damage else Exit.DONE
 
 
-def _single_op(args: argparse.Namespace) -> Exit:
+def _single_op(args: argparse.Namespace, options: dict[str, Any]) -> Exit:
     from opdiff.api.single_op import compare_op
     from opdiff.compat import element_files
 
-    options = compare_flags.comparison_options(args) | compare_flags.single_op_options(args)
+    options |= compare_flags.single_op_options(args)
     result = compare_op(
         args.actual, args.reference, args.op_name, out=args.out, jobs=args.jobs, **options
     )
