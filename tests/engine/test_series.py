@@ -206,6 +206,8 @@ def test_a_cluster_measures_one_run_as_threads_do(cluster, tmp_path, monkeypatch
     [
         (["--ranks", "0,9", "--steps", "0"], "Rank 9 was asked for"),
         (["--ranks", "6-9", "--steps", "0"], "Rank 8 was asked for"),
+        (["--ranks", "0,9", "--steps", "0"], "Their ranks are: 0, 1"),
+        (["--steps", "1,20"], "Their steps are: 0, 1"),
         (["--steps", "0,20"], "Step 20 was asked for"),
         (["--steps", "0,30-"], "Step 30- was asked for"),
     ],

@@ -34,12 +34,9 @@ def matching_runs(
         is_one_step and len(every) > 1 and ours[0].resolve() == theirs[0].resolve()
     ):  # it holds both sides
         raise OpdiffError(Message("trees.both_sides", actual=actual))
-    matches = [
-        match
-        for match in every
-        if (steps is None or match.place.step in steps)
-        and (ranks is None or match.place.rank in ranks)
-    ]
+    at_steps = [match for match in every if steps is None or match.place.step in steps]
+    of_ranks = [match for match in every if ranks is None or match.place.rank in ranks]
+    matches = [match for match in at_steps if ranks is None or match.place.rank in ranks]
     if not any(match.actual and match.reference for match in matches):
         sides = [_extent([x.place for x in every if x[side]]) for side in (1, 2)]
         raise OpdiffError(
@@ -51,8 +48,8 @@ def matching_runs(
                 theirs=sides[1],
             )
         )
-    _check_ranks(ranks, {match.place.rank for match in matches})
-    return Selection(matches, list(_checked_steps(steps, {match.place.step for match in matches})))
+    _check_ranks(ranks, {match.place.rank for match in at_steps})
+    return Selection(matches, list(_checked_steps(steps, {match.place.step for match in of_ranks})))
 
 
 def _check_ranks(ranks: Container[int] | None, held: set[int]) -> None:
