@@ -1,12 +1,16 @@
 """Along no dimension of a graph does the work, or what is written, grow faster than the graph."""
 
 import sys
+from collections import Counter
+from functools import partialmethod
 
 import numpy as np
 import onnx
 import pytest
 from onnx import helper
 
+from opdiff.diagnosis import replaying
+from opdiff.replay.variants import search
 from tests.diagnosis.runs import HandMade, half, normal
 
 STEP = 48  # operators; past every limit on how many culprits or inputs get special care
@@ -126,17 +130,51 @@ def a_wide_split_in_float32(run, names):
     return "agree"
 
 
-def a_model_and_no_graph(run, names):
-    chain(run, names, "Abs", half(abs(X)))
-    edges = zip(["in", *names], names, strict=False)
-    nodes = [helper.make_node("Abs", [before], [name], name) for before, name in edges]
-    ends = ([helper.make_tensor_value_info(x, 1, X.shape)] for x in ("in", names[-1]))
+def save_model(run):
+    """Of operators that have ONNX's types. The last is the output."""
+    ops = list(run.ops.values())[1:]
+    nodes = [helper.make_node(x.type, [y.op for y in x.inputs], [x.name], x.name) for x in ops]
+    ends = ([helper.make_tensor_value_info(x, 1, X.shape)] for x in ("in", ops[-1].name))
     opsets = [helper.make_opsetid("", 17)]
     model = helper.make_model(
         helper.make_graph(nodes, "net", *ends), opset_imports=opsets, ir_version=8
     )
     onnx.save(model, run.folder / "model.onnx")
+
+
+def a_model_and_no_graph(run, names):
+    chain(run, names, "Abs", half(abs(X)))
+    save_model(run)
     return "agree"
+
+
+def a_model_and_heads_along_an_undumped_trunk(run, names):
+    chain(run, names, "Abs", half(abs(X)), dumped=False)
+    for name in names:
+        run.add(f"head_{name}", "Abs", [name], half(abs(X)), with_inputs=False)
+    save_model(run)
+    return "agree"
+
+
+def a_wrong_sum_of_many_inputs(run, names, kind="AddN"):
+    terms = fan(run, names, "Abs", half(abs(X)))
+    right = len(names) * abs(X)
+    run.add("sum", kind, terms, (np.float16(right * (1 + 0.3 * normal(64, seed=1))), right))
+    return "diverge"
+
+
+def a_model_and_a_wrong_sum_of_many_inputs(run, names):
+    verdict = a_wrong_sum_of_many_inputs(run, names, "Sum")
+    save_model(run)
+    return verdict
+
+
+def as_many_outputs_as_inputs_after_exchanged_references(run, names):
+    one, other = normal(64, seed=7), normal(64, seed=8)
+    run.add("one", "Custom", ["in"], (np.float16(one), other))
+    run.add("other", "Custom", ["in"], (np.float16(other), one))
+    run.add("both", "Custom", ["one", "other"], half(X))
+    return as_many_outputs_as_inputs(run, names)
 
 
 def cost(folder, build, count):
@@ -178,10 +216,26 @@ def cost(folder, build, count):
         a_long_gap_before_many_outputs,
         a_wide_split_in_float32,
         a_model_and_no_graph,
+        a_model_and_heads_along_an_undumped_trunk,
+        as_many_outputs_as_inputs_after_exchanged_references,
     ],
 )
-def test_each_further_operator_costs_the_same(tmp_path, build):
+def test_each_further_operator_costs_the_same(monkeypatch, tmp_path, build):
+    monkeypatch.setattr(replaying, "_MODEL_RUNS", 2)  # which runs of this size then use up
     cost(tmp_path / "0", build, STEP)  # imports and caches
     small, middle, large = (np.array(cost(tmp_path / str(n), build, n * STEP)) for n in (1, 2, 3))
     # One line or byte for each pair of operators would add 2 * STEP**2.
     assert ((large - middle) - (middle - small) < STEP**2).all()
+
+
+@pytest.mark.parametrize(
+    "build", [a_wrong_sum_of_many_inputs, a_model_and_a_wrong_sum_of_many_inputs]
+)
+def test_the_search_for_a_cause_counts_each_input_as_work(monkeypatch, tmp_path, build):
+    monkeypatch.setattr(search, "_MOST_WORK", 1 << 25)
+    tries, errors = Counter(), search._Search._errors
+    for count in (STEP, 3 * STEP):
+        counting = partialmethod(lambda self, n, x: tries.update([n]) or errors(self, x), count)
+        monkeypatch.setattr(search._Search, "_errors", counting)
+        cost(tmp_path / str(count), build, count)
+    assert 0 < tries[3 * STEP] < tries[STEP] / 2

@@ -49,6 +49,7 @@ class Trait(IntFlag):
     GENTLE = auto()  # its slope is about 1 at most, so absolute error does not grow
     SUMS = auto()  # the errors of many elements add up
     EXPONENTIAL = auto()  # absolute error becomes relative error
+    LOCATES = auto()  # an input holds coordinates, whose error grows with the picture's size
     NORMALISES = auto()  # only its input's spread counts, not the mean
     UNCENTRED = auto()  # but this norm does not subtract the mean
     BY_PLANE = auto()  # and this one takes each channel of each sample alone
@@ -154,6 +155,7 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
     ),
     (_T.MOVES | _T.RESHAPES | _T.CONVERTS, "Cast CastLike"),
     (_T.MOVES | _T.JOINS, "Concat ConcatD ConcatV2 ConcatV2D"),
+    (_T.LOCATES, "GridSample GridSampler2D GridSampler3D aten.grid_sampler_2d"),
     (_T.RESAMPLES, "Interp Resize Upsample"),
     (
         _T.MOVES,

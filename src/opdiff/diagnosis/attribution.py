@@ -61,6 +61,7 @@ class Attribution:
         self.after_choice: set[str] = set()
         self._in_wrong_gap: set[str] = set()  # and the undumped operators that follow from them
         self._misled: set[Port | None] = set()  # outputs whose reference is another tensor's
+        self._filtered: Step | None = None  # the last step from which those were taken out
         self._shown_later: dict[str, float] = {}  # the error after an operator with no reference
         self._shift: norms.Shift | None = None
 
@@ -73,7 +74,7 @@ class Attribution:
                 self._shown_later[name] = max(self._shown_later.get(name, 0), error)
         for step in steps:
             if self._misled:
-                step = step.with_inputs([x for x in step.inputs if x.row.port not in self._misled])
+                step = self._without_misled_inputs(step)
             ruling = self.rulings[step.port] = self._unless_explained(self._ruling(step))
             if ruling.check == "wrong":
                 self._accuse(ruling)
@@ -81,6 +82,13 @@ class Attribution:
                 self.flow.spread([step.op.name], self.after_choice)
             elif ruling.excuse and ruling.excuse.cause == "wrong_reference":
                 self._misled.add(step.port)
+
+    def _without_misled_inputs(self, step: Step) -> Step:
+        """The outputs of one operator share their inputs, which may be thousands."""
+        if not self._filtered or self._filtered.op is not step.op:
+            kept = [x for x in step.inputs if x.row.port not in self._misled]
+            self._filtered = step.with_inputs(kept)
+        return step._replace(inputs=self._filtered.inputs, intake=self._filtered.intake)
 
     def _accuse(self, ruling: Ruling) -> None:
         if (name := ruling.step.op.name) not in self._wrong:
@@ -103,6 +111,8 @@ class Attribution:
             own = None
         if own and own.replay.is_guess and self._has_other_reference(step):
             own = None  # that reference chose the guess
+        if own and reading and _may_be_other_order(reading, own):
+            return Ruling(step, "unchecked", excuse=Excuse("tie", Message("excuse.ranked_in_gap")))
         if own and own.weight.is_wrong:
             if self._recorded and self._wrong.intersection(self._recorded.differentiated(step.op)):
                 return Ruling(step, "unchecked")  # wrong code has another gradient too
@@ -291,6 +301,19 @@ def _is_telling(step: Step, own: OwnError) -> bool:
     return not is_nearer or bool(
         stats.nonfinite_mismatches or (own.broken_rule and stats.differing)
     )
+
+
+def _may_be_other_order(reading: Reading, own: OwnError) -> bool:
+    """Whether a ranking in a gap leaves the replay unable to acquit, or to accuse."""
+    ranks = own.replay.basis == "span" and own.replay.traits & (Trait.RANKS | Trait.SUPPRESSES)
+    weight, stats = own.weight, reading.stats
+    if not (ranks and weight.has_tie and reading.divergence) or own.broken_rule:
+        return False
+    if not weight.is_wrong:  # a fault could hide among so many values that may be anything
+        return weight.loose > thresholds.FLIPPED * weight.judged
+    # It has more valid results than the draws gave, though they explain most of the error.
+    is_mostly_tied = thresholds.CLEARLY * weight.error < stats.rms_error**2 * stats.count
+    return is_mostly_tied and not growth.is_unlike_choice(reading)
 
 
 def _is_even(step: Step, result: Reading) -> bool:

@@ -161,10 +161,15 @@ class Flow:
         return self.tolerances[coarsest([upstream, self.stored_precision(port)])]
 
     @cached_property
+    def widest_tolerance(self) -> Tolerance:
+        """Of the coarsest float type that the run uses anywhere."""
+        used = set(field_of(self.rows, "precision")) - {"int8", "float8"}
+        return self.tolerances[coarsest(used)]
+
+    @cached_property
     def input_allowance(self) -> Levels:
         """An input may have been rounded on its way, to any float type that the run uses."""
-        used = set(field_of(self.rows, "precision")) - {"int8", "float8"}
-        return own_allowance(2 * self.tolerances[coarsest(used)].step)
+        return own_allowance(2 * self.widest_tolerance.step)
 
     @cached_property
     def position(self) -> dict[str, int]:

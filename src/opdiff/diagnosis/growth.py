@@ -127,6 +127,9 @@ def _amplification(step: Step, result: Reading) -> float:
         errors.append(absolute / size)
     if kind & Trait.EXPONENTIAL:
         errors.append(absolute)
+    if kind & Trait.LOCATES:
+        extent = max(n for each in (result, *step.inputs) for n in each.shape or (1,))
+        errors.append(inherited.error * extent / thresholds.GRADUAL_GROWTH)
     if kind & Trait.NORMALISES:
         errors += [x.stats.rms_error / (x.stats.reference.std or math.inf) for x in step.inputs[:1]]
     if result.stats.summarised and result.stats.count < thresholds.TELLING:

@@ -40,7 +40,7 @@ class Hidden(NamedTuple):
 
 def hidden_precision(steps: Sequence[Step], replayer: Replayer) -> Hidden | None:
     wide = [(x, x.reading) for x in steps if x.reading and x.reading.row.precision == "float32"]
-    rough = [reading for _, reading in wide if reading.levels.error > reading.tolerance.step]
+    rough = [x for _, x in wide if x.is_float and x.levels.error > x.tolerance.step]
     if not rough:
         return None
     is_bare = replayer.flow.plan.edges_guessed  # a graph would show the quantiser's nodes

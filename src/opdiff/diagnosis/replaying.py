@@ -6,6 +6,7 @@ import math
 from collections import ChainMap
 from collections.abc import Sequence
 from functools import cached_property, partial
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 _AFTER_A_CULPRIT = 1 << 25
 _LARGE_RUN = 1 << 26  # elements, from which the model replays fewer items of a batch
 _WORTH_A_PROCESS = 16  # operators
+_MODEL_RUNS = 32  # that the replays of overlapping gaps may add up to
 _LOOK = 1 << 12  # elements
 
 
@@ -48,10 +50,13 @@ class Replayer:
     ) -> None:
         self.flow, self.model, self.recorded = flow, model, recorded
         self.workers = Workers() if recorded else workers  # a user's step runs in the user's thread
+        self._too_costly: set[Port] = set()  # for the model to replay
 
     def own_errors(self, steps: Sequence[Step]) -> dict[Port, OwnError]:
         """Every operator on a sample. Then the whole, wherever that could change the answer."""
         steps = list(filter(self._can_replay, steps))
+        if self.model:
+            self._too_costly = self._past_budget(self.model, steps)
         if self.model or self.recorded:
             found = self._examined(steps, False, self.workers)
         else:
@@ -74,7 +79,10 @@ class Replayer:
         known = () if flow.has_unknown_inputs(op) else step.inputs
         near = filter(None, (*(self._dumped(each.row) for each in known), *inputs))
         sources = ChainMap({x.origin: x for x in near if x.origin}, self._by_origin)
-        return Site(op, step.port.slot, result, inputs, sources, bool(step.span), self._is_large)
+        # Where a dump starts with a choice that differs, only a replay can show a tie.
+        assumes = step.diverges and not step.inputs and bool(step.traits & Trait.CHOOSES)
+        has_gap = bool(step.span)
+        return Site(op, step.port.slot, result, inputs, sources, has_gap, self._is_large, assumes)
 
     def _can_replay(self, step: Step) -> bool:
         is_known = step.op.type in TYPES or step.op.name in self.flow.plan.quantised
@@ -86,6 +94,18 @@ class Replayer:
         if step.op.name in self.flow.plan.constants:  # as a mask or an index that is computed
             return bool(self.model and step.op.inputs and step.diverges)
         return not is_exact_copy(step)
+
+    def _past_budget(self, model: Model, steps: list[Step]) -> set[Port]:
+        """Each reader of an undumped trunk runs all of it again, as does each output of a node."""
+        repeating = [
+            x for x in steps if x.span or x.port.slot or self.flow.has_unknown_inputs(x.op)
+        ]
+        left = _MODEL_RUNS * sum(x.cost for x in model.network.nodes.values()) if repeating else 0
+        for place, step in enumerate(repeating):
+            left -= sum(x.cost for replay in model.replays(self.site(step)) for x in replay.nodes)
+            if left < 0:
+                return {x.port for x in repeating[place:]}
+        return set()
 
     def _examined(self, steps: list[Step], whole: bool, workers: Workers) -> dict[Port, OwnError]:
         found = workers.run(partial(self._examine, step, whole) for step in steps)
@@ -119,7 +139,7 @@ class Replayer:
         has_grown |= step.diverges and not step.has_diverging_input
         centre = focus(site.result.actual.shape, step.reading)
         backends: list[Backend] = [self.recorded or Compiled()]
-        if self.model:
+        if self.model and step.port not in self._too_costly:
             backends.insert(0, self.model)
         known, backends = quantised.adapted(self.flow, step, known, backends)
         return examine(Question(site, known, centre, is_whole, has_grown), backends)
@@ -148,6 +168,9 @@ class Replayer:
         view = flow.rows[flow.witness[step.port]].actual
         assert view
         tolerance, least = flow.own_tolerance(step.port), 0.0
+        if step.span and reading and not any(x.is_float for x in (reading, *step.inputs)):
+            # Integers do not show how the gap computed.
+            tolerance = max(tolerance, flow.widest_tolerance, key=attrgetter("step"))
         if step.traits & Trait.UPDATES:  # it keeps its own dtype, whatever made the gradient
             tolerance = flow.tolerances[flow.stored_precision(step.port)]
         kind = step.traits | (self.model.traits_of(step.op) if self.model else Trait.NONE)

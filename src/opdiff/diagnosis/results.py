@@ -107,7 +107,8 @@ class _Part:
             self.values, self.error = (np.where(self.kept, x, 0) for x in (reference, self.error))
 
     def spoiled(self) -> str | None:
-        return self._beside_sentinels() or self._columns() or self._labels() or self._decisions()
+        tests = (self._beside_sentinels, self._columns, self._fields, self._labels, self._decisions)
+        return next(filter(None, (test() for test in tests)), None)
 
     def _beside_sentinels(self) -> str | None:
         if self.kept is None or np.count_nonzero(self.kept) < thresholds.TELLING:
@@ -128,6 +129,26 @@ class _Part:
                 worst = int((ratios / limits).argmax())
                 index = self.box[axis].start + worst
                 return Message("judge.slice", index=index, axis=axis, error=ratios[worst])
+        return None
+
+    def _fields(self) -> str | None:
+        """A few quantities, such as pressure and temperature, each about its own mean."""
+        shape, step = self.values.shape, self.tolerance.step
+        for axis, others in _slicings(shape):
+            count = shape[axis]
+            if count > thresholds.DETECTION_FIELDS or self.values.size < thresholds.TELLING * count:
+                continue
+            mean, spread = self.values.mean(others), self.values.std(others)
+            error, rounding = np.sqrt(np.square(self.error).mean(others)), step * np.abs(mean)
+            # Samples may be nearly alike, and a network adds up many roundings.
+            least = np.maximum(thresholds.CLEARLY * thresholds.FLOORS * rounding, self.faint)
+            is_lost = (spread > rounding) & (error > np.maximum(self.allowed * spread, least))
+            if (is_lost := is_lost & (np.abs(mean) > thresholds.CLEARLY * spread)).any():
+                worst = int(is_lost.argmax())
+                return Message(
+                    "judge.field_about_mean", index=self.box[axis].start + worst, axis=axis,
+                    mean=mean[worst], error=error[worst] / spread[worst],
+                )  # fmt: skip
         return None
 
     def _labels(self) -> str | None:

@@ -220,6 +220,8 @@ def _agreement(inquiry: Inquiry, certainty: Certainty, reference: Run) -> str:
     if certainty.smallest_fault:
         typical, anywhere = certainty.smallest_fault, certainty.smallest_fault_anywhere
         parts.append(Message("verdict.smallest_fault", typical=typical, anywhere=anywhere))
+    if in_gaps := certainty.checked.get("span"):
+        parts.append(Message("verdict.in_gaps", count=in_gaps))
     parts.append(summaries.reach(flow) or "")
     if is_whole and replayed and not (weak or certainty.unchecked):
         is_fed = reference.inputs_from_device
@@ -235,7 +237,8 @@ def _notes(inquiry: Inquiry, certainty: Certainty, reference: Run, has_model: bo
         notes.append(Message("verdict.hidden_precision", precision=inquiry.hidden.precision))
     if reference.inputs_from_device:
         notes.append(Message("verdict.inputs_from_device"))
-    if has_model and not any(basis in certainty.checked for basis in ("model", "span")):
+    is_used = inquiry.blind_spot or not certainty.checked.keys().isdisjoint(("model", "span"))
+    if has_model and not is_used:
         notes.append(Message("verdict.model_unused"))
     if certainty.sampled and inquiry.culprits:
         notes.append(Message("verdict.sampled", count=certainty.sampled))

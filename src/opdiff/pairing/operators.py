@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from opdiff.core.graph import Graph, Op, Port, TensorInfo
@@ -72,6 +74,8 @@ def match_operators(actual: Run, reference: Run, graph: Graph | None) -> Operato
             )
         )
     places |= {names[place]: place for place in others}
+    if guessed:
+        strays = _in_reference_order(strays, reference)
     if guessed and is_compiled(reference) == is_compiled(actual):
         paired = {twin.name for twin in map(reference.counterpart, strays) if twin} | set(places)
         strays += [op for op in reference.ops if op.name not in paired]
@@ -80,6 +84,19 @@ def match_operators(actual: Run, reference: Run, graph: Graph | None) -> Operato
         implied = _implied(strays, first_id, guessed, actual.is_device)
         graph = replace(graph, ops={**graph.ops, **{op.name: op for op in implied}})
     return Operators(graph, _Records(actual, places), ambiguous, guessed, tuple(notes))
+
+
+def _in_reference_order(records: list[OpRecord], reference: Run) -> list[OpRecord]:
+    """Where the files' own times do not say which ran first, the reference's may."""
+    ordered: list[OpRecord] = []
+    for _, group in groupby(records, attrgetter("timestamp")):
+        alike = list(group)
+        twins = map(reference.counterpart, alike) if alike[1:] else ()
+        times = {n: twin.timestamp for n, twin in enumerate(twins) if twin}
+        # A record with no counterpart keeps its place.
+        moves = dict(zip(times, sorted(times, key=times.__getitem__), strict=True))
+        ordered += [alike[moves.get(n, n)] for n in range(len(alike))]
+    return ordered
 
 
 def _settle_collisions(graph: Graph, run: Run, places: dict[str, int]) -> dict[str, str]:

@@ -56,6 +56,7 @@ class Weight(NamedTuple):
     worst: tuple[int, ...]
     has_tie: bool = False
     leaning: tuple[float, float] = (0.0, 0.0)  # the error's offset and gain, in floors
+    loose: int = 0  # elements that ties let hold a wide range of values
 
     @property
     def is_wrong(self) -> bool:
@@ -105,7 +106,7 @@ class _Scales:
         if self.dropped is not None:
             actual, expected = (np.where(self.dropped, 0, x) for x in (actual, expected))
         size = known.size or math.sqrt(_dot(expected, expected) / expected.size)
-        self.unit = min(size, 1.0) or 1.0
+        self.size, self.unit = size, min(size, 1.0) or 1.0
         self.error, self.expected = (actual - expected) / self.unit, expected / self.unit
         # No device computes such a function with fewer digits than float16 has.
         near_one = min(self.half, FLOAT16.roundoff / 2) if traits & Trait.NEAR_ONE else 0.0
@@ -155,12 +156,13 @@ class _Scales:
             self.low, self.high = np.fmin(self.low, result), np.fmax(self.high, result)
 
     def weight(self) -> Weight:
-        error, floor, has_tie = self.error, self.floor, False
+        error, floor, has_tie, loose = self.error, self.floor, False, 0
         if self.tied is not None:
             beyond = (self.actual - self.actual.clip(self.low, self.high)) / self.unit
             error = np.where(self.tied & (error != 0), beyond, error)
             is_excused = np.abs(self.error - error) > thresholds.FLOORS * floor
             has_tie = not self.is_softmax and bool(is_excused.any())
+            loose = int((self.high - self.low > thresholds.GROSS * self.size).sum())
         wholes = list(self._wholes(error, floor))
         overall = max(rms / by_chance(count) for count, rms, *_ in wholes)
         ratios = error / floor
@@ -178,7 +180,7 @@ class _Scales:
             worst = _place(self.broken)
         count = error.size - (0 if self.dropped is None else np.count_nonzero(self.dropped))
         weight = Weight(floors, overall, sums[0], sums[1], sums[2], int(count), worst, has_tie)
-        return weight._replace(leaning=wholes[0][2:])
+        return weight._replace(leaning=wholes[0][2:], loose=loose)
 
     def _some(self, values: Array) -> Array:
         return values.reshape(-1)[:: self.stride]

@@ -86,7 +86,8 @@ class Model:
             ):
                 dumped[value] = source.actual
                 return True
-            return value not in self.varying and self.reference(value) is not None
+            is_assumed = site.assumes_inputs and value in self.network.inputs
+            return (is_assumed or value not in self.varying) and self.reference(value) is not None
 
         nodes = self._nodes_for([target], is_given)
         if nodes and not any(node.is_opaque or traits(node.type) & Trait.SOURCE for node in nodes):

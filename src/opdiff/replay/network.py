@@ -29,6 +29,10 @@ class Node(NamedTuple):
     def reads(self) -> list[str]:
         return list(dict.fromkeys(filter(None, (*self.inputs, *self.captured))))
 
+    @property
+    def cost(self) -> int:
+        return len(self.inputs) + len(self.outputs)
+
 
 class Network(Protocol):
     @property

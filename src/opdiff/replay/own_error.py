@@ -171,6 +171,7 @@ def _joined(one: Weight, other: Weight) -> Weight:
         size=one.size + other.size,
         judged=one.judged + other.judged,
         has_tie=one.has_tie or other.has_tie,
+        loose=one.loose + other.loose,
     )
 
 

@@ -39,6 +39,7 @@ class Site(NamedTuple):
     sources: Mapping[Port, Dumped]  # by origin: the run's tensors, the operator's own copies first
     has_span: bool = False  # operators just before it were not dumped
     is_in_large_run: bool = False  # its samples should be small
+    assumes_inputs: bool = False  # the reference's stand in for model inputs that were not dumped
 
 
 class Contract(Protocol):

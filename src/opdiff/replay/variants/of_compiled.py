@@ -67,7 +67,7 @@ class CompiledVariants:
         watched.get("half_pixel_centers")  # align_corners hides it
         self.attrs = {**watched.read, **self.call.turned}
         self.parts = self._parts(box, EXACT)
-        self.work = STEP_WORK + sum(part.size for part in self.parts)
+        self.work = STEP_WORK + sum(STEP_WORK + part.size for part in self.parts)
 
     def of_range(self) -> Iterator[Variant]:
         if traits(self.call.op.type) & Trait.NORMALISES:

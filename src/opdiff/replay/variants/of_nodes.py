@@ -34,7 +34,7 @@ class NodeVariants:
         self.replay, self.step = replay, step
         self.seen: dict[str, Array] = {}  # each value's shape and dtype, and a small one's values
         self._everywhere(self._noting).run(box)
-        self.work = STEP_WORK * len(replay.nodes) + sum(x.size for x in self.seen.values())
+        self.work = sum(STEP_WORK + x.size for x in self.seen.values())
 
     def of_range(self) -> Iterator[Variant]:
         """Inner values leave float16's range."""
