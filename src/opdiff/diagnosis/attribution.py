@@ -13,7 +13,7 @@ from opdiff.core.graph import Port
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.result import Basis, Check
-from opdiff.diagnosis import growth, norms, ties, training
+from opdiff.diagnosis import choices, growth, norms, ties, training
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.levels import capped
 from opdiff.diagnosis.references import References
@@ -111,7 +111,7 @@ class Attribution:
             own = None
         if own and own.replay.is_guess and self._has_other_reference(step):
             own = None  # that reference chose the guess
-        if own and reading and _may_be_other_order(reading, own):
+        if own and reading and choices.may_be_other_order(reading, own):
             return Ruling(step, "unchecked", excuse=Excuse("tie", Message("excuse.ranked_in_gap")))
         if own and own.weight.is_wrong:
             if self._recorded and self._wrong.intersection(self._recorded.differentiated(step.op)):
@@ -177,7 +177,7 @@ class Attribution:
         # A few gradients hold most of the size, so a few ties can change any share of it.
         is_gradient = self._recorded and self._recorded.differentiated(step.op)
         is_rerouted = is_gradient and step.diverges and step.traits & Trait.CHOOSES
-        if (is_rerouted or _has_chosen(step, own)) and not self._inherits(step):
+        if (is_rerouted or choices.has_chosen(step, own)) and not self._inherits(step):
             return Ruling(step, "sound", basis, own, Excuse("tie", Message("excuse.tie")), smallest)
         if _sums_to_zero(step):
             excuse = Excuse("zero_sum", Message("excuse.zero_sum"))
@@ -196,7 +196,8 @@ class Attribution:
             return Ruling(step, "wrong", "growth") if is_wrong else Ruling(step, "unchecked")
         if inherits and not _is_even(step, reading):
             return Ruling(step, "unchecked")
-        has_chosen = not (inherits or self._is_exact(step)) and _may_have_chosen(step, reading)
+        is_exact = not self._recorded and choices.has_one_result(self.flow, step)
+        has_chosen = not (inherits or is_exact) and choices.may_have_chosen(step, reading)
         if has_chosen and (ruling := self._choice_ruling(step, reading)):
             return ruling
         # A fault's error is not noise: it can hide within the tolerance, then show again.
@@ -213,14 +214,6 @@ class Attribution:
             return Ruling(step, "wrong", "growth")
         smallest = min(bound.error, max(tolerance.error, gradual))
         return Ruling(step, "sound", "growth", None, self._noise(step), smallest)
-
-    def _is_exact(self, step: Step) -> bool:
-        """One node that reads only integers has nothing to round. Equal ones can still tie."""
-        is_more = step.span or len(step.op.original_names) > 1 or self._recorded
-        if is_more or self.flow.has_unknown_inputs(step.op):
-            return False
-        can_tie = step.traits & Trait.CHOOSES & ~Trait.THRESHOLD
-        return not (can_tie or any(each.is_float for each in step.inputs))
 
     def _summary_ruling(self, step: Step, reading: Reading) -> Ruling:
         """Statistics understate the error that a fault or a choice passes on, by any amount."""
@@ -303,49 +296,12 @@ def _is_telling(step: Step, own: OwnError) -> bool:
     )
 
 
-def _may_be_other_order(reading: Reading, own: OwnError) -> bool:
-    """Whether a ranking in a gap leaves the replay unable to acquit, or to accuse."""
-    ranks = own.replay.basis == "span" and own.replay.traits & (Trait.RANKS | Trait.SUPPRESSES)
-    weight, stats = own.weight, reading.stats
-    if not (ranks and weight.has_tie and reading.divergence) or own.broken_rule:
-        return False
-    if not weight.is_wrong:  # a fault could hide among so many values that may be anything
-        return weight.loose > thresholds.FLIPPED * weight.judged
-    # It has more valid results than the draws gave, though they explain most of the error.
-    is_mostly_tied = thresholds.CLEARLY * weight.error < stats.rms_error**2 * stats.count
-    return is_mostly_tied and not growth.is_unlike_choice(reading)
-
-
 def _is_even(step: Step, result: Reading) -> bool:
     """Error in a few elements, or in an index, can grow without limit. Only even error cannot."""
     is_moderate = step.inherited.peak <= 1 and step.inherited.error <= thresholds.GROSS
     are_values = all(each.is_float for each in step.diverging_inputs)
     has_size = (result.stats.unmasked or result.stats).reference.rms > 0  # a mask has none
     return is_moderate and has_size and are_values and not step.traits & Trait.CHOOSES
-
-
-def _may_have_chosen(step: Step, reading: Reading) -> bool:
-    truncates = step.traits & Trait.CONVERTS and not reading.is_float
-    if not (step.traits & Trait.CHOOSES or truncates) or not reading.stats.differing:
-        return False
-    stats, is_ranking = reading.stats, step.traits & (Trait.RANKS | Trait.SUPPRESSES)
-    flipped = min(reading.levels.error**2, 1) * stats.count if reading.is_float else stats.differing
-    if not is_ranking and flipped > max(thresholds.FLIPPED * stats.count, 1):
-        return False
-    # A few rerouted gradients can pass a coarse tolerance here, and fail it further on.
-    return step.diverges or reading.levels.peak > thresholds.GRADUAL_GROWTH * step.inherited.peak
-
-
-def _has_chosen(step: Step, own: OwnError) -> bool:
-    reading = step.reading
-    if reading is None:  # another number of boxes is another shape
-        return own.weight.has_tie
-    if not _may_have_chosen(step._replace(traits=step.traits | own.replay.traits), reading):
-        return False
-    # In a fusion, other nodes may have amplified noise. A choice changes few values, and wholly.
-    is_sparse = reading.stats.peak_error > thresholds.PEAK * reading.stats.typical_error
-    is_alone = traits(step.op.type) & Trait.CHOOSES and len(step.op.original_names) <= 1
-    return bool(own.weight.has_tie or is_alone or is_sparse or not reading.is_float)
 
 
 def _sums_to_zero(step: Step) -> bool:
