@@ -74,3 +74,31 @@ def test_rounding_inside_a_loop_is_no_fault_of_the_loop(tmp_path, gain, culprits
         ours += np.tanh(ours) / np.float16(64)
     result = NpyDevice(tmp_path, net, [loop], X).save("loop", ours * np.float16(gain)).compare()
     assert [op for op, _ in blamed(result)] == culprits
+
+
+@pytest.mark.parametrize(("gain", "culprits"), [(1, []), (1.05, ["if"])])
+def test_large_values_in_a_branch_hide_no_fault_in_its_small_ones(tmp_path, gain, culprits):
+    net, fill = Builder(), np.float32(np.arange(32) >= 24) * 1000
+    net.value("fill", fill)
+    body = "{0} () => (float[64, 32] {0}_sum) {{ {0}_sum = Add(x, fill) }}"
+    branches = {x: onnx.parser.parse_graph(body.format(x)) for x in ("then_branch", "else_branch")}
+    device = NpyDevice(tmp_path, net, [net.add("If", "if", np.bool_(True), **branches)], X)
+    result = device.save("if", np.float16(gain * X + fill)).compare()
+    assert [op for op, _ in blamed(result)] == culprits
+
+
+def test_a_ranking_that_gives_nothing_is_no_tie(tmp_path):
+    net = Builder()
+    device = NpyDevice(tmp_path, net, [net.add("ArgMax", "best", "x", axis=0)], X)
+    assert device.save("best", np.zeros((0, 32), np.int64)).compare().verdict == "inconclusive"
+
+
+def test_a_short_gap_is_replayed_although_a_wide_split_used_up_the_budget(tmp_path):
+    net, x, weights = Builder(), np.float32(np.float16(normal(160, 4, 32))), X[:32] / 5
+    net.add("Split", "split", "x", axis=0)
+    net.nodes[-1].output.extend(f"part{n}" for n in range(1, 160))
+    joined = net.add("Concat", "joined", *net.nodes[-1].output, axis=0)
+    last = net.add("Tanh", "last", net.add("MatMul", "product", joined, weights))
+    device = NpyDevice(tmp_path, net, [last], x).save("split", *np.split(np.float16(x), 160))
+    device.save("joined", np.float16(x)).save("last", np.float16(1.005 * np.tanh(x @ weights)))
+    assert blamed(device.compare()) == [("last", "scale")]

@@ -32,8 +32,8 @@ def test_each_field_of_an_output_is_judged_about_its_own_mean(tmp_path, kept, ve
 
 
 def test_samples_that_are_nearly_alike_do_not_spoil_an_output(tmp_path):
-    logits = np.float32([2.1, -1.9]) + normal(64, 2, scale=0.01)
-    sides = np.float16(logits + normal(64, 2, seed=1, scale=0.006)), logits
+    logits = np.float32([2.1, -0.2]) + normal(64, 2, scale=0.01)
+    sides = np.float16(logits + normal(64, 2, seed=1, scale=0.004)), logits
     assert HandMade(tmp_path).add("y", "Custom", [], sides).compare().verdict == "agree"
 
 

@@ -116,6 +116,12 @@ def test_a_run_with_no_answer_leaves_no_earlier_pass(cli, paths, tmp_path, mista
     assert PASSING in next(tmp_path.glob("junit_*.xml")).read_bytes()
 
 
+@pytest.mark.parametrize("other", [["-op", "conv1"], ["--mapping"], ["--out=elsewhere"]])
+def test_a_mistyped_line_leaves_the_reports_that_it_would_not_replace(cli, paths, tmp_path, other):
+    assert (cli(*paths).code, cli(*paths, *other, "--nonesuch").code) == (0, 2)
+    assert (tmp_path / "out" / "report.json").exists()
+
+
 def test_the_earlier_pass_is_gone_before_the_work_starts_and_a_repeat_is_kept_once(paths):
     seen, out = [], paths[6]
     for _ in range(2):

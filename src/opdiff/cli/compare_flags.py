@@ -23,6 +23,7 @@ EXITS: dict[Verdict, Exit] = {
     "inconclusive": Exit.INCONCLUSIVE,
 }
 OUT_FLAGS = ("-out", "--out", "--output")
+MAP_FLAGS, OP_FLAGS = ("-map", "--mapping"), ("-op", "--op_name")
 # The keywords of `compare_op`, and the flags that set them.
 _SINGLE_OP = {
     "input": "input_tensor",
@@ -122,7 +123,7 @@ def add_table(parser: argparse.ArgumentParser) -> None:
     add("-r", "--range", metavar="START,END,STEP", help="only the operators with these ids")
     add("-s", "--select", metavar="ID,...", help="only the operators with these ids")
     add("-max", "--max_cmp_size", type=int, default=0, metavar="N", help="only N elements of each")
-    add("-map", "--mapping", action="store_true", help="only list which file answers which")
+    add(*MAP_FLAGS, action="store_true", help="only list which file answers which")
     add(
         "-overflow_detection",
         "--overflow_detection",
@@ -145,7 +146,7 @@ def add_tensor_choice(group: argparse._ActionsContainer) -> None:
 def add_single_op(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("one operator, element by element")
     add = group.add_argument
-    add("-op", "--op_name", metavar="NAME", help="a compiled operator or one of its original nodes")
+    add(*OP_FLAGS, metavar="NAME", help="a compiled operator or one of its original nodes")
     add_tensor_choice(group)
     add("-n", "--topn", type=int, metavar="N", help="how many of the worst to list (default: 20)")
     add("-ml", "--max_line", type=int, metavar="N", help="rows per detail file (default: 1000000)")

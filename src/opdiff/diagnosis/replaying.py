@@ -50,13 +50,13 @@ class Replayer:
     ) -> None:
         self.flow, self.model, self.recorded = flow, model, recorded
         self.workers = Workers() if recorded else workers  # a user's step runs in the user's thread
-        self._too_costly: set[Port] = set()  # for the model to replay
+        self._rations: dict[Port, float] = {}  # the most that the model's replay may cost
 
     def own_errors(self, steps: Sequence[Step]) -> dict[Port, OwnError]:
         """Every operator on a sample. Then the whole, wherever that could change the answer."""
         steps = list(filter(self._can_replay, steps))
         if self.model:
-            self._too_costly = self._past_budget(self.model, steps)
+            self._rations = self._rationed(self.model, steps)
         if self.model or self.recorded:
             found = self._examined(steps, False, self.workers)
         else:
@@ -81,8 +81,8 @@ class Replayer:
         sources = ChainMap({x.origin: x for x in near if x.origin}, self._by_origin)
         # Where a dump starts with a choice that differs, only a replay can show a tie.
         assumes = step.diverges and not step.inputs and bool(step.traits & Trait.CHOOSES)
-        has_gap = bool(step.span)
-        return Site(op, step.port.slot, result, inputs, sources, has_gap, self._is_large, assumes)
+        site = Site(op, step.port.slot, result, inputs, sources, bool(step.span), self._is_large)
+        return site._replace(assumes_inputs=assumes, ration=self._rations.get(step.port, math.inf))
 
     def _can_replay(self, step: Step) -> bool:
         is_known = step.op.type in TYPES or step.op.name in self.flow.plan.quantised
@@ -95,17 +95,19 @@ class Replayer:
             return bool(self.model and step.op.inputs and step.diverges)
         return not is_exact_copy(step)
 
-    def _past_budget(self, model: Model, steps: list[Step]) -> set[Port]:
-        """Each reader of an undumped trunk runs all of it again, as does each output of a node."""
-        repeating = [
-            x for x in steps if x.span or x.port.slot or self.flow.has_unknown_inputs(x.op)
-        ]
-        left = _MODEL_RUNS * sum(x.cost for x in model.network.nodes.values()) if repeating else 0
+    def _rationed(self, model: Model, steps: list[Step]) -> dict[Port, float]:
+        """Each reader of an undumped trunk runs all of it again, as does each output of a node.
+
+        Once that has used up a budget, the remaining steps share a second one equally.
+        """
+        unknown = self.flow.has_unknown_inputs
+        repeating = [x for x in steps if x.span or x.port.slot or unknown(x.op)]
+        left = budget = _MODEL_RUNS * sum(x.cost for x in model.network.nodes.values())
         for place, step in enumerate(repeating):
             left -= sum(x.cost for replay in model.replays(self.site(step)) for x in replay.nodes)
             if left < 0:
-                return {x.port for x in repeating[place:]}
-        return set()
+                return {x.port: budget / (len(repeating) - place) for x in repeating[place:]}
+        return {}
 
     def _examined(self, steps: list[Step], whole: bool, workers: Workers) -> dict[Port, OwnError]:
         found = workers.run(partial(self._examine, step, whole) for step in steps)
@@ -139,7 +141,7 @@ class Replayer:
         has_grown |= step.diverges and not step.has_diverging_input
         centre = focus(site.result.actual.shape, step.reading)
         backends: list[Backend] = [self.recorded or Compiled()]
-        if self.model and step.port not in self._too_costly:
+        if self.model:
             backends.insert(0, self.model)
         known, backends = quantised.adapted(self.flow, step, known, backends)
         return examine(Question(site, known, centre, is_whole, has_grown), backends)
@@ -185,12 +187,11 @@ class Replayer:
             is_wrong = not is_beyond
         if is_wrong:
             least = max(least, dtype.smallest)
-        if kind & Trait.NESTS and reading and reading.is_float:  # a network, with its tolerance
-            least = max(least, tolerance.error * reading.stats.reference.rms / thresholds.FLOORS)
         return tolerance.arithmetic(dtype, kind)._replace(
             size=reading and reading.stats.reference.rms,
             flushed=tolerance.flushed(reading.stats.reference.rms) if reading else 0.0,
             least=least,
+            unseen=tolerance.error / thresholds.FLOORS if kind & Trait.NESTS else 0.0,
             holds_mask=holds_mask,
             has_wrong_inputs=is_wrong,
             has_wild_inputs=is_wild,

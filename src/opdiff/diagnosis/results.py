@@ -141,7 +141,7 @@ class _Part:
             mean, spread = self.values.mean(others), self.values.std(others)
             error, rounding = np.sqrt(np.square(self.error).mean(others)), step * np.abs(mean)
             # Samples may be nearly alike, and a network adds up many roundings.
-            least = np.maximum(thresholds.CLEARLY * thresholds.FLOORS * rounding, self.faint)
+            least = thresholds.CLEARLY * thresholds.FLOORS * np.maximum(rounding, self.faint)
             is_lost = (spread > rounding) & (error > np.maximum(self.allowed * spread, least))
             if (is_lost := is_lost & (np.abs(mean) > thresholds.CLEARLY * spread)).any():
                 worst = int(is_lost.argmax())

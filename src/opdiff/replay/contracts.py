@@ -26,7 +26,7 @@ class Ranking(NamedTuple):
         shape = list(self.scores.shape)
         extent, shape[self.axis] = shape[self.axis], indices.size * shape[self.axis]
         shape[self.axis] //= self.scores.size
-        if layouts.squeezed(tuple(shape)) != layouts.squeezed(indices.shape):
+        if not indices.size or layouts.squeezed(tuple(shape)) != layouts.squeezed(indices.shape):
             raise Declined
         scores, slack, indices = (
             np.moveaxis(x, self.axis, -1) for x in (self.scores, slack, indices.reshape(shape))

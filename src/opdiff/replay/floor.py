@@ -41,6 +41,7 @@ class Arithmetic(NamedTuple):
     has_wrong_inputs: bool = False
     has_wild_inputs: bool = False  # NaN or inf, which sound kernels treat in many ways
     has_leaning_peers: bool = False  # the other operators of its type err to one side
+    unseen: float = 0.0  # each element's relative floor, for rounding that no draw reaches
     depth: int = 1  # matrix products in a row, where a gap is replayed
 
 
@@ -110,9 +111,10 @@ class _Scales:
         self.error, self.expected = (actual - expected) / self.unit, expected / self.unit
         # No device computes such a function with fewer digits than float16 has.
         near_one = min(self.half, FLOAT16.roundoff / 2) if traits & Trait.NEAR_ONE else 0.0
-        absolute = max(self.half * (size > 0), near_one / self.unit) * self.is_float
+        relative = max(self.half, known.unseen)
+        absolute = max(relative * (size > 0), near_one / self.unit) * self.is_float
         self.least = max(absolute, known.least / self.unit, 1e-15)
-        self.stored = np.square(self.expected * (self.half * self.is_float))
+        self.stored = np.square(self.expected * (relative * self.is_float))
         self.is_biased = known.is_biased or bool(traits & Trait.APPROXIMATED)
         stride = actual.size // _POOLED + 1
         while math.gcd(stride, actual.size) > 1:  # or it would meet only some columns

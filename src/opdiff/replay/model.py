@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -89,7 +90,7 @@ class Model:
             is_assumed = site.assumes_inputs and value in self.network.inputs
             return (is_assumed or value not in self.varying) and self.reference(value) is not None
 
-        nodes = self._nodes_for([target], is_given)
+        nodes = self._nodes_for([target], is_given, site.ration)
         if nodes and not any(node.is_opaque or traits(node.type) & Trait.SOURCE for node in nodes):
             kind = _Guess if target in self._scratch else NodesReplay
             shape = site.result.actual.shape
@@ -128,7 +129,9 @@ class Model:
         array = np.asarray(array, like.dtype.decoded if like else wide, order="C")
         return array.reshape(like.shape) if like and like.size == array.size else array
 
-    def _nodes_for(self, targets: list[str], is_given: Callable[[str], bool]) -> list[Node] | None:
+    def _nodes_for(
+        self, targets: list[str], is_given: Callable[[str], bool], ration: float = math.inf
+    ) -> list[Node] | None:
         chosen: dict[str, Node] = {}
         pending, seen = list(targets), set(targets)
         while pending:
@@ -138,6 +141,8 @@ class Model:
             if value in self.network.inputs or value not in self.ports:
                 return None
             node = chosen[self.ports[value].op] = self.network.nodes[self.ports[value].op]
+            if (ration := ration - node.cost) < 0:
+                return None
             pending += [each for each in node.reads if each not in seen]
             seen.update(node.reads)
         return sorted(chosen.values(), key=lambda node: self._position[node.name])

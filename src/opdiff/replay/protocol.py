@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -40,6 +41,7 @@ class Site(NamedTuple):
     has_span: bool = False  # operators just before it were not dumped
     is_in_large_run: bool = False  # its samples should be small
     assumes_inputs: bool = False  # the reference's stand in for model inputs that were not dumped
+    ration: float = math.inf  # the most that a model's nodes may cost
 
 
 class Contract(Protocol):

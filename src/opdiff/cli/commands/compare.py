@@ -49,10 +49,10 @@ def run(args: argparse.Namespace) -> Exit:
 
 def _withdraw_named(words: Sequence[str]) -> None:
     """The answer that a line names, although it cannot be parsed."""
-    given = dict(pairwise(words)) | dict(word.split("=", 1) for word in words if "=" in word)
-    _withdraw(
-        next(filter(None, map(given.get, compare_flags.OUT_FLAGS)), None), given.get("--junit")
-    )
+    split = [part for word in words for part in (word.split("=", 1) if word[:1] == "-" else [word])]
+    if set(split).isdisjoint((*compare_flags.OP_FLAGS, *compare_flags.MAP_FLAGS)):
+        given = {"-out" if x in compare_flags.OUT_FLAGS else x: y for x, y in pairwise(split)}
+        _withdraw(given.get("-out"), given.get("--junit"))
 
 
 def _withdraw(out: str | None, junit: str | None) -> None:
