@@ -126,7 +126,8 @@ def commands():
 
 def interrupted(folder):
     """Interrupts a long comparison at moments from its start-up to its replays."""
-    for moment in np.geomspace(0.1, 0.8, 10):
+    whole = compare(folder, "--model", folder / "model.onnx", repeats=1).seconds
+    for moment in np.geomspace(0.08, 0.7, 10) * whole:
         with tempfile.TemporaryDirectory() as out:
             flags = [*w.compare_flags(folder)[:-1], out, "--model", folder / "model.onnx"]
             process = subprocess.Popen([OPDIFF, "compare", *flags], stderr=subprocess.DEVNULL)
