@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from opdiff.emulation.builder import Builder
+from opdiff.replay.onnx_network import OnnxNetwork
 from tests.diagnosis.runs import HandMade, NpyDevice, blamed, half, normal
 
 X = np.float32(np.float16(normal(64, 32)))
@@ -102,3 +103,19 @@ def test_a_short_gap_is_replayed_although_a_wide_split_used_up_the_budget(tmp_pa
     device = NpyDevice(tmp_path, net, [last], x).save("split", *np.split(np.float16(x), 160))
     device.save("joined", np.float16(x)).save("last", np.float16(1.005 * np.tanh(x @ weights)))
     assert blamed(device.compare()) == [("last", "scale")]
+
+
+def test_the_search_for_a_cause_never_gives_resize_a_picture_as_its_scales(monkeypatch, tmp_path):
+    """That overruns a buffer in onnxruntime 1.20."""
+    scales, run = [], OnnxNetwork.run
+
+    def watched(self, nodes, feeds, outputs):
+        scales.append(nodes[0].inputs[2])
+        return run(self, nodes, feeds, outputs)
+
+    monkeypatch.setattr(OnnxNetwork, "run", watched)
+    net = Builder()
+    larger = net.add("Resize", "larger", "x", "", np.float32([1, 1, 2, 2]))
+    device = NpyDevice(tmp_path, net, [larger], normal(1, 3, 4, 4))
+    result = device.save("larger", np.float16(normal(1, 3, 8, 8, seed=1))).compare()
+    assert (blamed(result), set(scales)) == ([("larger", "unknown")], {"larger.2"})

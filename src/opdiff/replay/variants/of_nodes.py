@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -144,7 +145,12 @@ class NodeVariants:
         inner = ((x, pair) for x in self._nodes() for pair in itertools.combinations(x.reads, 2))
         for node, names in itertools.chain(pairs, inner):
             one, other = (self.seen[name] for name in names)
-            if one.dtype == other.dtype and (node or one.shape == other.shape):
+            fits = (
+                _are_operands(one, other, self.seen[node.outputs[0]])
+                if node
+                else one.shape == other.shape
+            )
+            if fits and one.dtype == other.dtype:
                 edited = [_exchanging(x, names) if node in (None, x) else x for x in nodes]
                 said = Message("variant.exchanged", names=names)
                 yield Variant("inputs_swapped", said, replace(self.replay, nodes=edited))
@@ -203,6 +209,13 @@ class NodeVariants:
 
 def _all_attributes(node: Node) -> Mapping[str, Any]:
     return {**node.defaults, **node.attrs}
+
+
+def _are_operands(one: Array, other: Array, result: Array) -> bool:
+    """Not data beside a setting, such as Resize's scales: a kernel may trust that to be short."""
+    with suppress(ValueError):
+        return one.ndim == other.ndim or np.broadcast(one, other).shape == result.shape
+    return False
 
 
 def _exchanging(node: Node, names: tuple[str, str]) -> Node:
