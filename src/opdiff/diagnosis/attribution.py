@@ -196,8 +196,9 @@ class Attribution:
             return Ruling(step, "wrong", "growth") if is_wrong else Ruling(step, "unchecked")
         if inherits and not _is_even(step, reading):
             return Ruling(step, "unchecked")
-        is_exact = not self._recorded and choices.has_one_result(self.flow, step)
-        has_chosen = not (inherits or is_exact) and choices.may_have_chosen(step, reading)
+        has_chosen = not inherits and choices.may_have_chosen(step, reading)
+        if has_chosen and not self._recorded:
+            has_chosen = not choices.has_one_result(self.flow, step)
         if has_chosen and (ruling := self._choice_ruling(step, reading)):
             return ruling
         # A fault's error is not noise: it can hide within the tolerance, then show again.
