@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import os
 import sys
 import threading
 from collections.abc import Sequence
@@ -12,13 +11,13 @@ from itertools import compress
 from opdiff.core import cancel
 from opdiff.core.errors import OpdiffError
 from opdiff.core.tensor import Stream, Tensor
-from opdiff.metrics.passes import RunAll
+from opdiff.metrics.passes import LIBC, RunAll
 
 _CHUNK = 1 << 20  # each read must win the GIL back
 _RANGE_BYTES = 1 << 25  # of a tensor that is shared among workers
 _AT_ONCE = 8  # open copies. A mask can have more readers than a process may have open files
 # Unlike `==`, it releases the GIL.
-_memcmp = ctypes.CDLL("msvcrt" if os.name == "nt" else None).memcmp
+_memcmp = LIBC.memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 

@@ -24,9 +24,10 @@ RunAll = Callable[[Iterable[Any]], Iterable[Any]]  # picklable tasks to their re
 
 _LOW_BITS = 0x7FF  # what float64 can lack of a 64-bit integer
 _AT_A_TIME = 16  # slabs, between looks for Ctrl-C
+LIBC = ctypes.CDLL("msvcrt" if os.name == "nt" else None)
 # The kernel reads files itself where it can, so that threads seldom need the GIL.
 _PREAD, _MEMCMP = (
-    ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value if os.name == "posix" else 0
+    ctypes.cast(LIBC[name], ctypes.c_void_p).value if os.name == "posix" else 0
     for name in ("pread", "memcmp")
 )
 _FILLED = (-1, 0)  # a side's file and offset, once its buffer holds the slab

@@ -74,7 +74,7 @@ def match_operators(actual: Run, reference: Run, graph: Graph | None) -> Operato
             )
         )
     places |= {names[place]: place for place in others}
-    if guessed and not actual.is_device:  # whose tasks are numbered in order
+    if guessed and not actual.is_device:  # a device's task numbers give its order
         strays = _in_reference_order(strays, reference)
     if guessed and is_compiled(reference) == is_compiled(actual):
         paired = {twin.name for twin in map(reference.counterpart, strays) if twin} | set(places)

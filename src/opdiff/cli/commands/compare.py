@@ -36,15 +36,18 @@ def configure(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> Exit:
-    is_whole = not (args.mapping or args.op_name)
     try:
         compare_flags.check_modes(args)
         options = compare_flags.comparison_options(args)
     except OpdiffError:
-        if is_whole:
+        if not (args.mapping or args.op_name):
             _withdraw(args.out, args.junit)
         raise
-    return (_whole if is_whole else _map if args.mapping else _single_op)(args, options)
+    if args.mapping:
+        return _map(args, options)
+    if args.op_name:
+        return _single_op(args, options)
+    return _whole(args, options)
 
 
 def _withdraw_named(words: Sequence[str]) -> None:
