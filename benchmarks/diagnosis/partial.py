@@ -22,7 +22,7 @@ def trials(args, scratch):
             print(f"Left out, as its precision alone spoils it: {network}, {labels['precision']}")
             continue
         for _ in range(args.selections):
-            _select(home, part, rng, with_last=rng.random() < 0.5)
+            select(home, part, rng, with_last=rng.random() < 0.5)
             yield labels | {"op": None} | emulated.trial(network, part, home)[1]
         faults, remaining = emulated.draws(emulator, labels, args), args.faults
         while remaining:
@@ -30,12 +30,12 @@ def trials(args, scratch):
             if emulated.fault_size(outcome, folder, home) is not None:
                 remaining -= 1
                 reference = emulated.reference_for(outcome, emulator, folder, home)
-                _select(folder, part, rng, with_last=True)
+                select(folder, part, rng, with_last=True)
                 record = emulated.trial(network, part, reference)[1]
                 yield labels | outcome.planted[0]._asdict() | record
 
 
-def _select(source, target, rng, with_last):
+def select(source, target, rng, with_last):
     files = [path for path in (source / "npu").rglob("*") if path.is_file()]
     mappings = [path for path in files if path.name == "mapping.csv"]
     files = sorted({*files} - {*mappings}, key=lambda path: int(path.name.rpartition(".")[2]))
