@@ -15,9 +15,9 @@ import pytest
 import opdiff
 from opdiff.cli.main import COMMANDS
 from opdiff.core import quality, result, series, stats
-from opdiff.diagnosis.remedies import CAUSES
 from opdiff.formats.names import reference_name
 from opdiff.formats.tfdbg_listing import read_listing
+from opdiff.remedies.advice import CAUSES
 from tests.capture.boards import TINY, board_run
 from tests.support import DATA, ROOT, extra, needs_shared
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opdiff.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from opdiff.diagnosis.results import judge_arrays
+from opdiff.diagnosis.outputs.reading import judge_arrays
 
 RNG = np.random.default_rng(0)
 DATA = RNG.standard_normal((8, 32, 20, 20)).astype(np.float32)

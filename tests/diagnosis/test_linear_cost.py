@@ -9,7 +9,7 @@ import onnx
 import pytest
 from onnx import helper
 
-from opdiff.diagnosis import replaying
+from opdiff.diagnosis.evidence import replaying
 from opdiff.replay.variants import search
 from tests.diagnosis.runs import HandMade, half, normal
 

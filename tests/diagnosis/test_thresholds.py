@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import opdiff
-from opdiff.diagnosis.kinds import quality_of
+from opdiff.diagnosis.outputs.kinds import quality_of
 from tests.diagnosis.runs import HandMade, blamed, half, normal
 
 # Values of about one size, which float16 holds exactly, and noise of size 1 with no gain or mean.

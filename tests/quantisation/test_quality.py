@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opdiff
-from opdiff.diagnosis.kinds import inferred_kind, quality_of
+from opdiff.diagnosis.outputs.kinds import inferred_kind, quality_of
 from opdiff.formats.prototxt import read_fields
 from opdiff.report import json_file
 from tests.emulation import networks as n

@@ -12,9 +12,9 @@ import pytest
 from opdiff import compare, load_report
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message, sentences, worded
-from opdiff.diagnosis.remedies import CAUSES, with_remedies
 from opdiff.emulation.planting import Fault
 from opdiff.formats.graphs import read_graph
+from opdiff.remedies.advice import CAUSES, with_remedies
 from opdiff.report import html_file, json_file, junit, notebook, terminal
 from tests.emulation.networks import DEMO_KINDS
 from tests.report.results import CULPRIT, TAIL, compared, emulator, enlarged, series

@@ -80,8 +80,8 @@ def emulate(
     `model` is one that `capture` takes, or the folder of a recorded TensorFlow step.
     `keep_dtype` is a list of your own, to be tried; a longer one is written if it is not enough.
     """
-    from opdiff.diagnosis.kinds import checked_kinds
-    from opdiff.diagnosis.sampled import judge_samples
+    from opdiff.diagnosis.outputs.kinds import checked_kinds
+    from opdiff.diagnosis.outputs.of_samples import judge_samples
     from opdiff.emulation.emulator import Emulator
     from opdiff.emulation.foreign import ForeignModel, load
     from opdiff.emulation.planting import Fault

@@ -12,8 +12,8 @@ from opdiff.core.files import PathLike, output_folder, publish_timed
 from opdiff.core.messages import Message
 from opdiff.core.run import OpRecord
 from opdiff.core.tensor import Tensor, Unreadable
-from opdiff.diagnosis.results import judge_alone
-from opdiff.diagnosis.tolerances import Settings
+from opdiff.diagnosis.outputs.reading import judge_alone
+from opdiff.diagnosis.tolerance.settings import Settings
 from opdiff.formats.runs import read_file
 from opdiff.pairing import lone_files, shapes
 from opdiff.pairing.lone_files import Which

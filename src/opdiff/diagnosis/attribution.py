@@ -13,12 +13,13 @@ from opdiff.core.graph import Port
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.result import Basis, Check
-from opdiff.diagnosis import choices, growth, norms, ties, training
+from opdiff.diagnosis import training
+from opdiff.diagnosis.evidence import choices, growth, norms, ties
+from opdiff.diagnosis.evidence.references import References
+from opdiff.diagnosis.evidence.replaying import is_exact_copy
 from opdiff.diagnosis.flow import Flow, Reading
-from opdiff.diagnosis.levels import capped
-from opdiff.diagnosis.references import References
-from opdiff.diagnosis.replaying import is_exact_copy
 from opdiff.diagnosis.steps import Step
+from opdiff.diagnosis.tolerance.levels import capped
 from opdiff.replay.own_error import OwnError
 from opdiff.replay.protocol import Recorded
 

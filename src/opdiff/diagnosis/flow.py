@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from operator import is_, itemgetter
+from operator import is_
 from typing import NamedTuple
 
-from opdiff.core.compact import NO_SLOTS, ByNumber, Grouped, make, with_slot
+from opdiff.core.compact import make
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import OUTPUT_TYPE, Op, Port
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
-from opdiff.core.packed_list import mapped
 from opdiff.core.precision import coarsest, precision_of
 from opdiff.core.run import Run
 from opdiff.core.stats import Stats
-from opdiff.core.table import field_of
-from opdiff.diagnosis.code_noise import CodeNoise
-from opdiff.diagnosis.levels import Levels, own_allowance
-from opdiff.diagnosis.masks import Masks
-from opdiff.diagnosis.row_judge import RowJudge, levels_of
-from opdiff.diagnosis.tolerances import Settings, Tolerance
+from opdiff.diagnosis.tolerance.code_noise import CodeNoise
+from opdiff.diagnosis.tolerance.levels import Levels, own_allowance
+from opdiff.diagnosis.tolerance.masks import Masks
+from opdiff.diagnosis.tolerance.rows import RowJudge
+from opdiff.diagnosis.tolerance.settings import Settings, Tolerance
 from opdiff.diagnosis.training import step_results
 from opdiff.formats.calls import place_of
 from opdiff.metrics.jobs import Outcome
@@ -38,20 +36,12 @@ class Reading(NamedTuple):
     """A row that was measured and judged."""
 
     number: int
-    row_at: Callable[[int], Row]  # not the row itself, which a long run keeps packed
+    row: Row
     stats: Stats  # without an attention mask's values, where those are harmless
-    kept_levels: Levels | None  # a long run finds them again when it needs them
+    levels: Levels
     divergence: str | None
     tolerance: Tolerance
     is_float: bool
-
-    @property
-    def levels(self) -> Levels:
-        return self.kept_levels or levels_of(self.stats, self.tolerance)
-
-    @property
-    def row(self) -> Row:
-        return self.row_at(self.number)
 
     @property
     def op(self) -> str:
@@ -81,17 +71,15 @@ class Flow:
     def __init__(self, plan: Plan, outcomes: Sequence[Outcome], settings: Settings) -> None:
         self.plan, self.graph, self.outcomes = plan, plan.graph, outcomes
         self.tolerances, self.masks = settings.tolerances(), Masks(plan)
-        self.rows = mapped(self._confirmed, plan.rows, outcomes)
+        self.rows = list(map(self._confirmed, plan.rows, outcomes))
         self.by_row: list[Reading | None] = [None] * len(self.rows)
-        self.readings = ByNumber(self.by_row)  # the same, without the gaps
-        self.inputs: dict[str, Mapping[int, int]] = {}  # operator, slot -> row number
+        self.inputs: dict[str, dict[int, int]] = {}  # operator, slot -> row number
         self.witness: dict[Port, int] = {}  # the row that best shows each output
         self._stored_precisions: dict[str, str] = {}
         self._upstreams: dict[str, Upstream] = {}
         self._wide_gaps: dict[tuple[int | str, ...], Upstream] = {}  # by what was read from them
         self._first_readers: dict[str, Upstream] = {}  # of each undumped operator
         judged = RowJudge(plan, self.tolerances, CodeNoise(plan, settings), self.masks).judged
-        row_at = self.rows.__getitem__
         for number, (row, outcome) in enumerate(zip(self.rows, outcomes, strict=True)):
             if row.actual is None:
                 continue
@@ -101,13 +89,14 @@ class Flow:
                 if made and all(map(is_, made[2:], facts)):  # a true copy tells nothing new
                     self.by_row[number] = made
                 else:
-                    self.by_row[number] = make(Reading, (number, row_at, *facts))
+                    self.by_row[number] = make(Reading, (number, row, *facts))
             if row.direction == "input":
-                self.inputs[row.op] = with_slot(self.inputs.get(row.op, NO_SLOTS), row.slot, number)
+                self.inputs.setdefault(row.op, {})[row.slot] = number
             if row.port and not outcome.damage:
                 known = self.witness.setdefault(row.port, number)
                 if row.direction == "output" and (not row.skip or not self.by_row[known]):
                     self.witness[row.port] = number
+        self.readings = {number: each for number, each in enumerate(self.by_row) if each}
 
     def _confirmed(self, row: Row, outcome: Outcome) -> Row:
         """The row, less what the tensor's bytes have disproved."""
@@ -163,7 +152,7 @@ class Flow:
     @cached_property
     def widest_tolerance(self) -> Tolerance:
         """Of the coarsest float type that the run uses anywhere."""
-        used = set(field_of(self.rows, "precision")) - {"int8", "float8"}
+        used = {row.precision for row in self.rows} - {"int8", "float8"}
         return self.tolerances[coarsest(used)]
 
     @cached_property
@@ -178,7 +167,10 @@ class Flow:
     @cached_property
     def ports(self) -> Mapping[str, Sequence[Port]]:
         """Each operator's outputs that some dump shows."""
-        return Grouped(self.witness, itemgetter(0))
+        found: dict[str, list[Port]] = {}
+        for port in self.witness:
+            found.setdefault(port.op, []).append(port)
+        return found
 
     def reading(self, port: Port) -> Reading | None:
         number = self.witness.get(port)
@@ -192,7 +184,7 @@ class Flow:
 
     def input_row(self, op: Op, slot: int) -> int | None:
         """The row of the operator's own copy of an input or, failing that, of its producer's."""
-        number = self.inputs.get(op.name, NO_SLOTS).get(slot)
+        number = self.inputs.get(op.name, {}).get(slot)
         if number is None and slot < len(op.inputs):
             return self.witness.get(op.inputs[slot])
         return number
@@ -256,7 +248,7 @@ class Flow:
         """Without a graph, anything that ran earlier may have fed it."""
         if not self.plan.edges_guessed or traits(op.type) & Trait.INPUT:
             return False
-        numbers = self.inputs.get(op.name, NO_SLOTS).values()
+        numbers = self.inputs.get(op.name, {}).values()
         return not numbers or not all(number in self.readings for number in numbers)
 
     def descendants(self, names: Iterable[str]) -> set[str]:

@@ -6,35 +6,35 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from opdiff.causes import findings
+from opdiff.causes.effects import ranked
+from opdiff.causes.findings import Culprit
 from opdiff.core.graph import Port
 from opdiff.core.optypes import Trait
 from opdiff.core.quality import LayerLoss, OutputQuality
 from opdiff.core.result import Finding
 from opdiff.core.run import Run
-from opdiff.diagnosis import findings
-from opdiff.diagnosis.alone import births
 from opdiff.diagnosis.attribution import Attribution, Ruling
-from opdiff.diagnosis.effects import ranked
-from opdiff.diagnosis.findings import Culprit
+from opdiff.diagnosis.evidence.alone import births
+from opdiff.diagnosis.evidence.overwritten import overwritten_inputs
+from opdiff.diagnosis.evidence.replaying import Replayer
 from opdiff.diagnosis.flow import Flow
-from opdiff.diagnosis.harm import Results
-from opdiff.diagnosis.hidden import Hidden, hidden_precision
-from opdiff.diagnosis.levels import Levels
-from opdiff.diagnosis.losses import Losses
-from opdiff.diagnosis.mending import Build, Mending
-from opdiff.diagnosis.next_dump import with_next_dump
-from opdiff.diagnosis.outputs import measured_outputs
-from opdiff.diagnosis.overwritten import overwritten_inputs
-from opdiff.diagnosis.quantised_advice import amended
-from opdiff.diagnosis.remedies import with_remedies
-from opdiff.diagnosis.replaying import Replayer
+from opdiff.diagnosis.outputs.harm import Results
+from opdiff.diagnosis.outputs.losses import Losses
+from opdiff.diagnosis.outputs.of_run import measured_outputs
 from opdiff.diagnosis.steps import Step, walk
-from opdiff.diagnosis.tolerances import Settings
-from opdiff.diagnosis.torch_advice import advised
+from opdiff.diagnosis.tolerance.hidden import Hidden, hidden_precision
+from opdiff.diagnosis.tolerance.levels import Levels
+from opdiff.diagnosis.tolerance.settings import Settings
 from opdiff.engine.workers import Workers
 from opdiff.formats import calls
 from opdiff.metrics.jobs import Outcome
 from opdiff.pairing.plan import Plan
+from opdiff.remedies.advice import with_remedies
+from opdiff.remedies.mending import Build, Mending
+from opdiff.remedies.next_dump import with_next_dump
+from opdiff.remedies.quantised_advice import amended
+from opdiff.remedies.torch_advice import advised
 from opdiff.replay.protocol import Recorded
 
 if TYPE_CHECKING:

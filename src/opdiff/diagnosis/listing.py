@@ -8,23 +8,22 @@ from dataclasses import replace
 from functools import partial
 from operator import itemgetter, methodcaller
 
+from opdiff.causes.findings import added_error
 from opdiff.core.codes import as_stored
 from opdiff.core.compact import make
 from opdiff.core.graph import OUTPUT_TYPE, Op, Port
 from opdiff.core.messages import Message, sentences
-from opdiff.core.packed_list import mapped
 from opdiff.core.result import Coverage, OpResult, OpState, Skip, Source, Status, TensorResult
 from opdiff.core.run import Run
 from opdiff.core.stats import Stats
 from opdiff.core.table import Column, Derived, Table, field_of, sparse
 from opdiff.core.view import View
 from opdiff.diagnosis.attribution import CHOICES, Ruling
-from opdiff.diagnosis.findings import added_error
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.gaps import damaged_ports
 from opdiff.diagnosis.inquiry import Inquiry
-from opdiff.diagnosis.levels import bounded
-from opdiff.diagnosis.tolerances import Tolerance
+from opdiff.diagnosis.tolerance.levels import bounded
+from opdiff.diagnosis.tolerance.settings import Tolerance
 from opdiff.pairing.plan import Row
 from opdiff.replay.own_error import OwnError
 
@@ -48,7 +47,7 @@ def tensor_results(inquiry: Inquiry) -> Table[TensorResult]:
         ruling = inquiry.rulings.get(row.port) if row.direction == "output" else None
         if ruling and ruling.own:
             replayed[number] = _replayed(ruling, ruling.own)
-    rows = mapped(_in_files, flow.rows)
+    rows = list(map(_in_files, flow.rows))
     actual, figures = field_of(rows, "actual"), sparse(replayed, count)
     columns: dict[str, Column] = {
         **{name: field_of(rows, name) for name in ("op", "direction", "slot")},

@@ -10,7 +10,7 @@ from opdiff.core.compact import make
 from opdiff.core.graph import Op, Port
 from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.diagnosis.flow import WIDE, Flow, Reading
-from opdiff.diagnosis.levels import NO_ERROR, Levels
+from opdiff.diagnosis.tolerance.levels import NO_ERROR, Levels
 
 
 class _Intake(NamedTuple):

@@ -11,11 +11,11 @@ from opdiff.core.calls import is_gradient
 from opdiff.core.messages import Message, sentences
 from opdiff.core.optypes import Trait
 from opdiff.core.stats import Stats
-from opdiff.diagnosis import norms
 from opdiff.diagnosis.attribution import CHOICES, Ruling
+from opdiff.diagnosis.evidence import norms
 from opdiff.diagnosis.flow import Flow, Reading
-from opdiff.diagnosis.levels import capped
 from opdiff.diagnosis.steps import Step
+from opdiff.diagnosis.tolerance.levels import capped
 from opdiff.diagnosis.training import are_spoiled
 from opdiff.pairing.summarised import figures
 

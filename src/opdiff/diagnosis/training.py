@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from opdiff.core import thresholds
 from opdiff.core.graph import CONSTANT_TYPES, Graph, Op
-from opdiff.diagnosis.judge import judge
+from opdiff.diagnosis.tolerance.one_tensor import judge
 from opdiff.formats import calls
 
 if TYPE_CHECKING:

@@ -28,13 +28,13 @@ from opdiff.diagnosis.attribution import CHOICES
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.inquiry import Inquiry, inquire
 from opdiff.diagnosis.listing import coverage_of, op_results, tensor_results
-from opdiff.diagnosis.mending import Build
-from opdiff.diagnosis.quantised_advice import fitted_scales
-from opdiff.diagnosis.tolerances import Settings
+from opdiff.diagnosis.tolerance.settings import Settings
 from opdiff.engine.workers import Workers
 from opdiff.metrics.jobs import Outcome
 from opdiff.metrics.summarised import summary_of
 from opdiff.pairing.plan import Plan
+from opdiff.remedies.mending import Build
+from opdiff.remedies.quantised_advice import fitted_scales
 from opdiff.replay.protocol import Recorded
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from opdiff.core.dtypes import DType
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits_of_any
-from opdiff.diagnosis.results import judge_arrays
+from opdiff.diagnosis.outputs.reading import judge_arrays
 from opdiff.emulation.emulator import Emulator
 from opdiff.emulation.fusion import VIEW
 from opdiff.emulation.kernel import Kernel

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from opdiff.core import thresholds
 from opdiff.core.dtypes import Array
 from opdiff.core.quality import LayerLoss, OutputKind, OutputQuality
-from opdiff.diagnosis.results import relative_error
-from opdiff.diagnosis.sampled import Findings, judge_samples
+from opdiff.diagnosis.outputs.of_samples import Findings, judge_samples
+from opdiff.diagnosis.outputs.reading import relative_error
 from opdiff.emulation.quantisation import Calibration, Int8Layer, Range, quantise
 from opdiff.emulation.requantisation import PRODUCTS
 from opdiff.emulation.trace import Trace, evaluate

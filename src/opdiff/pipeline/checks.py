@@ -12,7 +12,7 @@ from opdiff.core.files import PathLike
 from opdiff.core.graph import Graph
 from opdiff.core.messages import Message, sentences
 from opdiff.core.options import TOOLCHAINS, Keywords, Options
-from opdiff.diagnosis.tolerances import Settings
+from opdiff.diagnosis.tolerance.settings import Settings
 
 
 def options_of(graph: PathLike | Graph | None, keywords: Keywords) -> Options:
@@ -70,10 +70,10 @@ def settings_of(options: Options) -> Settings:
 
 def replacing_answer(out: PathLike | None, junit: PathLike | None) -> AbstractContextManager[None]:
     """Around all that can fail: a run with no answer must not leave the last one in its place."""
-    from opdiff.diagnosis import remedies
+    from opdiff.remedies import advice
     from opdiff.report.earlier import superseding
 
-    return superseding(out, junit, remedies.FILES)
+    return superseding(out, junit, advice.FILES)
 
 
 def refuse_junit(options: Options) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from opdiff.core.dtypes import BY_NAME
 from opdiff.core.errors import OpdiffError
-from opdiff.diagnosis.mending import Build, Trial
+from opdiff.remedies.mending import Build, Trial
 
 if TYPE_CHECKING:
     from opdiff.replay.model import Model

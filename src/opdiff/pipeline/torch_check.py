@@ -19,9 +19,9 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.options import Options
 from opdiff.core.optypes import Trait
 from opdiff.core.result import Certainty, Comparison, Coverage, Finding, OpResult, Remedy
+from opdiff.diagnosis.evidence.torch_operators import Checked, Checker, Suspect
 from opdiff.diagnosis.plots import with_plots
-from opdiff.diagnosis.tolerances import Settings
-from opdiff.diagnosis.torch_check import Checked, Checker, Suspect
+from opdiff.diagnosis.tolerance.settings import Settings
 from opdiff.diagnosis.verdict import diagnose
 from opdiff.engine.workers import Workers
 from opdiff.formats import calls

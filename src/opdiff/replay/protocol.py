@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 
 
 class Declined(Exception):
-    """Something that the replay needs is unknown."""
+    """A replay cannot be made. No other exception leaves weaker evidence in its place."""
+
+    def __init__(self, reason: str = "") -> None:
+        super().__init__(reason)
+        self.reason = reason  # a message, which `report.json` keeps
 
 
 class Dumped(NamedTuple):

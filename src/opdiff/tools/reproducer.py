@@ -11,10 +11,10 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, publish, vacated
 from opdiff.core.graph import Op
 from opdiff.core.messages import Message
+from opdiff.diagnosis.evidence.replaying import Replayer
 from opdiff.diagnosis.flow import Flow
-from opdiff.diagnosis.replaying import Replayer
 from opdiff.diagnosis.steps import walk
-from opdiff.diagnosis.tolerances import Settings
+from opdiff.diagnosis.tolerance.settings import Settings
 from opdiff.formats.npy_writing import publish_array
 from opdiff.metrics.jobs import Outcome
 from opdiff.pairing.lookup import operator_named

@@ -1,0 +1,42 @@
+"""NaN and inf that should not be there: where they were born, and what should have stopped them."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from opdiff.causes.probe import LARGEST_WHOLE, Guess, Probe, partial_block
+from opdiff.core.dtypes import Array
+from opdiff.core.messages import Message
+from opdiff.core.view import View
+
+
+def first_nan(probe: Probe) -> Iterator[Guess]:
+    new = ~np.isfinite(probe.actual) & np.isfinite(probe.expected)
+    if not (count := np.count_nonzero(new)):
+        return
+    first = np.add(np.unravel_index(new.argmax(), new.shape), [x.start for x in probe.box])
+    cause, origin = _origin(probe, new)
+    undoing = Message("evidence.not_finite", count=count, index=first, origin=origin)
+    yield Guess(cause, undoing, np.where(new, probe.actual, probe.expected))
+
+
+def _origin(probe: Probe, new: Array) -> tuple[str, str]:
+    if any(map(_has_dirty_padding, probe.sources)):
+        return "dirty_padding", Message("evidence.from_padding")
+    if probe.nan_maker:
+        return "leak", Message("evidence.from_input", op=probe.nan_maker)
+    if block := partial_block(probe, new, is_filled=True):
+        return "dirty_padding", Message("evidence.fills", part=block)
+    start = int(new.argmax())
+    if probe.is_whole and 0 < start < new.size - 1 and new.reshape(-1)[start:].all():
+        return "tail", Message("evidence.fills", part=Message("evidence.the_end"))
+    return "nan", Message("evidence.born_here")
+
+
+def _has_dirty_padding(source: View) -> bool:
+    padding = source.tensor.size - math.prod(source.shape)
+    if not padding or source.tensor.size > LARGEST_WHOLE:
+        return False
+    stored = source.tensor.stored()
+    return not np.isfinite(stored).all() and bool(np.isfinite(source.recipe.unpack(stored)).all())

@@ -1,0 +1,1 @@
+"""The ways of measuring an operator. Each gives `Evidence`, and decides nothing."""

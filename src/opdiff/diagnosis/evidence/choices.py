@@ -1,0 +1,56 @@
+"""Whether a result may differ only because rounding made an operator choose otherwise."""
+
+from __future__ import annotations
+
+from opdiff.core import thresholds
+from opdiff.core.optypes import Trait, traits
+from opdiff.diagnosis.evidence import growth
+from opdiff.diagnosis.flow import Flow, Reading
+from opdiff.diagnosis.steps import Step
+from opdiff.replay.own_error import OwnError
+
+
+def has_one_result(flow: Flow, step: Step) -> bool:
+    """One node that reads only integers has nothing to round. Equal ones can still tie."""
+    is_more = step.span or len(step.op.original_names) > 1
+    if is_more or flow.has_unknown_inputs(step.op):
+        return False
+    can_tie = step.traits & Trait.CHOOSES & ~Trait.THRESHOLD
+    return not (can_tie or any(each.is_float for each in step.inputs))
+
+
+def may_have_chosen(step: Step, reading: Reading) -> bool:
+    truncates = step.traits & Trait.CONVERTS and not reading.is_float
+    if not (step.traits & Trait.CHOOSES or truncates) or not reading.stats.differing:
+        return False
+    stats, is_ranking = reading.stats, step.traits & (Trait.RANKS | Trait.SUPPRESSES)
+    flipped = min(reading.levels.error**2, 1) * stats.count if reading.is_float else stats.differing
+    if not is_ranking and flipped > max(thresholds.FLIPPED * stats.count, 1):
+        return False
+    # A few rerouted gradients can pass a coarse tolerance here, and fail it further on.
+    return step.diverges or reading.levels.peak > thresholds.GRADUAL_GROWTH * step.inherited.peak
+
+
+def has_chosen(step: Step, own: OwnError) -> bool:
+    reading = step.reading
+    if reading is None:  # another number of boxes is another shape
+        return own.weight.has_tie
+    if not may_have_chosen(step._replace(traits=step.traits | own.replay.traits), reading):
+        return False
+    # In a fusion, other nodes may have amplified noise. A choice changes few values, and wholly.
+    is_sparse = reading.stats.peak_error > thresholds.PEAK * reading.stats.typical_error
+    is_alone = traits(step.op.type) & Trait.CHOOSES and len(step.op.original_names) <= 1
+    return bool(own.weight.has_tie or is_alone or is_sparse or not reading.is_float)
+
+
+def may_be_other_order(reading: Reading, own: OwnError) -> bool:
+    """Whether a ranking in a gap leaves the replay unable to acquit, or to accuse."""
+    ranks = own.replay.basis == "span" and own.replay.traits & (Trait.RANKS | Trait.SUPPRESSES)
+    weight, stats = own.weight, reading.stats
+    if not (ranks and weight.has_tie and reading.divergence) or own.broken_rule:
+        return False
+    if not weight.is_wrong:  # a fault could hide among so many values that may be anything
+        return weight.loose > thresholds.FLIPPED * weight.judged
+    # It has more valid results than the draws gave, though they explain most of the error.
+    is_mostly_tied = thresholds.CLEARLY * weight.error < stats.rms_error**2 * stats.count
+    return is_mostly_tied and not growth.is_unlike_choice(reading)

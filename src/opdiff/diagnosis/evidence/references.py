@@ -1,0 +1,120 @@
+"""Whether a tensor differs only because its reference holds another tensor's values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from itertools import islice
+
+from opdiff.core import boxes, thresholds
+from opdiff.core.graph import Op, Port
+from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait, traits, traits_of_any
+from opdiff.diagnosis.evidence.replaying import focus
+from opdiff.diagnosis.flow import Flow, Reading
+from opdiff.diagnosis.inserted import past_inserted
+from opdiff.diagnosis.tolerance.one_tensor import judge
+from opdiff.metrics.copies import same_bytes
+from opdiff.metrics.measure import measure, measure_arrays
+
+_CHAIN = 8  # in-place layers in a row
+_MOST_SWAPS = 8
+_READ = 1 << 21  # elements
+
+
+class References:
+    """It keeps what it finds of the graph, as thousands of outputs may ask the same."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self._consumers = cache(partial(_computing_consumers, flow))
+        self._consumers_agree = cache(partial(_consumers_agree, flow))
+
+    def mix_up(self, op: Op, result: Reading, is_replayed: bool) -> str | None:
+        """`is_replayed`: a replay gives the device's values, and not the reference's."""
+        if evidence := self.in_place(op, result):
+            return evidence
+        if result.levels.error < thresholds.GROSS or not self._consumers_agree(op.name):
+            return None
+        swapped = _swapped(self._diverging, result)
+        return swapped or (Message("excuse.contradicted") if is_replayed else None)
+
+    def in_place(self, op: Op, result: Reading) -> str | None:
+        return _overwritten_in_place(self._flow, op, result, self._consumers)
+
+    @cached_property
+    def _diverging(self) -> list[Reading]:
+        return [x for x in map(self._flow.reading, self._flow.witness) if x and x.divergence]
+
+
+def _consumers_agree(flow: Flow, producer: str) -> bool:
+    """Whether the operators that compute on this one's results were all compared, and agree."""
+    if not flow.graph.consumers[producer]:
+        return False  # whatever merely runs next proves nothing
+    consumers = _computing_consumers(flow, producer)
+    ports = [port for name in consumers for port in flow.ports.get(name, [Port(name, 0)])]
+    readings = list(map(flow.reading, ports))
+    return bool(readings) and all(each and not each.divergence for each in readings)
+
+
+def _computing_consumers(flow: Flow, name: str) -> list[str]:
+    if flow.plan.edges_guessed and not flow.graph.consumers[name]:
+        return flow.followers(name)
+    ops, consumers = flow.graph.ops, flow.graph.consumers
+    reached = past_inserted(flow.graph, name, consumers.__getitem__)[1:]
+    return [x for x in reached if ops[x].originals != () or not consumers[x]]
+
+
+def _overwritten_in_place(
+    flow: Flow, op: Op, result: Reading, consumers_of: Callable[[str], list[str]]
+) -> str | None:
+    """Caffe's in-place layers, and TensorFlow's fusions, leave a later layer's values behind."""
+    assert result.row.reference
+    if not result.stats.reference.std or result.stats.nonfinite_mismatches:
+        return None  # any two tensors of zeros are equal
+    ours, name, is_altered = result.row.reference.tensor, op.name, False
+    for _ in range(_CHAIN):
+        consumers = consumers_of(name)
+        if len(consumers) != 1 or traits(flow.graph.ops[consumers[0]].type) & Trait.MOVES:
+            return None
+        name = consumers[0]
+        later_op = flow.graph.ops[name]
+        kind = traits_of_any((later_op.type, *later_op.original_types))
+        is_altered = is_altered or bool(kind & Trait.ALTERS_IN_PLACE)
+        for later in filter(None, map(flow.reading, flow.ports.get(name, ()))):
+            assert later.row.reference
+            theirs = later.row.reference.tensor
+            if theirs == ours or theirs.nbytes != ours.nbytes or not same_bytes(ours, [theirs])[0]:
+                return None
+            if later.divergence:
+                continue
+            # Equal references prove nothing if the layers in between had nothing to change.
+            if not (is_altered or _agrees_once_rectified(result)):
+                return None
+            return Message("excuse.in_place", other=later.row.origin)
+    return None
+
+
+def _agrees_once_rectified(result: Reading) -> bool:
+    assert result.row.actual and result.row.reference
+    view = result.row.actual
+    if view.tensor.dtype.kind != "float":
+        return False
+    box = boxes.slab(view.shape, focus(view.shape, result), _READ)
+    ceiling = 6 if result.stats.reference.max == 6 else None  # ReLU6
+    rectified = boxes.read(view, box).clip(0, ceiling)
+    stats = measure_arrays(rectified, boxes.read(result.row.reference, box))
+    return judge(stats, result.tolerance) is None
+
+
+def _swapped(diverging: list[Reading], result: Reading) -> str | None:
+    assert result.row.actual
+    view = result.row.actual
+    others = (x for x in diverging if x.row.origin != result.row.origin)
+    for other in islice(others, _MOST_SWAPS):
+        reference = other.row.reference
+        if reference and reference.shape == view.shape and reference.tensor.dtype.kind != "bool":
+            stats = measure(view, reference)
+            if stats.reference.std and judge(stats, result.tolerance) is None:
+                return Message("excuse.swapped", other=other.row.origin)
+    return None

@@ -1,0 +1,210 @@
+"""Watching the operators that a device runs, and weighing each against the CPU at once."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from opdiff.core.boxes import Box
+from opdiff.core.dtypes import FLOAT16
+from opdiff.core.optypes import Trait
+from opdiff.core.precision import coarsest, precision_of
+from opdiff.core.result import Check
+from opdiff.core.view import View
+from opdiff.diagnosis.tolerance.settings import Settings
+from opdiff.frameworks import torch_values as values
+from opdiff.frameworks.torch_places import CodePlace, Places
+from opdiff.replay.floor import Arithmetic, Weight
+from opdiff.replay.own_error import weight_of
+from opdiff.replay.protocol import Declined
+from opdiff.replay.recorded import kernels
+from opdiff.replay.recorded.on_cpu import Arguments, CpuCall, CpuReplay
+
+# Their results hold whatever was in memory, or they only manage it.
+_IDLE = ("empty", "new_empty", "resize", "set", "record_stream", "_pin_memory", "lift_fresh")
+
+
+class Checked(NamedTuple):
+    name: str
+    type: str
+    place: CodePlace
+    check: Check
+    floor: float | None = None  # relative to the result's size
+
+
+class Suspect(NamedTuple):
+    """A call that looks wrong, with its tensors on the host."""
+
+    checked: Checked
+    function: Any
+    reference: Callable[..., Any]
+    arguments: Arguments
+    layouts: list[tuple[str, tuple[int, ...]]]  # each tensor's device and strides
+    actual: list[Any]
+    call: CpuCall
+    wrong: dict[int, Box | None]  # by slot: the worst part, or None for another shape
+
+
+class Checker(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(
+        self,
+        calls: int | None,
+        references: Mapping[str, Callable[..., Any]],
+        keep: Callable[[Suspect], None],
+    ) -> None:
+        super().__init__()
+        self._calls, self._references, self._keep = calls or math.inf, references, keep
+        self._tolerances = Settings().tolerances()
+        self._seen: Counter[Any] = Counter()
+        self._failed: set[Any] = set()
+        self._numbers: Counter[str] = Counter()
+        self.places = Places()
+        self.checked: list[Checked] = []
+        self.passed_over = 0  # later calls of an operator and shape
+        self.first_nan: Checked | None = None
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, place = kwargs or {}, self.places.current()
+        is_idle = function.__name__.startswith(_IDLE) or function.namespace == "profiler"
+        if function.is_view or is_idle or torch.Tag.inplace_view in function.tags:
+            return function(*args, **kwargs)
+        with values.unwatched():
+            parts = list(self._prepared(function, args, kwargs))
+        result = function(*args, **kwargs)
+        with values.unwatched(), np.errstate(all="ignore"):
+            for index, key, is_due, given, before in parts:
+                own = result if index is None or result is None else result[index]
+                outputs = [values.local(x) for x in kernels.outputs(function, *given, own)]
+                is_first_nan = not self.first_nan and _makes_nan(before, outputs)
+                if not outputs:
+                    continue
+                if not (is_due or is_first_nan):
+                    self.passed_over += 1
+                    continue
+                self.checked.append(found := self._check(function, place, given, before, outputs))
+                self._failed |= {key} if found.check == "wrong" else set()
+                is_nan = is_first_nan and any(x.isnan().any() for x in _floats(outputs))
+                self.first_nan = found if is_nan else self.first_nan
+        return result
+
+    def _prepared(
+        self, function: Any, args: Any, kwargs: Any
+    ) -> Iterator[tuple[int | None, Any, bool, Arguments, Arguments]]:
+        """Each part of the call that may be checked, with its arguments as they are now."""
+        for index, given in kernels.parts(function, args, kwargs):
+            key = function, _signature(given)
+            self._seen[key] += 1
+            is_due = self._seen[key] <= self._calls and key not in self._failed
+            if is_due or (index is None and not self.first_nan):
+                yield index, key, is_due, given, _preserved(function, given)
+            else:
+                self.passed_over += 1
+
+    def _check(
+        self,
+        function: Any,
+        place: CodePlace,
+        given: Arguments,
+        before: Arguments,
+        outputs: list[Any],
+    ) -> Checked:
+        kind = kernels.type_of(function)
+        stem = ".".join(filter(None, (place.module, "backward" if place.is_backward else "", kind)))
+        found = Checked(f"{stem}.{self._numbers[stem]}", kind, place, "unchecked")
+        self._numbers[stem] += 1
+        # Another library's operator may talk to other ranks, so it is never run twice.
+        reference = self._references.get(kind, function if function.namespace == "aten" else None)
+        tensors = list(values.tensors_in(given))
+        is_plain = all(values.dtype_of(x) and x.layout is torch.strided for x in tensors + outputs)
+        if not (reference and is_plain) or kernels.traits_of(function, *given) & Trait.RANDOM:
+            return found
+        arguments = values.with_tensors(before, values.on_host)
+        call, actual = (
+            CpuCall(function, reference, lambda: arguments),
+            [*map(values.on_host, outputs)],
+        )
+        try:
+            weights = dict(self._weights(call, arguments, actual))
+        except Declined:
+            return found
+        wrong = {k: box for k, (weight, box) in weights.items() if not weight or weight.is_wrong}
+        floors = [math.sqrt(x.floor / x.size) for x, _ in weights.values() if x and x.size]
+        is_exact = call.traits & Trait.MOVES or not _floats(outputs)
+        floor = None if is_exact else max(floors, default=None)
+        found = found._replace(check="wrong" if wrong else "sound", floor=floor)
+        if wrong:
+            layouts = [(str(x.device), x.stride()) for x in tensors]
+            self._keep(Suspect(found, function, reference, arguments, layouts, actual, call, wrong))
+        return found
+
+    def _weights(
+        self, call: CpuCall, arguments: Arguments, actual: list[Any]
+    ) -> Iterator[tuple[int, tuple[Weight | None, Box | None]]]:
+        """For each result, its worst part. Devices differ in what else they return."""
+        inputs = _floats(values.tensors_in(arguments))
+        is_wild = not all(map(_is_tame, inputs))
+        for slot, (ours, theirs) in enumerate(zip(actual, call.results(), strict=False)):
+            if ours.shape != theirs.shape:
+                yield from [] if slot else [(slot, (None, None))]
+            elif ours.is_complex():
+                raise Declined
+            elif ours.numel():
+                known = self._arithmetic(call, [ours, *inputs])._replace(has_wild_inputs=is_wild)
+                result = View.of(call.comparable(ours))
+                replay = CpuReplay(call, slot, result.shape)
+                parts = ((weight_of(replay, result, box, known), box) for box in replay.parts())
+                yield slot, max(parts, key=lambda part: part[0].floors)
+
+    def _arithmetic(self, call: CpuCall, tensors: list[Any]) -> Arithmetic:
+        """For the first of `tensors`, which the others went into."""
+        dtypes = [dtype for x in tensors if (dtype := values.dtype_of(x))]
+        tolerance = self._tolerances[coarsest(map(precision_of, dtypes))]
+        return tolerance.arithmetic(dtypes[0], call.traits)._replace(
+            flushed=dtypes[0].least_normal if dtypes[0].kind == "float" else 0.0,
+            least=FLOAT16.smallest * (dtypes[0] is FLOAT16),
+            holds_mask=not call.traits & Trait.MATRIX,
+        )
+
+
+def _signature(value: Any) -> Any:
+    """What may select another kernel. A number such as a learning rate does not."""
+    if isinstance(value, torch.Tensor):
+        is_dense = value.layout is torch.strided and not value.is_nested
+        return value.dtype, value.device, is_dense and (value.shape, value.stride())
+    if isinstance(value, dict | list | tuple):
+        return tuple(map(_signature, value.items() if isinstance(value, dict) else value))
+    return value if isinstance(value, int | str | torch.dtype) else None
+
+
+def _preserved(function: Any, given: Arguments) -> Arguments:
+    changed = {id(tensor) for tensor in kernels.written(function, *given)}
+    return values.with_tensors(
+        given, lambda x: values.local(x).clone() if id(x) in changed else values.local(x)
+    )
+
+
+def _floats(tensors: Any) -> list[Any]:
+    dense = (x for x in tensors if x.layout is torch.strided and values.dtype_of(x))
+    return [x for x in dense if x.is_floating_point() and x.itemsize > 1 and x.numel()]
+
+
+def _is_tame(tensor: Any) -> bool:
+    """It holds no NaN and no +inf. Masks hold -inf."""
+    return bool(tensor.max() < math.inf)
+
+
+def _makes_nan(before: Arguments, outputs: list[Any]) -> bool:
+    """Or the inf from which NaN comes."""
+    if all(map(_is_tame, _floats(outputs))):
+        return False
+    inputs = _floats(values.tensors_in(before))
+    has_nan = any(x.isnan().any() for x in _floats(outputs))
+    return not any(x.isnan().any() for x in inputs) if has_nan else all(map(_is_tame, inputs))

@@ -1,0 +1,1 @@
+"""One tensor against the tolerance of its precision, and what that precision is."""

@@ -1,0 +1,1 @@
+"""What to do about a finding: advice, and the files and options of each toolchain."""
