@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from opdiff.core.calls import Call
-from opdiff.core.graph import Graph, Port
+from opdiff.core.graph import Graph
 from opdiff.core.tensor import Tensor, Unreadable
 
 Slots = Mapping[int, Tensor | Unreadable]
@@ -38,9 +38,6 @@ class OpRecord(NamedTuple):
     parent: str | None = None  # the operator of the module call that this one ran within
     source: str | None = None  # the line of the user's code, as "file.py:12"
     call: Call | None = None  # for an entry of msprobe's
-
-
-RECORD_PARTS = (OpRecord, Tensor, Port)  # for `packed_list`
 
 
 class ModelFiles(NamedTuple):

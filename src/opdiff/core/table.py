@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
-from opdiff.core.packed_list import PackedList
-
 T = TypeVar("T")
 _NEAR = 1024  # items
 
@@ -32,7 +30,7 @@ Column = Sequence[Any] | Derived[Any]
 
 
 def field_of(items: Column, name: str) -> Column:
-    return items.field(name) if isinstance(items, PackedList) else Derived(attrgetter(name), items)
+    return Derived(attrgetter(name), items)
 
 
 def sparse(values: Mapping[int, T], length: int) -> Derived[T | None]:

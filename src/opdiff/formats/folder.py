@@ -9,8 +9,7 @@ from opdiff.core.compact import NO_SLOTS, make, with_slot
 from opdiff.core.errors import DamagedFile, OpdiffError
 from opdiff.core.files import PathLike
 from opdiff.core.messages import Message
-from opdiff.core.packed_list import compacted
-from opdiff.core.run import RECORD_PARTS, OpRecord, Run, mangle
+from opdiff.core.run import OpRecord, Run, mangle
 from opdiff.core.tensor import Tensor, Unreadable
 from opdiff.formats import device_ops, loose, names, statistics_csv, tree, unused
 from opdiff.formats.containers import read_dump
@@ -117,9 +116,7 @@ def read_ops(kind: Kind, files: list[Listed], merge_slices: bool) -> list[OpReco
 
 def run_of(path: str, kind: Kind, ops: list[OpRecord], notes: tuple[str, ...] = ()) -> Run:
     is_device = kind in ("device", "mindspore")
-    return Run(
-        path, compacted(ops, RECORD_PARTS), is_device, is_quantised=kind == "quant", notes=notes
-    )
+    return Run(path, ops, is_device, is_quantised=kind == "quant", notes=notes)
 
 
 def _array_ops(files: list[Listed]) -> Iterable[OpRecord]:

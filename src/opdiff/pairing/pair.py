@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 
 from opdiff.core.graph import Graph, Port
 from opdiff.core.messages import Message
-from opdiff.core.packed_list import compacted
 from opdiff.core.run import Run
 from opdiff.pairing import quantisation, upstream
 from opdiff.pairing.groups import number_groups
@@ -16,7 +16,7 @@ from opdiff.pairing.matching import Matcher
 from opdiff.pairing.operators import is_compiled, match_operators
 from opdiff.pairing.originals import as_in_model
 from opdiff.pairing.origins import CONVERSION_TYPES, Origins
-from opdiff.pairing.plan import ROW_PARTS, Plan, Row
+from opdiff.pairing.plan import Plan, Row
 from opdiff.pairing.references import References
 from opdiff.pairing.rows import Convert, RowMaker
 from opdiff.pairing.twins import Twins
@@ -64,10 +64,11 @@ def pair(
         upstream.coarseness_by_op(graph, (records, twins), quantised, guessed),
         convert,
     )
-    ends = [0, *map(maker.add, graph.order)]
+    by_op = {op.name: maker.rows_of(op) for op in graph.order}
+    in_order = chain.from_iterable(by_op.values())
     return Plan(
         graph=graph,
-        rows=compacted(_by_group(maker.made, ends, graph, groups, constants), ROW_PARTS),
+        rows=list(_by_group(by_op, graph, groups, constants)),
         groups=groups,
         outputs=_last_outputs(actual) if guessed else graph.outputs,
         constants=constants,
@@ -77,23 +78,20 @@ def pair(
         absent=absent,
         notes=(*operators.notes, *actual.notes, *reference.notes),
         reference_graph=reference_graph,
-        in_model=in_model(maker.made, graph, reference) if guessed and actual.is_device else None,
+        in_model=in_model(in_order, graph, reference) if guessed and actual.is_device else None,
     )
 
 
 def _by_group(
-    rows: Sequence[Row],
-    ends: Sequence[int],
+    by_op: Mapping[str, list[Row]],
     graph: Graph,
     groups: Mapping[str, int],
     constants: frozenset[str],
 ) -> Iterator[Row]:
-    """`ends` bound each operator's rows, in execution order. A group with none still gets a row."""
-    turns = {op.name: turn for turn, op in enumerate(graph.order)}
-    shown = {groups[name] for name, turn in turns.items() if ends[turn] < ends[turn + 1]}
+    """All rows, in the order of their groups. A group with none still gets a row."""
+    shown = {groups[name] for name, rows in by_op.items() if rows}
     for name in sorted(graph.ops, key=groups.__getitem__):
-        turn = turns[name]
-        yield from rows[ends[turn] : ends[turn + 1]]
+        yield from by_op[name]
         if groups[name] not in shown:
             shown.add(groups[name])
             if name in constants:

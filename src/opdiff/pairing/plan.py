@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from opdiff.core.graph import Graph, Port
-from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
 
 if TYPE_CHECKING:
@@ -39,9 +38,6 @@ class Row(NamedTuple):
     def name(self) -> str:
         """Of a row that holds a tensor, as in `TensorResult.name`."""
         return f"{self.op}:{self.direction}:{self.slot}"
-
-
-ROW_PARTS = (Row, View, Tensor, Port)  # for `packed_list`
 
 
 class Difference(NamedTuple):

@@ -13,7 +13,6 @@ from opdiff.core.files import PathLike
 from opdiff.core.graph import Graph, TensorInfo
 from opdiff.core.messages import Message
 from opdiff.core.options import Options
-from opdiff.core.packed_list import mapped
 from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor
 from opdiff.formats.folder import find_dumps
@@ -103,6 +102,6 @@ def _cut(plan: Plan, limit: int) -> Plan:
     if limit <= 0:
         return plan
     note = Message("sources.cut", limit=limit)
-    rows = mapped(head, plan.rows)
+    rows = [head(row) for row in plan.rows]
     is_cut = any(map(is_long, plan.rows))
     return replace(plan, rows=rows, notes=(*plan.notes, note), is_cut=is_cut)

@@ -10,7 +10,6 @@ from opdiff.core.compact import make
 from opdiff.core.graph import Op, Port, TensorInfo
 from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
-from opdiff.core.packed_list import PackedList
 from opdiff.core.precision import PRECISIONS
 from opdiff.core.run import OpRecord
 from opdiff.core.tensor import Tensor, Unreadable
@@ -19,7 +18,7 @@ from opdiff.pairing import shapes
 from opdiff.pairing.matching import Matcher
 from opdiff.pairing.operators import UNKNOWN, Operators
 from opdiff.pairing.origins import UNSTATED, output_info
-from opdiff.pairing.plan import ROW_PARTS, Row, Unpaired
+from opdiff.pairing.plan import Row, Unpaired
 from opdiff.pairing.references import usable
 from opdiff.pairing.upstream import coarseness
 
@@ -37,15 +36,10 @@ class RowMaker:
     constants: frozenset[str]
     coarseness: Mapping[str, int]
     convert: Convert | None
-    made: PackedList[Row] = field(default_factory=lambda: PackedList(ROW_PARTS))  # so far
-    _paired: dict[Port, int] = field(default_factory=dict)  # outputs' rows, for their consumers
+    _paired: dict[Port, Row] = field(default_factory=dict)  # outputs' rows, for their consumers
 
-    def add(self, op: Op) -> int:
-        """Call this for producers before their consumers. It returns the number of rows so far."""
-        self.made.extend(self._rows(op))
-        return len(self.made)
-
-    def _rows(self, op: Op) -> list[Row]:
+    def rows_of(self, op: Op) -> list[Row]:
+        """An operator's rows, inputs first. Call this for producers before their consumers."""
         name = op.name
         record = self.operators.records.get(name)
         if record is None:
@@ -62,7 +56,7 @@ class RowMaker:
             port = make(Port, (name, slot))
             rows.append(row := self._row(op, twin, "output", slot, tensor, port))
             if row.paired_by_origin:
-                self._paired[port] = len(self.made) + len(rows) - 1
+                self._paired[port] = row
         if twin and record.outputs:
             for slot in sorted(twin.outputs.keys() - record.outputs.keys()):
                 reason = Message("pairing.only_in_reference")
@@ -71,7 +65,7 @@ class RowMaker:
 
     def _copy(self, name: str, slot: int, tensor: Tensor | Unreadable, port: Port) -> Row | None:
         """Most inputs are stored just as their producer's output, and pair as it did."""
-        made = self.made[self._paired[port]] if port in self._paired else None
+        made = self._paired.get(port)
         if not (made and made.actual and isinstance(tensor, Tensor)):
             return None
         first, recipe = made.actual

@@ -23,7 +23,6 @@ from opdiff.core.quality import OutputQuality
 from opdiff.core.result import Comparison, Moment, error_of
 from opdiff.core.run import Run
 from opdiff.core.series import Cell
-from opdiff.core.stages import Staged
 from opdiff.engine import checkpoints
 from opdiff.engine.cluster import ClusterLost
 from opdiff.engine.workers import Workers
@@ -32,7 +31,7 @@ from opdiff.formats.graphs import read_graph
 from opdiff.formats.runs import read_run
 from opdiff.pairing.trees import Match, Place
 from opdiff.pipeline.checks import replacing_answer
-from opdiff.pipeline.comparison import comparing
+from opdiff.pipeline.comparison import compare_on
 
 _PATH_OPTIONS = (
     "graph",
@@ -84,7 +83,7 @@ def compare_pair(
     is_brief: bool,
     match: Match,
     known: Any,
-) -> Staged[Finished]:
+) -> Finished:
     """`given` are the options' files. `known` is what an earlier call stored of this pair."""
     (step, graph, rank), actual, reference = match
     failed = partial(
@@ -106,20 +105,15 @@ def compare_pair(
         done = Finished.restored(known)
         if (done.cell.has_page or is_brief) and done.key == key(done.cell.has_page):
             return done
-    yield
     try:
         with replacing_answer(folder, None):
             run = read_run(actual, options.merge_slices)
             options, moment = _with_graph(options, run), Moment(step, graph, rank)
-            yield
-            result = yield from comparing(
-                pool, run, reference, folder, options, None, moment, is_brief
-            )
+            result = compare_on(pool, run, reference, folder, options, None, moment, is_brief)
     except ClusterLost:
         raise
     except OpdiffError as error:
         return Finished(failed(error.message))
-    yield
     done = _summarised(result, match.place)
     if "damaged" in result.coverage.skipped:  # a file may only have been out of reach
         return done

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -10,14 +9,11 @@ from opdiff.compat import columns
 from opdiff.core.files import PathLike, output_folder
 from opdiff.core.messages import Message
 from opdiff.core.options import Options
-from opdiff.core.packed_list import compacted
 from opdiff.core.result import Comparison, Moment
 from opdiff.core.run import Run
-from opdiff.core.stages import Staged, in_step
 from opdiff.diagnosis.plots import with_plots
 from opdiff.diagnosis.verdict import diagnose
 from opdiff.engine.workers import Progress, Workers
-from opdiff.metrics.jobs import Outcome
 from opdiff.pairing.planning import Planned
 from opdiff.pairing.summarised import measure_any
 from opdiff.pipeline.checks import settings_of
@@ -36,23 +32,13 @@ def compare_on(
     out: PathLike | None,
     options: Options,
     progress: Progress | None = None,
-) -> Comparison:
-    return in_step([comparing(pool, actual, reference, out, options, progress)])[0]
-
-
-def comparing(
-    pool: Workers,
-    actual: PathLike | Run,
-    reference: PathLike | None,
-    out: PathLike | None,
-    options: Options,
-    progress: Progress | None = None,
     moment: Moment | None = None,
     is_brief: bool = False,
-) -> Staged[Comparison]:
-    """It pauses at each `yield`, so that a series can take many runs through one stage together.
+) -> Comparison:
+    """Compare one run with its reference, and write the reports to `out`.
 
-    If `is_brief`, a run that agrees writes only its report.json.
+    `moment` is the run's place in a series. If `is_brief`, a run that agrees writes only its
+    report.json.
     """
     settings_of(options)  # refused before anything is read
     plugins = {}
@@ -63,15 +49,10 @@ def comparing(
     usual = columns.LEGACY_METRICS if options.columns == "legacy" else tuple(columns.METRICS)
     metrics, unknown = columns.choose(options.metrics, usual, plugins)
     folder = None if out is None else output_folder(out)
-    yield
     is_alone = not (reference or options.model)
     with nullcontext() if is_alone else reference_folder(actual, reference, out, options) as source:
         planned = read_and_plan(actual, source, options, pool)
-        yield
-        outcomes = _measured(planned, pool, progress)
-        yield
-        result = _judged(planned, outcomes, options, pool)
-        yield
+        result = diagnosed(planned, options, pool, progress)
         result = with_plots(result, planned.plan)
         if custom := {name: plugins[name] for name in metrics if name in plugins}:
             from opdiff.compat.custom_metrics import with_custom_metrics
@@ -80,7 +61,6 @@ def comparing(
             result = with_custom_metrics(result, planned.plan, custom, arguments, pool)
     notes = [Message("compat.no_column", word=word) for word in unknown]
     result = result.changed(notes=(*result.notes, *notes), moment=moment)
-    yield
     files = {}
     if folder is not None and is_brief and result.verdict == "agree":
         files = {"json": writing.write_json(result, folder)}
@@ -97,20 +77,7 @@ def diagnosed(
     with_trials: bool = True,
 ) -> Comparison:
     """The one judgement of a run, whichever command asks. Trials confirm its remedies."""
-    return _judged(planned, _measured(planned, pool, progress), options, pool, with_trials)
-
-
-def _measured(planned: Planned, pool: Workers, progress: Progress | None) -> Sequence[Outcome]:
-    return compacted(measure_any(planned.plan.rows, pool, progress), [Outcome])
-
-
-def _judged(
-    planned: Planned,
-    outcomes: Sequence[Outcome],
-    options: Options,
-    pool: Workers,
-    with_trials: bool = True,
-) -> Comparison:
+    outcomes = measure_any(planned.plan.rows, pool, progress)
     # Diagnosis reads little, and needs the whole plan, so it stays on this machine.
     local = Workers() if pool.is_remote else pool
     model, reference = load_model(planned.reference)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -14,8 +13,7 @@ from opdiff.compat.runs import read_run
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike
 from opdiff.core.options import Options
-from opdiff.core.packed_list import PackedList, compacted
-from opdiff.core.run import RECORD_PARTS, Run
+from opdiff.core.run import Run
 from opdiff.engine.workers import Workers
 from opdiff.formats.graphs import parsed
 
@@ -29,22 +27,16 @@ def read_sides(
 
     if reference is not None and pool.size > 1 and _has_many_files(actual):
         here = partial(_reference_and_graph, reference, options)
-        tasks: list[Callable[[], Any]] = [here, partial(_read_to_send, actual, options)]
+        tasks: list[Callable[[], Any]] = [here, partial(_read, actual, options)]
         with suppress(OpdiffError):  # raised again below, where the errors keep their order
             (theirs, options), ours = pool.run_in_python(tasks, 1)
-            return replace(ours, ops=compacted(ours.ops, RECORD_PARTS)), theirs, options
+            return ours, theirs, options
     ours = _read(actual, options)
     return ours, ours if reference is None else _read(reference, options), options
 
 
 def _read(side: PathLike | Run, options: Options) -> Run:
     return side if isinstance(side, Run) else read_run(side, options.merge_slices)
-
-
-def _read_to_send(side: PathLike | Run, options: Options) -> Run:
-    run = _read(side, options)
-    is_packed = isinstance(run.ops, PackedList)
-    return run if is_packed else replace(run, ops=PackedList(RECORD_PARTS, run.ops))
 
 
 def _reference_and_graph(side: PathLike | Run, options: Options) -> tuple[Run, Options]:

@@ -15,7 +15,6 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.options import Options
 from opdiff.core.quality import OutputQuality, combined
 from opdiff.core.series import Series
-from opdiff.core.stages import Staged, in_step
 from opdiff.engine import checkpoints, forks
 from opdiff.engine.workers import Progress, Workers
 from opdiff.formats import tf_debug_dump
@@ -36,9 +35,8 @@ from opdiff.report import json_file, writing
 JOURNAL = "finished.jsonl"
 MOST_PAGES = 250  # pairs; a page takes about 140 kB, however small its run
 _TINY_FILE = 1 << 16  # bytes; comparing such files is nearly all Python
-_FILES_TOGETHER = 512  # of the tiny runs that are compared in step
-_MOST_TOGETHER = 48  # runs
-_Task = Callable[[], Staged[Finished]]
+_BATCH = 16  # tiny runs that a process is given at a time
+_Task = Callable[[], Finished]
 
 
 def compare_runs(
@@ -65,7 +63,7 @@ def compare_runs(
     ]
     finished: list[Finished] = []
     with checkpoints.remembering(journal) as remember:
-        for done in _run(tasks, outer, _tiny_files(matches, each)):
+        for done in _run(tasks, outer, _is_tiny(matches, each)):
             if done.key and not done.is_resumed:
                 remember(done.cell.folder, done.stored())
             finished.append(done)
@@ -79,32 +77,32 @@ def compare_runs(
     return writing.write_series(series, folder, chosen)
 
 
-def _run(tasks: list[_Task], pool: Workers, tiny_files: int) -> Iterator[Finished]:
+def _run(tasks: list[_Task], pool: Workers, is_tiny: bool) -> Iterator[Finished]:
     """Threads would only fight over the GIL for runs of tiny files, so those go to processes."""
-    if pool.is_remote or not tiny_files:
-        yield from chain.from_iterable(pool.run(partial(_together, [task]) for task in tasks))
+    if pool.is_remote or not is_tiny:
+        yield from pool.run(tasks)
         return
-    yield from _together(tasks[:1])  # which loads the kernels, for the children to inherit
-    size = min(-(-_FILES_TOGETHER // tiny_files), _MOST_TOGETHER, 1 + len(tasks) // (4 * pool.size))
-    batches = [partial(_together, tasks[at : at + size]) for at in range(1, len(tasks), size)]
+    yield tasks[0]()  # which loads the kernels, for the children to inherit
+    size = min(_BATCH, 1 + len(tasks) // (4 * pool.size))
+    batches = [partial(_each, tasks[at : at + size]) for at in range(1, len(tasks), size)]
     may_fork = pool.size > 1 and forks.can_fork()
     yield from chain.from_iterable(
         forks.run_forked(batches, pool.size) if may_fork else pool.run(batches)
     )
 
 
-def _together(tasks: list[_Task]) -> list[Finished]:
-    return in_step([task() for task in tasks])
+def _each(tasks: list[_Task]) -> list[Finished]:
+    return [task() for task in tasks]
 
 
-def _tiny_files(matches: list[Match], options: Options) -> int:
-    """How many files a run has, if they are tiny and no code runs that a fork could upset."""
+def _is_tiny(matches: list[Match], options: Options) -> bool:
+    """Whether a run's files are tiny, and no code runs that a fork could upset."""
     actual, reference = next((x.actual, x.reference) for x in matches if x.actual and x.reference)
     is_recorded_step = options.use_model and tf_debug_dump.graph_files(reference)
     if options.plugins or options.model or is_recorded_step or model_files(reference, options):
-        return 0
+        return False
     sizes = [path.stat().st_size for path in actual.rglob("*") if path.is_file()]
-    return len(sizes) if sum(sizes) < _TINY_FILE * len(sizes) else 0
+    return sum(sizes) < _TINY_FILE * len(sizes)
 
 
 def _qualities(finished: list[Finished]) -> Iterator[str]:
