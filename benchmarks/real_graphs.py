@@ -85,9 +85,10 @@ def _runs(graph, op):
         for held in [weight(graph, op, slot)]
     ]
     result = Dumped(ones(op.outputs[0]), None, None)
-    for replay in Compiled().replays(Site(op, 0, result, inputs, {})):
-        with suppress(Declined), np.errstate(all="ignore"):
-            return replay.run(replay.sample((0,) * len(result.actual.shape))) is not None
+    with suppress(Declined):
+        for replay in Compiled().replays(Site(op, 0, result, inputs, {})):
+            with suppress(Declined), np.errstate(all="ignore"):
+                return replay.run(replay.sample((0,) * len(result.actual.shape))) is not None
     return False
 
 

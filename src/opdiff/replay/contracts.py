@@ -27,7 +27,7 @@ class Ranking(NamedTuple):
         extent, shape[self.axis] = shape[self.axis], indices.size * shape[self.axis]
         shape[self.axis] //= self.scores.size
         if not indices.size or layouts.squeezed(tuple(shape)) != layouts.squeezed(indices.shape):
-            raise Declined
+            raise Declined(Message("declined.shapes"))
         scores, slack, indices = (
             np.moveaxis(x, self.axis, -1) for x in (self.scores, slack, indices.reshape(shape))
         )
@@ -70,7 +70,7 @@ class Suppression(NamedTuple):
         """From ONNX's inputs, of which the last three may be left out."""
         boxes, scores, *rest = [*inputs, None, None, None, None, None][:5]
         if boxes is None or scores is None:
-            raise Declined
+            raise Declined(Message("declined.input"))
         limit, overlap, least = (
             default if given is None else given.item()
             for given, default in zip(rest, (0, 0.0, -np.inf), strict=True)
@@ -79,7 +79,7 @@ class Suppression(NamedTuple):
 
     def broken_by(self, indices: Array, slack: Array, step: float) -> str | None:
         if self.scores.ndim != 3 or indices.shape[-1:] != (3,):
-            raise Declined
+            raise Declined(Message("declined.shapes"))
         rows = indices.reshape(-1, 3)
         rows = rows[(rows >= 0).all(1)]  # the rest is padding
         for column, extent in enumerate(self.scores.shape):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
+from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
 from opdiff.replay.protocol import Contract, Declined, Replay
 from opdiff.replay.rounding import EXACT, Rounding
@@ -20,15 +21,16 @@ class Deferred(NamedTuple):
     basis: Basis
     traits: Trait
     is_guess: bool
-    examine: Callable[[], OwnError | None] | None = None  # None between processes
+    examine: Callable[[], OwnError | Message] | None = None  # None between processes
 
     @staticmethod
     def of(replay: Replay) -> Deferred:
         return Deferred(replay.basis, replay.traits, replay.is_guess)
 
     def found(self) -> Replay:
-        if not (own := self.examine and self.examine()):
-            raise Declined
+        assert self.examine
+        if isinstance(own := self.examine(), Message):
+            raise Declined(own)
         return own.replay
 
     def sample(self, centre: Sequence[int]) -> Box:

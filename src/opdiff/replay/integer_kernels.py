@@ -18,6 +18,7 @@ from opdiff.core import boxes, layouts, thresholds
 from opdiff.core.codes import Coding, code_range, coding_of, unpacked_steps
 from opdiff.core.dtypes import INT32, Array
 from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
@@ -38,10 +39,10 @@ class IntegerKernels(NamedTuple):
         given = [each.actual for each in site.inputs if each and not each.is_constant]
         codings = [each for each in map(coding_of, given) if each]
         if any(x.tensor.dtype.kind == "int" for x in (site.result.actual, *given[:1])):
-            return  # codes whose scale nothing gives
+            raise Declined(Message("declined.scale"))
         is_fitted = any(each and each.provenance == "fitted" for each in (result, *codings))
         if is_fitted and op.type in _CONVERTERS:
-            return  # its scale is all that it has, so a replay would only test the fit
+            raise Declined(Message("declined.scale"))  # a replay would only test the fitted one
         is_product = bool(traits(op.type) & Trait.MATRIX)
         is_alone = len(set(op.original_names)) <= 1 and op.type not in _CONVERTERS
         if result and codings and is_alone and not is_product:
@@ -51,17 +52,19 @@ class IntegerKernels(NamedTuple):
         scaled = [result] if is_product or op.type == "AscendDequant" else [result, *codings]
         lacks_scale = any(x and x.provenance == "none" and x.dtype is not INT32 for x in scaled)
         loses = "weights" * (not self.against_codes)
-        with suppress(Declined, OpdiffError, ValueError):
+        nearest = []
+        with suppress(OpdiffError, ValueError):
             sites = _restated(site._replace(slot=0), is_product and bool(codings))
             in_turn = chain.from_iterable(zip_longest(*map(self.floats.replays, sites)))
-            nearest = []
             for inner in islice(filter(None, in_turn), _READINGS):
                 replay = Rescaled(inner, result, reference_loses=loses, is_unsure=True)
                 with suppress(Declined):
                     replay = _fitted(replay, site.result) if lacks_scale else replay
                     nearest.append((_distance(replay, site.result.actual), replay))
-            # A floor as wide as a step can confirm a wrong reading, which must not then accuse.
-            yield from (each for _, each in sorted(nearest, key=itemgetter(0))[:_TRIED])
+        if not nearest:
+            raise Declined(Message("declined.scale"))
+        # A floor as wide as a step can confirm a wrong reading, which must not then accuse.
+        yield from (each for _, each in sorted(nearest, key=itemgetter(0))[:_TRIED])
 
 
 def _restated(site: Site, is_product: bool) -> Iterator[Site]:
@@ -118,7 +121,7 @@ def _offset(site: Site, coding: Coding, is_padded: bool) -> float:
         return float(offset)
     zero = coding.scale.zero
     if is_padded and coding.provenance == "none" and zero != code_range(coding.dtype)[0]:
-        raise Declined
+        raise Declined(Message("declined.scale"))
     return zero
 
 
@@ -146,11 +149,11 @@ def _fitted(replay: Rescaled, result: Dumped) -> Rescaled:
     """With the line that takes it to the reference's result, from the reference's inputs."""
     sound, view = replay.inner.on_reference(), result.reference
     if not (sound and view and view.shape == result.actual.shape):
-        raise Declined
+        raise Declined(Message("declined.scale"))
     box = boxes.sample(view.shape, [extent // 2 for extent in view.shape], 1 << 12)
     ours, theirs = sound.run(box).ravel(), boxes.read(view, box).ravel()
     inside = np.isfinite(ours) & (theirs > theirs.min()) & (theirs < theirs.max())
     if np.count_nonzero(inside) < thresholds.TELLING or not ours[inside].std():
-        raise Declined
+        raise Declined(Message("declined.scale"))
     gain, offset = np.polyfit(ours[inside].astype(np.float64), theirs[inside], 1).tolist()
     return replay._replace(line=(gain, offset))

@@ -11,6 +11,7 @@ import numpy as np
 
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Op, Port
+from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.core.run import Run, mangle
 from opdiff.core.tensor import Tensor
@@ -71,10 +72,13 @@ class Model:
         return tensor if isinstance(tensor, Tensor) and not self._reference.is_device else None
 
     def replays(self, site: Site) -> Iterator[NodesReplay]:
-        """One, unless the output is no value of the model, or its inputs were not dumped."""
+        yield self.replay(site)
+
+    def replay(self, site: Site) -> NodesReplay:
+        """The nodes that lead from dumped tensors to this output. Raises Declined."""
         target = self.values.get(site.result.origin or Port("", 0))
         if target is None or any(x and x.origin == site.result.origin for x in site.inputs):
-            return  # a conversion: the model has no node for it
+            raise Declined(Message("declined.no_node"))  # such as a conversion
         dumped: dict[str, View] = {}
 
         def is_given(value: str) -> bool:
@@ -91,10 +95,13 @@ class Model:
             return (is_assumed or value not in self.varying) and self.reference(value) is not None
 
         nodes = self._nodes_for([target], is_given, site.ration)
-        if nodes and not any(node.is_opaque or traits(node.type) & Trait.SOURCE for node in nodes):
-            kind = _Guess if target in self._scratch else NodesReplay
-            shape = site.result.actual.shape
-            yield kind(self, nodes, dumped, target, shape, site.has_span, site.is_in_large_run)
+        if not nodes:
+            raise Declined(Message("declined.no_node"))
+        if any(node.is_opaque or traits(node.type) & Trait.SOURCE for node in nodes):
+            raise Declined(Message("declined.opaque"))
+        kind = _Guess if target in self._scratch else NodesReplay
+        shape = site.result.actual.shape
+        return kind(self, nodes, dumped, target, shape, site.has_span, site.is_in_large_run)
 
     def outputs_given(self, changed: Mapping[Port, Array]) -> dict[Port, Array]:
         """The model's results, had these tensors held these values. Raises OpdiffError."""
@@ -110,8 +117,7 @@ class Model:
             return value in feeds
 
         outputs = [value for value in self.network.outputs if value in reached]
-        if (nodes := self._nodes_for(outputs, is_given)) is None:
-            raise Declined
+        nodes = self._nodes_for(outputs, is_given)
         unread = Counter(value for node in nodes for value in node.reads)
         for node in nodes:  # one at a time, so that nothing is kept long
             made = [value for value in node.outputs if value and value not in feeds]
@@ -131,7 +137,7 @@ class Model:
 
     def _nodes_for(
         self, targets: list[str], is_given: Callable[[str], bool], ration: float = math.inf
-    ) -> list[Node] | None:
+    ) -> list[Node]:
         chosen: dict[str, Node] = {}
         pending, seen = list(targets), set(targets)
         while pending:
@@ -139,10 +145,10 @@ class Model:
             if self.network.is_constant(value) or is_given(value):
                 continue
             if value in self.network.inputs or value not in self.ports:
-                return None
+                raise Declined(Message("declined.input"))
             node = chosen[self.ports[value].op] = self.network.nodes[self.ports[value].op]
             if (ration := ration - node.cost) < 0:
-                return None
+                raise Declined(Message("declined.budget"))
             pending += [each for each in node.reads if each not in seen]
             seen.update(node.reads)
         return sorted(chosen.values(), key=lambda node: self._position[node.name])

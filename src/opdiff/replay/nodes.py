@@ -15,6 +15,7 @@ from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.core.view import View
 from opdiff.replay import reading
@@ -126,7 +127,7 @@ class NodesReplay:
         def held(value: str) -> Array:
             found = values[value] if value in values else network.constant(value)
             if found is None:
-                raise Declined
+                raise Declined(Message("declined.weights"))
             return found
 
         last_reader = {value: node for node in nodes for value in node.reads}
@@ -141,7 +142,7 @@ class NodesReplay:
                         values.pop(value, None)
             return {value: values[value] if value in values else held(value) for value in wanted}
         except OpdiffError as error:
-            raise Declined from error
+            raise Declined(Message("declined.framework")) from error
 
     def _run_one(self, node: Node, feeds: Values) -> Values:
         return self.model.network.run([node], feeds, [value for value in node.outputs if value])
@@ -152,7 +153,7 @@ class NodesReplay:
 
 def _shaped(result: Array, shape: Shape) -> Array:
     if not isinstance(result, np.ndarray) or result.size != math.prod(shape):
-        raise Declined
+        raise Declined(Message("declined.shapes"))
     return result.reshape(shape)
 
 

@@ -14,6 +14,7 @@ from opdiff.core import boxes, thresholds
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
 from opdiff.core.view import View
 from opdiff.replay import reading
@@ -58,46 +59,72 @@ def _ratio(squares: float, size: float) -> float:
     return math.sqrt(squares / size) if size else math.inf if squares else 0.0
 
 
-def examine(question: Question, backends: Sequence[Backend]) -> OwnError | None:
-    """None if the operator cannot be replayed. `backends` come best first."""
+def examine(question: Question, backends: Sequence[Backend]) -> OwnError | Message:
+    """The own error by the first back end that can tell it, or else why the best one cannot."""
     result, reference, *_ = question.site.result
-    is_rightly_empty = 0 in result.shape and (not reference or 0 in reference.shape)
-    if result.tensor.dtype.kind == "complex" or is_rightly_empty:
-        return None
+    if result.tensor.dtype.kind == "complex":
+        return Message("declined.complex")
+    if 0 in result.shape and (not reference or 0 in reference.shape):
+        return Message("declined.nothing_to_judge")
+    reasons: list[Message] = []
+
+    def answers() -> Iterator[OwnError]:
+        for backend in backends:
+            try:
+                yield _first_trusted(question, backend)
+            except Declined as declined:
+                reasons.append(declined.reason)
+
     # NaN and overflow are what we are looking into.
     with np.errstate(all="ignore"), reading.keeping_reads():
-        answers = (next(_trusted(question, backend), None) for backend in backends)
-        best = next(filter(None, answers), None)
-        if best and best.weight.is_wrong and not best.broken_rule:
+        if not (best := next(found := answers(), None)):
+            return reasons[0]
+        if best.weight.is_wrong and not best.broken_rule:
             # The device may compute rightly from constants that are not the model's.
-            other = next(filter(None, answers), None)
+            other = next(found, None)
             return best._replace(misfits=bool(other and not other.weight.is_wrong))
     return best
 
 
-def _trusted(question: Question, backend: Backend) -> Iterator[OwnError]:
-    """A replay accuses nobody unless, fed the reference's inputs, it gives the reference."""
+def _first_trusted(question: Question, backend: Backend) -> OwnError:
+    """The own error by the first of a back end's replays that is trusted. Raises Declined."""
+    rejected = failed = None
     for replay in _near_ones_first(question, backend.replays(question.site)):
-        with suppress(Declined, OpdiffError):
-            misfit = _misfit(replay, question, question.centre) if replay.is_guess else None
-            if misfit is not None and misfit > thresholds.FLOORS:
-                continue
-            found = _own_error(replay, question)
-            is_wrong = found.weight.is_wrong
-            if not found.weight.judged and not is_wrong:
-                return
-            # A guess that fits in one place may not fit where the device looks wrong.
-            if is_wrong or (question.has_grown and not replay.is_guess):
-                misfit = _misfit(
-                    replay, question, found.weight.worst if is_wrong else question.centre
-                )
-            if not is_wrong:
-                # The reference's constants were never rounded, so this needs a clear margin.
-                misfits = (misfit or 0) > thresholds.CLEARLY * thresholds.FLOORS
-                is_confirmed = misfit is not None or not replay.is_guess
-                yield found._replace(misfits=misfits, is_confirmed=is_confirmed)
-            elif _stands_alone(found, question) if misfit is None else misfit <= thresholds.FLOORS:
-                yield found
+        try:
+            found = _trusted(replay, question)
+        except Declined as declined:
+            failed = failed or declined.reason
+        except OpdiffError as error:
+            failed = failed or Message("declined.failed", error=error)
+        else:
+            if isinstance(found, Message):
+                rejected = rejected or found
+            elif found.weight.judged or found.weight.is_wrong:
+                return found
+            else:
+                raise Declined(Message("declined.nothing_to_judge"))
+    raise Declined(rejected or failed or Message("declined.no_guess_fits"))
+
+
+def _trusted(replay: Replay, question: Question) -> OwnError | Message:
+    """The own error by one replay, or why that replay is not trusted.
+
+    A replay accuses nobody unless, fed the reference's inputs, it gives the reference.
+    """
+    misfit = _misfit(replay, question, question.centre) if replay.is_guess else None
+    if misfit is not None and misfit > thresholds.FLOORS:
+        return Message("declined.no_guess_fits")
+    found = _own_error(replay, question)
+    if found.weight.is_wrong:
+        # A guess that fits in one place may not fit where the device looks wrong.
+        if (misfit := _misfit(replay, question, found.weight.worst)) is None:
+            return found if _stands_alone(found, question) else Message("declined.unconfirmed")
+        return found if misfit <= thresholds.FLOORS else Message("declined.not_the_reference")
+    if found.weight.judged and question.has_grown and not replay.is_guess:
+        misfit = _misfit(replay, question, question.centre)
+    # The reference's constants were never rounded, so this needs a clear margin.
+    misfits = (misfit or 0) > thresholds.CLEARLY * thresholds.FLOORS
+    return found._replace(misfits=misfits, is_confirmed=misfit is not None or not replay.is_guess)
 
 
 def _near_ones_first(question: Question, replays: Iterator[Replay]) -> Iterator[Replay]:
@@ -130,7 +157,7 @@ def _own_error(replay: Replay, question: Question) -> OwnError:
         weight = Weight(floors, floors, floors, 0.0, 0.0, 1, question.centre, has_tie=True)
         return OwnError(replay, weight, 1.0, known, broken)
     if not (total := math.prod(view.shape)):
-        raise Declined
+        raise Declined(Message("declined.nothing_to_judge"))
     if not question.is_whole:
         box = replay.sample(question.centre)
         share = math.prod(boxes.extents(box)) / total

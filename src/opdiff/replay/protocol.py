@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Op, Port
+from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
 from opdiff.core.view import View
 from opdiff.replay.rounding import EXACT, Rounding
@@ -20,9 +21,9 @@ if TYPE_CHECKING:
 class Declined(Exception):
     """A replay cannot be made. No other exception leaves weaker evidence in its place."""
 
-    def __init__(self, reason: str = "") -> None:
+    def __init__(self, reason: Message | None = None) -> None:
         super().__init__(reason)
-        self.reason = reason  # a message, which `report.json` keeps
+        self.reason = reason or Message("declined.complex")  # `report.json` keeps
 
 
 class Dumped(NamedTuple):
@@ -90,7 +91,7 @@ class Replay(Protocol):
 
 class Backend(Protocol):
     def replays(self, site: Site) -> Iterator[Replay]:
-        """The ways to compute this output, the likeliest first."""
+        """The ways to compute this output, the likeliest first. Raises Declined if it has none."""
 
 
 class Recorded(Backend, Protocol):

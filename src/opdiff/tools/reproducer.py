@@ -20,6 +20,7 @@ from opdiff.metrics.jobs import Outcome
 from opdiff.pairing.lookup import operator_named
 from opdiff.pairing.plan import Row
 from opdiff.pairing.planning import Planned
+from opdiff.replay.protocol import Declined
 
 if TYPE_CHECKING:
     from opdiff.replay.model import Model
@@ -68,8 +69,11 @@ def _save_subgraph(flow: Flow, op: Op, model: Model, folder: Path) -> bool:
     from opdiff.replay.onnx_network import OnnxNetwork
 
     step = next(step for step in walk(flow) if step.op is op)
-    replay, network = next(model.replays(Replayer(flow, model).site(step)), None), model.network
-    if replay is None or not isinstance(network, OnnxNetwork):
+    if not isinstance(network := model.network, OnnxNetwork):
+        return False
+    try:
+        replay = model.replay(Replayer(flow, model).site(step))
+    except Declined:
         return False
     feeds = replay.feeds()
     cut = network.model.submodel(network.protos(replay.nodes), feeds, [replay.target])

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ import numpy as np
 
 from opdiff.core import boxes, thresholds
 from opdiff.core.graph import Op, Port
+from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
 from opdiff.diagnosis.evidence import quantised
 from opdiff.diagnosis.flow import Flow, Reading
@@ -26,7 +28,7 @@ from opdiff.replay.deferred import Deferred
 from opdiff.replay.floor import Arithmetic
 from opdiff.replay.own_error import OwnError, Question, examine
 from opdiff.replay.pooling import leaning_together
-from opdiff.replay.protocol import Backend, Dumped, Recorded, Site
+from opdiff.replay.protocol import Backend, Declined, Dumped, Recorded, Site
 
 if TYPE_CHECKING:
     from opdiff.replay.model import Model
@@ -50,11 +52,14 @@ class Replayer:
     ) -> None:
         self.flow, self.model, self.recorded = flow, model, recorded
         self.workers = Workers() if recorded else workers  # a user's step runs in the user's thread
+        self.declined: dict[Port, str] = {}  # why `own_errors` has none for a computing step
         self._rations: dict[Port, float] = {}  # the most that the model's replay may cost
 
     def own_errors(self, steps: Sequence[Step]) -> dict[Port, OwnError]:
         """Every operator on a sample. Then the whole, wherever that could change the answer."""
-        steps = list(filter(self._can_replay, steps))
+        computing = list(filter(self._computes, steps))
+        self.declined = {x.port: reason for x in computing if (reason := self._obstacle(x))}
+        steps = [step for step in computing if step.port not in self.declined]
         if self.model:
             self._rations = self._rationed(self.model, steps)
         if self.model or self.recorded:
@@ -63,10 +68,13 @@ class Replayer:
             found = self._sampled_in_numpy(steps)
         doubtful = self._doubtful([step for step in steps if step.port in found], found)
         found |= self._examined(doubtful, True, self.workers)
+        self.declined = {port: x for port, x in self.declined.items() if port not in found}
         return found | self._pooled({x.port: x for x in steps if x.port in found}, found)
 
     def sample(self, step: Step) -> OwnError | None:
-        return self._examine(step, False) if self._can_replay(step) else None
+        if not self._computes(step) or self._obstacle(step):
+            return None
+        return _unless_declined(self._examine(step, False))
 
     def site(self, step: Step) -> Site:
         flow, op = self.flow, step.op
@@ -84,16 +92,25 @@ class Replayer:
         site = Site(op, step.port.slot, result, inputs, sources, bool(step.span), self._is_large)
         return site._replace(assumes_inputs=assumes, ration=self._rations.get(step.port, math.inf))
 
-    def _can_replay(self, step: Step) -> bool:
-        is_known = step.op.type in TYPES or step.op.name in self.flow.plan.quantised
-        if not (self.model or self.recorded or is_known) or step.traits & Trait.INPUT:
-            return False
-        row = self.flow.rows[self.flow.witness[step.port]]
-        if row.skip == "damaged" or not has_values(row):
+    def _computes(self, step: Step) -> bool:
+        """Whether it is neither an input nor a constant that can be taken as given."""
+        if step.traits & Trait.INPUT:
             return False
         if step.op.name in self.flow.plan.constants:  # as a mask or an index that is computed
             return bool(self.model and step.op.inputs and step.diverges)
-        return not is_exact_copy(step)
+        return True
+
+    def _obstacle(self, step: Step) -> Message | None:
+        """Why no back end need be asked."""
+        is_known = step.op.type in TYPES or step.op.name in self.flow.plan.quantised
+        if not (self.model or self.recorded or is_known):
+            return Message("declined.type")
+        row = self.flow.rows[self.flow.witness[step.port]]
+        if row.skip == "damaged" or not has_values(row):
+            return Message("declined.result")
+        if step.op.name not in self.flow.plan.constants and is_exact_copy(step):
+            return Message("declined.exact_copy")
+        return None
 
     def _rationed(self, model: Model, steps: list[Step]) -> dict[Port, float]:
         """Each reader of an undumped trunk runs all of it again, as does each output of a node.
@@ -104,27 +121,39 @@ class Replayer:
         repeating = [x for x in steps if x.span or x.port.slot or unknown(x.op)]
         left = budget = _MODEL_RUNS * sum(x.cost for x in model.network.nodes.values())
         for place, step in enumerate(repeating):
-            left -= sum(x.cost for replay in model.replays(self.site(step)) for x in replay.nodes)
+            with suppress(Declined):
+                left -= sum(x.cost for x in model.replay(self.site(step)).nodes)
             if left < 0:
                 return {x.port: budget / (len(repeating) - place) for x in repeating[place:]}
         return {}
 
     def _examined(self, steps: list[Step], whole: bool, workers: Workers) -> dict[Port, OwnError]:
-        found = workers.run(partial(self._examine, step, whole) for step in steps)
-        return {step.port: own for step, own in zip(steps, found, strict=True) if own}
+        return self._noted(steps, workers.run(partial(self._examine, x, whole) for x in steps))
+
+    def _noted(
+        self, steps: list[Step], answers: Iterable[OwnError | Message]
+    ) -> dict[Port, OwnError]:
+        """The own errors among the answers. The reasons among them go to `declined`."""
+        found = {}
+        for step, answer in zip(steps, answers, strict=True):
+            if isinstance(answer, Message):
+                self.declined[step.port] = answer
+            else:
+                found[step.port] = answer
+        return found
 
     def _sampled_in_numpy(self, steps: list[Step]) -> dict[Port, OwnError]:
         tasks = [partial(self._detached_sample, step) for step in steps]
-        answers, found = self.workers.run_in_python(tasks, _WORTH_A_PROCESS), {}
-        for step, own in zip(steps, answers, strict=True):
-            if own and isinstance(own.replay, Deferred):
+        found = self._noted(steps, self.workers.run_in_python(tasks, _WORTH_A_PROCESS))
+        for step in steps:
+            if (own := found.get(step.port)) and isinstance(own.replay, Deferred):
                 again = partial(Replayer._examine, self, step, False)
                 found[step.port] = own._replace(replay=own.replay._replace(examine=again))
         return found
 
-    def _detached_sample(self, step: Step) -> OwnError | None:
+    def _detached_sample(self, step: Step) -> OwnError | Message:
         own = self._examine(step, False)
-        return own and own._replace(replay=Deferred.of(own.replay))
+        return own if isinstance(own, Message) else own._replace(replay=Deferred.of(own.replay))
 
     def _pooled(self, steps: dict[Port, Step], found: dict[Port, OwnError]) -> dict[Port, OwnError]:
         by_type: dict[tuple[str, int], dict[Port, OwnError]] = {}
@@ -132,10 +161,12 @@ class Replayer:
             by_type.setdefault((step.op.type, port.slot), {})[port] = found[port]
         wrong: dict[Port, OwnError] = {}
         for peers in by_type.values():
-            wrong |= leaning_together(peers, lambda x: self._examine(steps[x], False, True))
+            wrong |= leaning_together(
+                peers, lambda x: _unless_declined(self._examine(steps[x], False, True))
+            )
         return wrong
 
-    def _examine(self, step: Step, is_whole: bool, is_pooled: bool = False) -> OwnError | None:
+    def _examine(self, step: Step, is_whole: bool, is_pooled: bool = False) -> OwnError | Message:
         site, known = self.site(step), self._arithmetic(step)._replace(has_leaning_peers=is_pooled)
         has_grown = step.levels.error > 2 * step.inherited.error + thresholds.FLOORS * known.step
         has_grown |= step.diverges and not step.has_diverging_input
@@ -228,6 +259,10 @@ class Replayer:
         rows = (self.flow.rows[number] for number in reversed(self.flow.witness.values()))
         dumped = filter(None, map(self._dumped, rows))
         return {each.origin: each for each in dumped if each.origin}
+
+
+def _unless_declined(answer: OwnError | Message) -> OwnError | None:
+    return None if isinstance(answer, Message) else answer
 
 
 def _is_beyond(reading: Reading) -> bool:

@@ -8,6 +8,7 @@ from opdiff.core import boxes
 from opdiff.core.boxes import Box, extents
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Shape, squeezed
+from opdiff.core.messages import Message
 from opdiff.replay.compiled.call import Call, Function, broadcast_box
 from opdiff.replay.narrow import narrowed
 from opdiff.replay.protocol import Declined
@@ -78,7 +79,7 @@ def _rms_norm(call: Call, box: Box) -> Array:
 
 def _batch_norm(call: Call, box: Box) -> Array:
     if call.get("is_training"):
-        raise Declined
+        raise Declined(Message("declined.form"))
     scale, offset, mean, variance = (call.per_channel(slot, box) for slot in range(1, 5))
     return (call.read(0, box) - mean) / np.sqrt(variance + call.attr("epsilon")) * scale + offset
 
@@ -112,7 +113,7 @@ def _scale(call: Call, box: Box) -> Array:
 
 def _local_response(call: Call, box: Box) -> Array:
     if call.get("norm_region", "ACROSS_CHANNELS") != "ACROSS_CHANNELS":
-        raise Declined
+        raise Declined(Message("declined.form"))
     axis, radius = call.channel_axis(), call.attr("depth_radius")
     wide, back = call.spanning(box, [axis])
     x = call.read(0, wide)

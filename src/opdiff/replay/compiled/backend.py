@@ -15,6 +15,7 @@ from opdiff.core import boxes
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Op
+from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.replay import reading
 from opdiff.replay.compiled import (
@@ -54,13 +55,16 @@ class Compiled:
     def replays(self, site: Site) -> Iterator[CompiledReplay]:
         op = site.op
         if op.type not in TYPES or (site.slot and op.type not in _MANY_RESULTS):
-            return
+            raise Declined(Message("declined.type"))
         is_float = [x.actual.tensor.dtype.kind == "float" for x in site.inputs if x]
         if op.type in products.REPLAYS and is_float.count(True) < 2:
-            return  # it works on quantised codes, or its weights are not known
+            if not all(is_float):
+                raise Declined(Message("declined.scale"))
+            has_data = any(x and not x.is_constant for x in site.inputs)
+            raise Declined(Message("declined.weights") if has_data else Message("declined.input"))
         first = site.inputs[0] if site.inputs else None
         if first and 0 in first.actual.shape and not traits(op.type) & Trait.MOVES:
-            return  # a mean or a maximum of nothing is not defined
+            raise Declined(Message("declined.undefined"))  # such as a mean of nothing
         constant = [bool(each and each.is_constant) for each in site.inputs]
         actual = Inputs([each and each.actual for each in site.inputs], constant)
         # The device's constants serve the reference too: it seldom has them, in that shape.
@@ -74,14 +78,17 @@ class Compiled:
         ]
         replay = CompiledReplay(call, Inputs(sound, exact) if has_all else None)
         if op.type in implied.TYPES and any(site.inputs) and not all(site.inputs):
-            yield from _with_implied_constants(replay, site)
+            yield _with_implied_constants(replay, site)
             return
-        is_stated = _meaning_is_known(op)
+        with _declining():
+            meanings = _meanings(call)
+            if (likeliest := next(meanings, None)) is None:
+                raise Declined(Message("declined.shapes"))
+        is_guess = not _meaning_is_known(op) or bool(likeliest.keys() - {"fusion"})
+        yield replay._replace(call=call._replace(turned=likeliest), is_guess=is_guess)
         with suppress(Declined), _declining():
-            for guess in _meanings(call):
-                is_guess = not is_stated or bool(guess.keys() - {"fusion"})
-                yield replay._replace(call=call._replace(turned=guess), is_guess=is_guess)
-                is_stated = False  # the others matter only if the reference rejects this one
+            for guess in meanings:  # these matter only if the reference rejects the first
+                yield replay._replace(call=call._replace(turned=guess), is_guess=True)
 
 
 class CompiledReplay(NamedTuple):
@@ -122,7 +129,7 @@ class CompiledReplay(NamedTuple):
         with _declining():
             result = np.asarray(fusion.run(own, call, box) if fusion else own(call, box))
         if result.shape != boxes.extents(box):
-            raise Declined
+            raise Declined(Message("declined.shapes"))
         return result
 
     def contract(self, rounding: Rounding = EXACT) -> Contract | None:
@@ -136,12 +143,12 @@ class CompiledReplay(NamedTuple):
         return None if inputs is None else self._replace(call=self.call._replace(inputs=inputs))
 
 
-def _with_implied_constants(replay: CompiledReplay, site: Site) -> Iterator[CompiledReplay]:
+def _with_implied_constants(replay: CompiledReplay, site: Site) -> CompiledReplay:
     sound, result = replay.on_reference(), site.result.reference
     if site.has_span or not (sound and result):
-        return  # what is missing may be no constant
+        raise Declined(Message("declined.input"))  # what is missing may be no constant
     if site.op.is_multiop or not (_is_one_node(site.op) or site.op.type in _SPELLED_OUT):
-        return  # the constants would take up whatever is fused into it
+        raise Declined(Message("declined.weights"))  # fitted ones would take up what is fused
     with suppress(Declined), _declining():
         for guess in guesses(sound.call):
             call = sound.call._replace(turned=guess)
@@ -149,8 +156,8 @@ def _with_implied_constants(replay: CompiledReplay, site: Site) -> Iterator[Comp
                 ours, theirs = (
                     implied.with_constants(x.call.inputs, found) for x in (replay, sound)
                 )
-                yield CompiledReplay(call._replace(inputs=ours), theirs, is_guess=True)
-                return
+                return CompiledReplay(call._replace(inputs=ours), theirs, is_guess=True)
+    raise Declined(Message("declined.weights"))
 
 
 def _product(call: Call, box: Box) -> Array:
@@ -166,7 +173,7 @@ def _declining() -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, LookupError, ArithmeticError, StopIteration) as error:
-        raise Declined from error
+        raise Declined(Message("declined.shapes")) from error
 
 
 def _meanings(call: Call) -> Iterator[Guess]:

@@ -10,6 +10,7 @@ from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Op
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
 from opdiff.core.optypes import traits
 from opdiff.core.view import View
 from opdiff.replay import reading
@@ -30,7 +31,7 @@ class Inputs:
 
     def __getitem__(self, slot: int) -> View:
         if not self.has(slot):
-            raise Declined
+            raise Declined(Message("declined.input"))
         return cast(View, self.views[slot])
 
     def __iter__(self) -> Iterator[View]:
@@ -57,7 +58,7 @@ class Call(NamedTuple):
                 return self.turned[name]
             if name in self.op.attrs:
                 return self.op.attrs[name]
-        raise Declined
+        raise Declined(Message("declined.attribute", name=names[0]))
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.turned.get(name, self.op.attrs.get(name, default))
@@ -93,7 +94,7 @@ class Call(NamedTuple):
         view = self.inputs[slot]
         box = boxes.whole(view.shape) if box is None else box
         if any(x.start < 0 or x.stop > n for x, n in zip(box, view.shape, strict=True)):
-            raise Declined
+            raise Declined(Message("declined.shapes"))
         values = reading.read(view, box)
         if self.rounding is EXACT:
             return values

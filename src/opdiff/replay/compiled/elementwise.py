@@ -8,6 +8,7 @@ import numpy as np
 
 from opdiff.core.boxes import Box, extents
 from opdiff.core.dtypes import Array
+from opdiff.core.messages import Message
 from opdiff.replay.compiled.call import Call, Function
 from opdiff.replay.protocol import Declined
 
@@ -113,7 +114,7 @@ def apply(call: Call, name: str, operands: Sequence[Array]) -> Array:
     if name in _WITH_ATTRIBUTES:
         return _WITH_ATTRIBUTES[name](call, *operands)
     if len(operands) != getattr(_PLAIN[name], "nin", len(operands)):
-        raise Declined  # NumPy would take a further operand for its output
+        raise Declined(Message("declined.form"))  # NumPy would write into a further operand
     return _PLAIN[name](*operands)
 
 

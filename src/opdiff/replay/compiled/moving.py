@@ -7,6 +7,7 @@ import numpy as np
 
 from opdiff.core.boxes import Box, extents
 from opdiff.core.dtypes import Array
+from opdiff.core.messages import Message
 from opdiff.replay.compiled.call import Call, Function, Inputs
 from opdiff.replay.protocol import Declined
 
@@ -17,7 +18,7 @@ def _same_values(call: Call, box: Box) -> Array:
     """Cast and TransData. A cast's rounding or truncation happens when the result is typed."""
     view = call.inputs[0]
     if math.prod(view.shape) != math.prod(call.shape):
-        raise Declined
+        raise Declined(Message("declined.shapes"))
     return call._replace(inputs=Inputs([view.reshaped(call.shape)], [False])).read(0, box)
 
 
@@ -131,7 +132,7 @@ def _pad(call: Call, box: Box) -> Array:
 
 def _gather(call: Call, box: Box) -> Array:
     if call.op.attrs.get("batch_dims"):
-        raise Declined
+        raise Declined(Message("declined.form"))
     table, indices = call.inputs[0].shape, call.read(1)
     axis = int(np.ravel(call.parameter("axis", 2))[0]) % len(table)
     inner = box[axis + indices.ndim :]
@@ -158,7 +159,7 @@ def _scatter(call: Call, box: Box) -> Array:
     result, indices = call.read(0).copy(), call.read(1)
     places = indices.reshape(-1, indices.shape[-1]) % result.shape[: indices.shape[-1]]
     if len(np.unique(places, axis=0)) < len(places):
-        raise Declined  # which of two updates wins is not defined
+        raise Declined(Message("declined.undefined"))  # which of two updates wins is not defined
     result[tuple(places.T)] = call.read(2).reshape(len(places), *result.shape[places.shape[1] :])
     return result[box]
 

@@ -11,6 +11,7 @@ from opdiff.core import boxes
 from opdiff.core.boxes import Box, extents
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
 from opdiff.replay.compiled.call import Call, Function, broadcast_box
 from opdiff.replay.compiled.windows import image_order, patches, real, sweeps
 from opdiff.replay.protocol import Declined
@@ -46,7 +47,7 @@ def slots(call: Call) -> Slots:
 def _biased(call: Call, box: Box, result: Array) -> Array:
     slot = slots(call).bias
     if len(call.inputs) > slot + 1:
-        raise Declined
+        raise Declined(Message("declined.form"))
     if len(call.inputs) == slot:
         return result
     return result + (call.broadcast if call.op.type in MATMULS else call.per_channel)(slot, box)
@@ -67,7 +68,7 @@ def _matmul(call: Call, box: Box) -> Array:
 def _filter_letters(call: Call) -> str:
     letters = call.inputs[slots(call).filters].recipe.letters or "NCHW"
     if sorted(letters) != sorted("NCHW"):
-        raise Declined
+        raise Declined(Message("declined.layout"))
     return letters
 
 
@@ -160,7 +161,7 @@ def _filter_gradient(call: Call, box: Box) -> Array:
     order, letters, slot = image_order(call), gradient_letters(call), len(call.inputs) - 1
     parts, sizes = dict(zip(letters, box, strict=True)), dict(zip(letters, call.shape, strict=True))
     if sizes["C"] != call.inputs[0].shape[order[1]]:
-        raise Declined  # groups
+        raise Declined(Message("declined.form"))  # groups
     moves = sweeps(call, [sizes["H"], sizes["W"]], call.attr("pads"))
     wanted = list(boxes.whole(call.inputs[slot].shape))
     wanted[order[1]], total = parts["N"], np.zeros(())
@@ -188,7 +189,7 @@ def _fully_connected(call: Call, box: Box) -> Array:
     matrix = matrix.reshape(len(matrix), -1)
     result = x.reshape(-1, matrix.shape[1]) @ matrix.T
     if len(call.inputs) > 3:
-        raise Declined
+        raise Declined(Message("declined.form"))
     if len(call.inputs) > 2:
         result = result + call.read(2).reshape(call.shape[axis])[box[axis]]
     result = result.reshape(*call.shape[:axis], -1, *call.shape[axis + 1 :])

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from opdiff.core.boxes import Box, extents
 from opdiff.core.dtypes import Array
+from opdiff.core.messages import Message
 from opdiff.replay.compiled.call import Call, Function
 from opdiff.replay.protocol import Declined
 
@@ -31,7 +32,7 @@ class Sweep(NamedTuple):
 
 def real(values: Array) -> Array:
     if values.dtype.kind != "f":
-        raise Declined  # quantised codes have scales and offsets that these functions do not know
+        raise Declined(Message("declined.scale"))
     return values
 
 
@@ -39,7 +40,7 @@ def image_order(call: Call) -> list[int]:
     """Where N, C, H and W are."""
     letters = call.image_letters()
     if letters is None or len(call.shape) != 4:
-        raise Declined
+        raise Declined(Message("declined.layout"))
     return [letters.index(letter) for letter in "NCHW"]
 
 
@@ -50,7 +51,7 @@ def spatial(call: Call, values: Sequence[int]) -> list[int]:
 
 def sweeps(call: Call, kernel: Sequence[int], pads: Sequence[int]) -> list[Sweep]:
     if min(pads) < 0:
-        raise Declined
+        raise Declined(Message("declined.form"))
     strides = spatial(call, call.attr("strides", "stride"))
     dilations = spatial(call, call.get("dilations", [1, 1]))
     return [*map(Sweep, kernel, strides, dilations, pads[::2], pads[1::2])]

@@ -13,6 +13,7 @@ from opdiff.core import boxes
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
 from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor
@@ -52,7 +53,7 @@ class Reader(NamedTuple):
 
     def view(self, key: Key) -> View:
         if (tensor := key.tensor(self.run)) is None:
-            raise Declined
+            raise Declined(Message("declined.input"))
         return View(tensor, tensor.recipe())
 
 

@@ -12,6 +12,7 @@ from opdiff.core import boxes
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
 from opdiff.frameworks import torch_values as values
 from opdiff.replay.protocol import Declined
@@ -47,7 +48,7 @@ class CpuCall:
             try:
                 result = self._reference(*args, **kwargs)
             except (RuntimeError, TypeError, IndexError) as error:
-                raise Declined from error
+                raise Declined(Message("declined.framework")) from error
             self._drawn[key] = kernels.outputs(self._function, args, kwargs, result)
         return self._drawn[key]
 
@@ -116,7 +117,7 @@ class CpuReplay(NamedTuple):
         with values.unwatched():
             result = self.call.comparable(self.call.results(rounding)[self.slot])
         if result.shape != self.shape:
-            raise Declined
+            raise Declined(Message("declined.shapes"))
         return np.asarray(result[box])
 
     def contract(self, rounding: Rounding = EXACT) -> None:

@@ -20,6 +20,7 @@ from opdiff.core.boxes import Box
 from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.graph import Graph, Op
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
 from opdiff.core.run import Run
 from opdiff.formats import calls
@@ -68,9 +69,9 @@ class PlainReplay(NamedTuple):
             read = Reader(self.side, self.traits, rounding)
             result = np.asarray(self.formula.compute(read, box))
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-            raise Declined from error  # it is not that layer, or the settings are not what we read
+            raise Declined(Message("declined.shapes")) from error
         if result.shape != boxes.extents(box):
-            raise Declined
+            raise Declined(Message("declined.shapes"))
         return result
 
     def contract(self, rounding: Rounding = EXACT) -> None:
@@ -101,8 +102,9 @@ class Plain(Tree):
         return Trait.MATRIX | (Trait.RANKS if chooses else Trait.NONE)
 
     def replays(self, site: Site) -> Iterator[PlainReplay]:
-        if formula := self._formula(Key(site.op.name, site.slot)):
-            yield PlainReplay(formula, site.result.actual.shape, self._actual, self._reference)
+        if not (formula := self._formula(Key(site.op.name, site.slot))):
+            raise Declined(Message("declined.no_guess_fits"))
+        yield PlainReplay(formula, site.result.actual.shape, self._actual, self._reference)
 
     def _kinds(self, keys: Iterable[Key]) -> set[str]:
         return {x.dtype.kind for key in keys if (x := key.tensor(self._actual))}

@@ -16,6 +16,7 @@ from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Graph, Op, Port
 from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
 from opdiff.core.run import Run
 from opdiff.formats.calls import place_of
@@ -55,7 +56,7 @@ class _Results:
     def read(self, port: Port, shape: Shape, box: Box) -> Array:
         found = self.stored.get(port)
         if found is None or found.shape != shape or not math.prod(shape):
-            raise Declined
+            raise Declined(Message("declined.no_node"))
         return np.array(np.memmap(self.path, found.dtype, "r", found.offset, shape)[box])
 
 
@@ -103,8 +104,13 @@ class WithModel(Tree):
     def replays(self, site: Site) -> Iterator[ForcedReplay]:
         port, shape = Port(site.op.name, site.slot), site.result.actual.shape
         found = self._exact.stored.get(port)
-        if found and found.shape == shape and not found.traits & Trait.RANDOM:
-            yield ForcedReplay(self, port, shape, found.traits)
+        if not found:
+            raise Declined(Message("declined.no_node"))
+        if found.shape != shape:
+            raise Declined(Message("declined.shapes"))
+        if found.traits & Trait.RANDOM:
+            raise Declined(Message("declined.opaque"))
+        yield ForcedReplay(self, port, shape, found.traits)
 
     def results(self, rounding: Rounding, wanted: Port | None = None) -> _Results:
         """Large weight gradients seldom need a draw, and would fill the disk with each."""

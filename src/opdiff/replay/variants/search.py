@@ -82,7 +82,7 @@ class _Search:
         self.runs += 1
         result = replay.run(self.box)
         if result.shape != self.actual.shape:
-            raise Declined
+            raise Declined(Message("declined.shapes"))
         is_alike = (result == self.actual) | (np.isnan(result) & np.isnan(self.actual))
         return np.where(is_alike, 0, result - self.actual)
 
