@@ -149,9 +149,9 @@ def scaling():
         row(f"{count:,}", f"{np.prod(shape):,}", compare(w.chain(count, *shape)))
 
 
-def many(counts=(100_000,)):
+def many():
     heading("Small operators", "opdiff", "Processor time")
-    for count in counts:
+    for count in (10_000, 100_000):
         folder = w.chain(count, 1, 16, 8, 8)
         read_seconds(files_in(folder))
         ours = compare(folder, repeats=1)
@@ -208,11 +208,10 @@ TABLES = {
     table.__name__: table
     for table in (reading, faults, kernels, commands, scaling, many, page, cluster)
 }
-ON_REQUEST = {"million": partial(many, [1_000_000])}  # it needs 2 million files and 16 GiB of disk
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    names = f"of {', '.join(TABLES)}; by default all. Or {', '.join(ON_REQUEST)}"
+    names = f"of {', '.join(TABLES)}; by default all"
     parser.add_argument("tables", nargs="*", help=names)
     for name in parser.parse_args().tables or TABLES:
-        (TABLES | ON_REQUEST)[name]()
+        TABLES[name]()

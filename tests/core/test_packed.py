@@ -10,7 +10,6 @@ import orjson
 import pytest
 
 import opdiff
-from opdiff.core.compact import ByNumber
 from opdiff.core.packed_stats import PackedStats
 from opdiff.core.stats import Stats
 from opdiff.core.table import Table
@@ -56,12 +55,6 @@ def test_packed_statistics_keep_both_indices_and_what_is_undefined():
     stats = measure_arrays(*(np.array(side, np.float32) for side in PAIRS["nan"]))
     assert (stats.first_nonfinite_mismatch, stats.worst_element) == ((0, 1), ((1, 1), 5, 4))
     assert stats.kl_divergence is None and (stats.actual.nan, stats.actual.max) == (1, 5)
-
-
-def test_a_list_with_gaps_reads_as_a_dict():
-    items = ByNumber(["a", None, "c"])
-    assert dict(items) == {0: "a", 2: "c"} and len(items) == 2
-    assert [items.get(key) for key in (None, -1, 1, 2)] == [None, None, None, "c"]
 
 
 def test_forking_changes_no_report(demo, tmp_path, monkeypatch):

@@ -63,7 +63,9 @@ def test_many_tiny_tensors_give_the_same_result_in_forked_processes(tmp_path):
         for n in range(2500):
             np.save(tmp_path / side / f"op{n}.0.{n}.npy", np.float32([n, 2 * scale ** (n == 2400)]))
     script = """
-import opdiff, os
+import os
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line sets it
+import opdiff
 children = []
 os.register_at_fork(after_in_parent=lambda: children.append(1))
 results = [opdiff.compare("a", "r", jobs=n, tolerance=0) for n in (2, 1)]

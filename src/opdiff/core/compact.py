@@ -1,12 +1,12 @@
-"""Small forms of what a run holds once for each operator, of which it may have a million."""
+"""Small forms of what a run holds once for each operator."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -65,58 +65,6 @@ class _OnlySlotZero(Mapping[int, T]):
 
     def values(self) -> Any:
         return (self._item,)
-
-
-class ByNumber(Mapping[int, T]):
-    """The places of a list that are not None, at a sixth of the size of the dict that it equals."""
-
-    def __init__(self, items: list[T | None]) -> None:
-        self._items = items
-
-    def __getitem__(self, number: int) -> T:
-        if number not in self:
-            raise KeyError(number)
-        return cast(T, self._items[number])
-
-    def __contains__(self, number: Any) -> bool:
-        return number is not None and number >= 0 and self._items[number] is not None
-
-    def __iter__(self) -> Iterator[int]:
-        return (number for number, item in enumerate(self._items) if item is not None)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def get(self, number: Any, default: Any = None) -> Any:
-        item = None if number is None or number < 0 else self._items[number]
-        return default if item is None else item
-
-    def values(self) -> Any:
-        return [item for item in self._items if item is not None]
-
-
-class Grouped(Mapping[str, Sequence[T]]):
-    """Items by a name that few of them share. One that is alone needs no list."""
-
-    def __init__(self, items: Iterable[T], name_of: Callable[[T], str]) -> None:
-        self._first: dict[str, T] = {}
-        self._several: dict[str, list[T]] = {}
-        for item in items:
-            first = self._first.setdefault(name := name_of(item), item)
-            if first is not item:
-                self._several.setdefault(name, [first]).append(item)
-
-    def __getitem__(self, name: str) -> Sequence[T]:
-        return self._several.get(name) or (self._first[name],)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._first
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._first)
-
-    def __len__(self) -> int:
-        return len(self._first)
 
 
 NO_SLOTS: Mapping[int, Any] = {}

@@ -1,55 +1,89 @@
-"""Running tasks that are nearly all Python, which threads cannot speed up, in forked processes."""
+"""Running tasks that are nearly all Python, which threads cannot speed up, in forked processes.
+
+Children inherit the tasks, so only results are pickled. A pool takes longer to start.
+"""
 
 import os
+import pickle
 import signal
 import sys
-import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from contextlib import ExitStack, suppress
+from itertools import cycle, islice
+from typing import BinaryIO, TypeVar
 
 T = TypeVar("T")
 
-_inherited: Sequence[Callable[[], Any]] = ()
+_PIPE_BYTES = 1 << 20  # of results that a child may be ahead by; the most that Linux allows anyone
 
 
 def can_fork() -> bool:
-    """A child inherits the locks that other threads hold, and macOS's libraries forbid it.
+    """Whether this is Linux, and the process has no other thread.
 
-    A worker of a `multiprocessing.Pool` is a daemon, and may have no children.
+    Native threads count too: OpenMP's, behind a matrix product, would hang a child.
     """
-    from multiprocessing import current_process
-
-    is_alone = threading.active_count() == 1
-    return sys.platform == "linux" and is_alone and not current_process().daemon
+    with suppress(OSError):
+        return sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1
+    return False
 
 
 def run_forked(tasks: Sequence[Callable[[], T]], count: int) -> Iterator[T]:
-    """The tasks' results, in order. Children inherit the tasks, so only results are pickled."""
-    from concurrent.futures import ProcessPoolExecutor
-    from multiprocessing import get_context
+    """The tasks' results, in order. They are dealt out to this process and `count - 1` children.
 
-    pool = ProcessPoolExecutor(count, get_context("fork"), _adopt, (tasks,))
-    try:
-        yield from pool.map(_run, range(len(tasks)))
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _adopt(tasks: Sequence[Callable[[], Any]]) -> None:
-    global _inherited
-    _inherited = tasks
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    This process takes over from a child that fails, so a task must be safe to run again.
+    """
+    with ExitStack() as children:
+        shares = [_one_ahead(tasks[::count])]
+        for share in (tasks[n::count] for n in range(1, count)):
+            shares.append(_received(_forked(share, children), share))
+        for results in islice(cycle(shares), len(tasks)):
+            yield next(results)
 
 
-def _end_with_parent() -> None:
-    """If the parent is killed, its children would wait for tasks for ever."""
-    from multiprocessing import parent_process
+def _one_ahead(tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
+    """Gives each result only after the next task has run, so as to wait less for children."""
+    results: deque[T] = deque()
+    for task in tasks:
+        results.append(task())
+        if len(results) > 1:
+            yield results.popleft()
+    yield from results
 
-    if parent := parent_process():
-        parent.join()
-        os._exit(1)
+
+def _forked(tasks: Sequence[Callable[[], T]], children: ExitStack) -> BinaryIO:
+    """Starts a child, and returns the pipe that its results come through."""
+    import fcntl  # which not every system has
+
+    ours, theirs = os.pipe()
+    pipe = children.enter_context(open(ours, "rb"))  # noqa: SIM115
+    with suppress(OSError):  # a limit on the user's pipes
+        fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    with open(theirs, "wb") as answers, suppress(OSError):  # a limit on processes or memory
+        if not (child := os.fork()):
+            try:
+                pipe.close()  # so that writing fails if the parent is killed
+                for task in tasks:
+                    pickle.dump(task(), answers)
+                    answers.flush()
+            finally:
+                os._exit(0)
+        children.callback(_end, child)
+    return pipe
 
 
-def _run(number: int) -> Any:
-    return _inherited[number]()
+def _received(pipe: BinaryIO, tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
+    """A child's results, and then those that it did not give. Only it can write to the pipe."""
+    for task in tasks:
+        try:
+            result = pickle.load(pipe)
+        except (EOFError, pickle.UnpicklingError):
+            result = task()
+        yield result
+
+
+def _end(child: int) -> None:
+    with suppress(ProcessLookupError, ChildProcessError):  # a host may reap all its children
+        if not os.waitpid(child, os.WNOHANG)[0]:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)

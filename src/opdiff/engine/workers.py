@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from opdiff.core import cancel
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
-from opdiff.engine import shares
+from opdiff.engine import forks
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]  # done, of total
@@ -52,13 +52,16 @@ class Workers(NamedTuple):
     wait: Callable[[Future[Any]], Any] = Future.result
 
     def run_in_python(self, tasks: Sequence[Callable[[], T]], least: int) -> Iterable[T]:
-        """Tasks that would only fight over the GIL. `least` of them are worth a process."""
+        """The results of tasks that threads would only fight over the GIL for, in order.
+
+        They run in forked processes where that is safe. `least` of them are worth a process.
+        """
         if (count := min(self.size, len(tasks) // least)) > 1 and isinstance(
             self.executor, _Threads
         ):
             self.executor.retire()
-            if shares.is_only_thread():
-                return shares.run_shared(tasks, count)
+            if forks.can_fork():
+                return forks.run_forked(tasks, count)
         return Workers().run(tasks)
 
     def run(self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:

@@ -13,7 +13,6 @@ import numpy as np
 
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Port
-from opdiff.engine import forks
 from opdiff.engine.workers import Progress, Workers
 from opdiff.metrics import native, walks
 from opdiff.metrics.jobs import Job, Outcome, Pair, run_batch
@@ -22,7 +21,7 @@ from opdiff.pairing.plan import Row
 
 _SHARED = 3 * RANGE_SLABS * walks.SLAB  # elements from which all workers share one tensor
 _BATCH = 1 << 20
-_WORTH_FORKING = 8  # batches of tiny jobs
+_WORTH_A_PROCESS = 4  # batches of tiny jobs
 _FEW = 64  # tiny jobs, which may as well run beside the others
 _JOB_COST = 1 << 15  # a job's fixed cost, in elements
 
@@ -47,7 +46,7 @@ def measure_rows(
 
 
 class _Jobs:
-    """Which rows each job measures. There may be a million, so each is made only when it is run."""
+    """Which rows each job measures. To save memory, a job is made only when it is run."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
         found = _survey(rows)
@@ -117,18 +116,15 @@ def _compact(numbers: Array) -> array[int]:
 
 def _run(jobs: _Jobs, workers: Workers) -> Iterator[tuple[Sequence[int], _Found]]:
     costs = np.array(jobs.costs, np.int64)
-    # Largest first, so that no worker is left with a long job at the end. Small ones keep to the
-    # rows' order, in which a packed list is quick to read.
-    order = np.argsort(-np.maximum(costs, _BATCH), kind="stable")
+    # Largest first, so that no worker is left with a long job at the end.
+    order = np.argsort(-costs, kind="stable")
     is_shared = costs[order] > _SHARED
     # Tiny jobs are nearly all Python, so threads would only fight over the GIL.
     is_tiny = ~is_shared & (costs[order] < (0 if workers.is_remote else 2 * _JOB_COST))
     is_tiny &= is_tiny.sum() > _FEW
     tiny = _batched(_compact(order[is_tiny]), jobs.costs, 8 * _BATCH)
     tasks: list[Callable[[], _Found]] = [partial(jobs.run, batch) for batch in tiny]
-    may_fork = len(tiny) > _WORTH_FORKING and workers.size > 1 and forks.can_fork()
-    found = forks.run_forked(tasks, workers.size) if may_fork else Workers().run(tasks)
-    yield from zip(tiny, found, strict=True)
+    yield from zip(tiny, workers.run_in_python(tasks, _WORTH_A_PROCESS), strict=True)
     for number in order[is_shared].tolist():
         yield [number], [jobs[number].run(workers.run)]
     usual = _compact(order[~(is_shared | is_tiny)])

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.options import Options
 from opdiff.core.quality import OutputQuality, combined
 from opdiff.core.series import Series
-from opdiff.engine import checkpoints, forks
+from opdiff.engine import checkpoints
 from opdiff.engine.workers import Progress, Workers
 from opdiff.formats import tf_debug_dump
 from opdiff.pairing.trees import Match
@@ -35,7 +34,6 @@ from opdiff.report import json_file, writing
 JOURNAL = "finished.jsonl"
 MOST_PAGES = 250  # pairs; a page takes about 140 kB, however small its run
 _TINY_FILE = 1 << 16  # bytes; comparing such files is nearly all Python
-_BATCH = 16  # tiny runs that a process is given at a time
 _Task = Callable[[], Finished]
 
 
@@ -83,16 +81,7 @@ def _run(tasks: list[_Task], pool: Workers, is_tiny: bool) -> Iterator[Finished]
         yield from pool.run(tasks)
         return
     yield tasks[0]()  # which loads the kernels, for the children to inherit
-    size = min(_BATCH, 1 + len(tasks) // (4 * pool.size))
-    batches = [partial(_each, tasks[at : at + size]) for at in range(1, len(tasks), size)]
-    may_fork = pool.size > 1 and forks.can_fork()
-    yield from chain.from_iterable(
-        forks.run_forked(batches, pool.size) if may_fork else pool.run(batches)
-    )
-
-
-def _each(tasks: list[_Task]) -> list[Finished]:
-    return [task() for task in tasks]
+    yield from pool.run_in_python(tasks[1:], 1)
 
 
 def _is_tiny(matches: list[Match], options: Options) -> bool:

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux fork
 
 def printed(code):
     """In a process of its own, which has no other thread."""
-    head = "import os; from opdiff.engine.shares import *; me = os.getpid()\n"
+    head = "import os; from opdiff.engine.forks import *; me = os.getpid()\n"
     command = [sys.executable, "-c", head + textwrap.dedent(code)]
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
     return subprocess.check_output(command, text=True, env=environment).strip()
@@ -18,7 +18,7 @@ def printed(code):
 
 def test_results_come_in_order_from_every_process():
     code = """
-    found = run_shared([lambda n=n: (n, os.getpid()) for n in range(10)], 3)
+    found = [*run_forked([lambda n=n: (n, os.getpid()) for n in range(10)], 3)]
     print([n for n, _ in found] == [*range(10)], len({pid for _, pid in found}))
     """
     assert printed(code) == "True 3"
@@ -26,20 +26,35 @@ def test_results_come_in_order_from_every_process():
 
 def test_a_share_that_a_child_fails_at_is_done_again_so_that_its_error_shows():
     code = """
-    print(run_shared([lambda: 1, lambda: 2 if os.getpid() == me else os._exit(1)], 2))
+    print([*run_forked([lambda n=n: os._exit(1) if n == 3 and os.getpid() != me else n
+                        for n in range(6)], 2)])
     try:
-        run_shared([lambda: 1, lambda: 1 / 0], 2)
+        list(run_forked([lambda: 1, lambda: 1 / 0], 2))
     except ZeroDivisionError:
         print("raised")
     """
-    assert printed(code) == "[1, 2]\nraised"
+    assert printed(code) == "[0, 1, 2, 3, 4, 5]\nraised"
+
+
+def test_results_come_before_the_last_task_ends_and_no_child_outlives_the_reader():
+    code = """
+    import time
+    results = run_forked([lambda: 0, lambda: 1, lambda: 2, lambda: time.sleep(600)], 2)
+    print([next(results) for _ in range(3)])
+    results.close()
+    try:
+        os.wait()
+    except ChildProcessError:
+        print("none")
+    """
+    assert printed(code) == "[0, 1, 2]\nnone"
 
 
 def test_a_process_with_a_thread_is_not_forked():
     code = """
     import threading, time
-    print(is_only_thread())
+    print(can_fork())
     threading.Thread(target=time.sleep, args=[60], daemon=True).start()
-    print(is_only_thread())
+    print(can_fork())
     """
     assert printed(code) == "True\nFalse"
