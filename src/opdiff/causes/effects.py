@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from opdiff.causes.findings import Culprit
-from opdiff.core import boxes
-from opdiff.core.codes import coding_of
-from opdiff.core.errors import OpdiffError
 from opdiff.core.result import Finding
-from opdiff.diagnosis.attribution import MEANINGLESS, Ruling
+from opdiff.diagnosis.culprits import Culprit
 from opdiff.diagnosis.flow import Flow, Reading
-from opdiff.diagnosis.outputs.reading import relative_error
+from opdiff.diagnosis.outputs.propagation import propagated
+from opdiff.diagnosis.ruling import MEANINGLESS, Ruling
 from opdiff.diagnosis.tolerance.levels import UNBOUNDED, bounded
-from opdiff.replay.own_error import OwnError
-from opdiff.replay.protocol import Declined
 
 if TYPE_CHECKING:
     from opdiff.replay.model import Model
@@ -28,7 +22,7 @@ _TRACED = 20  # culprits; the rest are ranked by their own error, up to the outp
 def ranked(
     culprits: Sequence[Culprit], flow: Flow, model: Model | None, rulings: Iterable[Ruling]
 ) -> list[Finding]:
-    """Past 100% of error nothing is left to spoil, and the earlier operator comes first."""
+    """The findings, by their effect. Past 100% of error, the earlier operator comes first."""
     if not culprits:
         return []
     left_out = {x.step.port for x in rulings if x.excuse and x.excuse.cause in MEANINGLESS}
@@ -49,23 +43,6 @@ def ranked(
         key = (-min(weight, 1.0), flow.position[finding.op])
         keyed.append((key, replace(finding, effect=bounded(effect))))
     return [finding for _, finding in sorted(keyed, key=lambda entry: entry[0])]
-
-
-def propagated(reading: Reading | None, own: OwnError | None, model: Model) -> float | None:
-    """What a tensor's error does to the model's outputs. With `own`, only its own error."""
-    if not (reading and reading.row.origin in model.values):
-        return None
-    with suppress(Declined, OpdiffError):
-        values, reference = reading.sides()
-        if own and values.dtype.kind == "f":
-            if coding := coding_of(reading.row.actual):
-                reference = reference.clip(*coding.ends)
-            values = reference + (values - own.replay.run(boxes.whole(values.shape)))
-        results = model.outputs_given({reading.row.origin: values})
-        sound = ((x, model.reference(model.values[port])) for port, x in results.items())
-        errors = (relative_error(x, tensor.read(), UNBOUNDED) for x, tensor in sound if tensor)
-        return max(errors, default=0.0)
-    return None
 
 
 def _reached(flow: Flow, ends: Sequence[Reading], op: str, most: float) -> float | None:

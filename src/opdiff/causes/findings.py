@@ -2,35 +2,43 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from opdiff.core import thresholds
 from opdiff.core.messages import Message, sentences
-from opdiff.core.result import Finding, Remedy
+from opdiff.core.result import Finding
 from opdiff.core.run import Run
-from opdiff.diagnosis.attribution import Ruling
-from opdiff.diagnosis.evidence.replaying import is_mostly_own
+from opdiff.diagnosis.culprits import PRECISION_CAUSES, Culprit, added_error, finding_of
 from opdiff.diagnosis.flow import Flow
+from opdiff.diagnosis.judge import Judgement
 from opdiff.diagnosis.outputs.harm import Harm, does_harm
-from opdiff.diagnosis.tolerance.levels import bounded
-from opdiff.remedies.mending import PRECISION_CAUSES, Mending
+from opdiff.diagnosis.ruling import Ruling
+from opdiff.diagnosis.standing import Standing
 
 _NAMED = 20  # culprits whose cause is searched for; a run with more has one fault in common
 
 
-class Culprit(NamedTuple):
-    finding: Finding
-    row: int  # that shows it
-    ruling: Ruling | None = None
+def faults(judgement: Judgement, reference: Run) -> list[Culprit]:
+    """A culprit for each symptom, then one for each wrong operator."""
+    flow, shown, others = judgement.flow, [], []
+    for ruling in judgement.others:
+        if symptom := ruling.evidence.symptom:
+            shown.append(
+                Culprit(finding_of(flow, ruling, *symptom), flow.witness[ruling.step.port])
+            )
+        else:
+            others.append(ruling)
+    # An overwritten input explains its reader's error, unless replay shows more.
+    explained = {each.finding.op for each in shown}
+    rulings = (x for x in judgement.rulings.values() if x.own or x.step.op.name not in explained)
+    return shown + _wrong_operators(flow, [*rulings, *others], reference)
 
 
-def faults(flow: Flow, rulings: Iterable[Ruling], reference: Run) -> list[Culprit]:
-    """One for each wrong operator, for its most wrong output."""
+def _wrong_operators(flow: Flow, rulings: Iterable[Ruling], reference: Run) -> list[Culprit]:
+    """One culprit for each, with the cause of its most wrong output."""
     worst: dict[str, Ruling] = {}
     for ruling in (each for each in rulings if each.check == "wrong"):
         name = ruling.step.op.name
@@ -54,7 +62,7 @@ def faults(flow: Flow, rulings: Iterable[Ruling], reference: Run) -> list[Culpri
 
 
 def _leans_alike(ruling: Ruling, first: Ruling) -> bool:
-    """Operators of one type that all round one way are one finding."""
+    """Whether both are of one type, and round the same way. Such operators are one finding."""
     ours, theirs = ruling.own, first.own
     if not (ours and theirs and ruling.step.op.type == first.step.op.type):
         return False
@@ -71,22 +79,22 @@ def _drift(peers: Sequence[Ruling]) -> str:
 
 
 def harmful(
-    flow: Flow,
+    judgement: Judgement,
     harms: Sequence[Harm],
     reference: Run,
-    mending: Mending | None = None,
-    rulings: Iterable[Ruling] = (),
+    must_stay_wide: Callable[[], Sequence[str] | None],
 ) -> list[Culprit]:
+    """The sound operators whose precision spoils a result."""
     if not harms:
         return []
     from opdiff.causes.naming import name_harm
 
-    found = []
+    flow, found = judgement.flow, []
     for harm in harms:
         steepest, rounder = harm.steepest, harm.rounder
         cause, evidence = name_harm(flow, steepest, reference)
-        if mending and cause in PRECISION_CAUSES and mending.confirmed:
-            rounder = _confirmed_rounder(flow, harm, set(mending.confirmed), rulings)
+        if cause in PRECISION_CAUSES and (nodes := must_stay_wide()):
+            rounder = _confirmed_rounder(flow, harm, set(nodes), judgement.rulings.values())
         if rounder is not harm.rounder:
             cause, evidence = name_harm(flow, steepest := rounder, reference)
         spoiled = Message("finding.spoiled", result=harm.result.op, reason=harm.reason)
@@ -108,47 +116,22 @@ def _confirmed_rounder(
     return max(harming, key=added_error, default=harm.rounder)
 
 
-def excused(flow: Flow, rulings: Iterable[Ruling], harmed: set[str]) -> list[Finding]:
-    """Conversions and the like only pass an excused difference on, so they are not listed."""
+def excused(judgement: Judgement) -> list[Finding]:
+    """The differences that are no fault, less those that an operator only passes on."""
     found: dict[str, Finding] = {}
-    for step, excuse in ((x.step, x.excuse) for x in rulings if x.excuse):
-        is_passed_on = step.has_diverging_input or step.op.originals == () or step.op.name in harmed
-        if excuse.cause != "amplified" or not is_passed_on:
-            found[step.op.name] = finding(flow, flow.witness[step.port], step.op.name, *excuse)
+    for ruling in judgement.rulings.values():
+        if excuse := ruling.excuse:
+            step, op = ruling.step, ruling.step.op
+            is_harmed = judgement.standings[op.name] & Standing.AFTER_FAULT
+            is_passed_on = step.has_diverging_input or op.originals == () or is_harmed
+            if excuse.cause != "amplified" or not is_passed_on:
+                found[op.name] = finding_of(judgement.flow, ruling, *excuse)
     return list(found.values())
 
 
-def added_error(ruling: Ruling) -> float:
-    """What the operator added to the whole tensor. A sample's figure is never used for it."""
-    step, own = ruling.step, ruling.own
-    is_measured = own and own.weight.is_wrong and not own.broken_rule
-    if own and is_measured and (own.share == 1 or not is_mostly_own(step)):
-        return own.error
-    total = step.levels.error
-    return math.sqrt(max(total**2 - step.inherited.error**2, 0)) or total
-
-
-def finding(
-    flow: Flow, number: int, name: str, cause: str, evidence: str, error: float | None = None
-) -> Finding:
-    op, row = flow.graph.ops[name], flow.rows[number]
-    return Finding(
-        op=name,
-        op_type=op.type,
-        originals=tuple(dict.fromkeys(op.original_names)),
-        tensor=row.name,
-        cause=cause,
-        title=Message(f"cause.{cause}"),
-        evidence=evidence,
-        remedy=Remedy(""),
-        error=bounded(error),
-        effect=None,
-    )
-
-
 def _culprit(flow: Flow, ruling: Ruling, cause: str, evidence: str, error: float) -> Culprit:
-    step, number = ruling.step, flow.witness[ruling.step.port]
+    number = flow.witness[ruling.step.port]
     if span := ruling.gap:
         evidence = sentences(evidence, Message("finding.span", names=span))
-    found = finding(flow, number, step.op.name, cause, evidence, error)
+    found = finding_of(flow, ruling, cause, evidence, error)
     return Culprit(replace(found, replayed=ruling.own is not None, span=span), number, ruling)

@@ -21,10 +21,10 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.run import Run
 from opdiff.diagnosis import summaries
-from opdiff.diagnosis.attribution import Ruling
 from opdiff.diagnosis.evidence import growth
 from opdiff.diagnosis.evidence.replaying import Replayer, focus
 from opdiff.diagnosis.flow import Flow, Reading
+from opdiff.diagnosis.ruling import Ruling
 from opdiff.diagnosis.steps import Step
 from opdiff.diagnosis.tolerance.levels import capped, own_allowance
 from opdiff.diagnosis.tolerance.one_tensor import judge
@@ -39,7 +39,7 @@ def name_cause(flow: Flow, ruling: Ruling, reference: Run, search: bool) -> tupl
     """The cause and its evidence. Without `search`, no hypothesis is tried."""
     step, own = ruling.step, ruling.own
     if step.reading and step.reading.stats.summarised:
-        return summaries.cause_of(flow, step, ruling.shift)
+        return summaries.cause_of(flow, step, ruling.evidence.shift)
     found, place, reading, is_input = None, "", step.reading, step.traits & Trait.INPUT
     if flow.plan.is_cut and reading and not own and not is_input:
         return "unchecked", reading.divergence or _growth(step)

@@ -68,6 +68,7 @@ class TensorResult(Slotted):
     floor: float | None = None  # what rounding alone does to that replay
     replayed_share: float | None = None  # of the elements: the part that those two describe
     custom: Mapping[str, str] | None = None  # the cells of metric plug-ins
+    rule: str | None = None  # of an output: the one that gave its ruling
 
     @property
     def name(self) -> str:
@@ -104,6 +105,11 @@ class OpResult(Slotted):
     basis: Basis | None = None
     parent: str | None = None  # the operator of the module call that this one ran within
     source: str | None = None  # the line of the user's code, as "file.py:12"
+    # Of its worst output: the rule that gave `check`, and what that rule saw.
+    rule: str | None = None
+    excess: float | None = None  # its error over its allowance; None if no figure describes it
+    standing: tuple[str, ...] = ()
+    declined: str | None = None  # why it was not replayed
 
 
 @dataclass(frozen=True)
@@ -130,6 +136,7 @@ class Finding:
     effect: float | None  # the error at the model outputs that it reaches, where compared
     replayed: bool = False
     span: tuple[str, ...] = ()  # operators before it that could not be checked, and may be at fault
+    rule: str | None = None  # that gave the ruling behind it
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,11 @@ from opdiff.core.messages import Message, recalled
 from opdiff.core.table import Table
 
 Restored = Mapping[str, Mapping[str, str]]  # by field, then by English text
-_WORDED = ("reason", "custom")  # a table's other columns hold names and paths, and are long
+_WORDED = (
+    "reason",
+    "custom",
+    "declined",
+)  # a table's other columns hold names and paths, and are long
 _hints: Callable[[Any], dict[str, Any]] = cache(typing.get_type_hints)
 
 

@@ -138,7 +138,7 @@ class Flow:
         return coarsest([*map(precision_of, dtypes), *quantised])
 
     def own_tolerance(self, port: Port) -> Tolerance:
-        """For the arithmetic inside one operator.
+        """The tolerance for the arithmetic inside one operator.
 
         Fusions and unseen conversions can hide a narrow type, so the coarsest upstream counts.
         Quantisation is never hidden, and loosens only the operators that it touches.
@@ -151,13 +151,13 @@ class Flow:
 
     @cached_property
     def widest_tolerance(self) -> Tolerance:
-        """Of the coarsest float type that the run uses anywhere."""
+        """The tolerance of the coarsest float type that the run uses anywhere."""
         used = {row.precision for row in self.rows} - {"int8", "float8"}
         return self.tolerances[coarsest(used)]
 
     @cached_property
     def input_allowance(self) -> Levels:
-        """An input may have been rounded on its way, to any float type that the run uses."""
+        """The error that a model input may have: its rounding to any float type of the run."""
         return own_allowance(2 * self.widest_tolerance.step)
 
     @cached_property
@@ -176,10 +176,13 @@ class Flow:
         number = self.witness.get(port)
         return None if number is None else self.by_row[number]
 
-    def port_for_input(self, reading: Reading) -> Port:
-        """A name for an input that has no known producer, by which it can be probed."""
-        port = Port(reading.row.op, -1 - reading.row.slot)
-        self.witness[port] = reading.number
+    def port_for(self, number: int) -> Port:
+        """A name by which a row can be probed. A reader's copy of a tensor gets one of its own."""
+        row = self.rows[number]
+        if row.port and self.witness.get(row.port) == number:
+            return row.port
+        port = Port(row.op, -1 - row.slot)
+        self.witness[port] = number
         return port
 
     def input_row(self, op: Op, slot: int) -> int | None:
@@ -220,7 +223,7 @@ class Flow:
         return tuple(found)
 
     def _walked_back(self, op: Op) -> Upstream:
-        """Along a long undumped trunk, an earlier reader's answer stands for the far part."""
+        """Walk back through a gap. In a long one, an earlier reader's answer is used again."""
         readings: dict[int, Reading] = {}
         pending, seen, shared = [op], {op.name}, 0
         for member in pending:
@@ -245,7 +248,7 @@ class Flow:
         return number is not None and self.rows[number].port is None
 
     def has_unknown_inputs(self, op: Op) -> bool:
-        """Without a graph, anything that ran earlier may have fed it."""
+        """Whether its inputs are not all known. With no graph, any earlier result may be one."""
         if not self.plan.edges_guessed or traits(op.type) & Trait.INPUT:
             return False
         numbers = self.inputs.get(op.name, {}).values()
@@ -253,21 +256,14 @@ class Flow:
 
     def descendants(self, names: Iterable[str]) -> set[str]:
         """These operators, and all that their results can reach."""
-        return self.spread(names, set())
-
-    def spread(
-        self, names: Iterable[str], reached: set[str], until_measured: bool = False
-    ) -> set[str]:
-        """Add their descendants to `reached`, which holds all the descendants of its members."""
-        pending = list(names)
+        pending, reached = list(names), set()
         while pending:
             if (name := pending.pop()) not in reached:
                 reached.add(name)
-                if not (until_measured and self._is_measured(name)):
-                    pending += self.followers(name)
+                pending += self.followers(name)
         return reached
 
-    def _is_measured(self, name: str) -> bool:
+    def is_measured(self, name: str) -> bool:
         return name in self.ports and all(map(self.reading, self.ports[name]))
 
     def diverging_ops(self) -> list[str]:
@@ -287,14 +283,14 @@ class Flow:
         return [op.name for op in missing]
 
     def followers(self, name: str) -> list[str]:
-        """Without a graph, whatever runs next may read its result."""
+        """The operators that read its result. With no graph, that is whatever runs next."""
         if not self.plan.edges_guessed:
             return self.graph.consumers[name]
         after = self.position[name] + 1
         return [op.name for op in self.graph.order[after : after + 1]]
 
     def ancestors(self, names: Iterable[str]) -> set[str]:
-        """Without a graph, all that ran earlier."""
+        """These operators and all that they depend on. With no graph, all that ran earlier."""
         if not self.plan.edges_guessed:
             return self.graph.ancestors(names)
         last = max(map(self.position.__getitem__, names), default=-1)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from operator import itemgetter, methodcaller
 
-from opdiff.causes.findings import added_error
 from opdiff.core.codes import as_stored
 from opdiff.core.compact import make
 from opdiff.core.graph import OUTPUT_TYPE, Op, Port
@@ -18,10 +17,12 @@ from opdiff.core.run import Run
 from opdiff.core.stats import Stats
 from opdiff.core.table import Column, Derived, Table, field_of, sparse
 from opdiff.core.view import View
-from opdiff.diagnosis.attribution import CHOICES, Ruling
+from opdiff.diagnosis.culprits import added_error
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.gaps import damaged_ports
 from opdiff.diagnosis.inquiry import Inquiry
+from opdiff.diagnosis.ruling import CHOICES, Ruling
+from opdiff.diagnosis.standing import Standing, names_in
 from opdiff.diagnosis.tolerance.levels import bounded
 from opdiff.diagnosis.tolerance.settings import Tolerance
 from opdiff.pairing.plan import Row
@@ -32,19 +33,21 @@ _SEVERITY = {"sound": 0, "unchecked": 1, "wrong": 2}
 
 
 def tensor_results(inquiry: Inquiry) -> Table[TensorResult]:
-    """It refers to the rows, and to nothing else that is large."""
+    """A result for each row. The table refers to the rows, and to nothing else that is large."""
     flow, count = inquiry.flow, len(inquiry.flow.rows)
     choices = [each.op for each in inquiry.excused if each.cause in CHOICES]
     follows = Message("finding.follows_choice", names=choices)
     statuses: list[tuple[Status, Skip | None, str]] = []
     tolerances: list[Tolerance | None] = [None] * count
     stats: list[Stats | None] = [None] * count
+    rules: list[str | None] = [None] * count
     replayed = {}
     for number, (row, reading) in enumerate(zip(flow.rows, flow.by_row, strict=True)):
         if reading:
             tolerances[number], stats[number] = reading.tolerance, _shown(flow, reading)
         statuses.append(_status(inquiry, number, row, reading, follows))
         ruling = inquiry.rulings.get(row.port) if row.direction == "output" else None
+        rules[number] = ruling and ruling.rule
         if ruling and ruling.own:
             replayed[number] = _replayed(ruling, ruling.own)
     rows = list(map(_in_files, flow.rows))
@@ -65,6 +68,7 @@ def tensor_results(inquiry: Inquiry) -> Table[TensorResult]:
         "floor": Derived(lambda x: x and x[1], figures),
         "replayed_share": Derived(lambda x: x and x[2], figures),
         "custom": sparse({}, count),
+        "rule": rules,
     }
     return Table(TensorResult, columns, {"stats": methodcaller("unpacked")})
 
@@ -83,12 +87,13 @@ def _status(
     if not reading and row.skip != "shape_mismatch":
         return "not_compared", row.skip, row.reason
     op, ruling = row.port.op if row.port else row.op, inquiry.rulings.get(row.port)
-    excuse, is_blamed = ruling and ruling.excuse, op in inquiry.after_culprit
+    excuse, is_blamed = ruling and ruling.excuse, inquiry.standings[op] & Standing.AFTER_FAULT
     if excuse and excuse.cause in ("random", "wrong_reference"):
         return "not_compared", "internal", excuse.evidence
     if excuse and not is_blamed and ruling and ruling.check == "sound":
         return "agrees", None, excuse.evidence
-    if op in inquiry.after_choice and not is_blamed and (reading or (ruling and ruling.own)):
+    is_chosen = inquiry.standings[op] & Standing.AFTER_CHOICE
+    if is_chosen and not is_blamed and (reading or (ruling and ruling.own)):
         return "not_compared", "internal", follows
     if reading and reading.divergence:
         return "diverges", None, reading.divergence
@@ -119,7 +124,7 @@ def _remark(flow: Flow, reading: Reading) -> str:
 
 
 def _in_files(row: Row) -> Row:
-    """Without computed values, which a result must not keep alive."""
+    """The row without computed values, which a result must not keep alive."""
     actual, reference = row.actual, row.reference
     if not ((actual and actual.tensor.fetch) or (reference and reference.tensor.fetch)):
         return row
@@ -196,8 +201,16 @@ def op_results(inquiry: Inquiry, tensors: Table[TensorResult], actual: Run) -> T
         "basis": [ruling and ruling.basis for ruling in found],
         "parent": sparse({n: x.parent for n, x in enumerate(records) if x}, len(order)),
         "source": sparse({n: x.source for n, x in enumerate(records) if x}, len(order)),
+        "rule": [ruling and ruling.rule for ruling in found],
+        "excess": [_excess(ruling) for ruling in found],
+        "standing": [names_in(ruling.standing) if ruling else () for ruling in found],
+        "declined": [ruling and ruling.declined for ruling in found],
     }
     return Table(OpResult, columns)
+
+
+def _excess(ruling: Ruling | None) -> float | None:
+    return bounded(ruling.evidence.excess) if ruling and ruling.basis else None
 
 
 def _producers(ops: Mapping[str, Op], op: Op) -> tuple[str, ...]:

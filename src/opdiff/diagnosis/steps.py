@@ -14,7 +14,7 @@ from opdiff.diagnosis.tolerance.levels import NO_ERROR, Levels
 
 
 class _Intake(NamedTuple):
-    """Found once, as an operator may have thousands of inputs and as many outputs."""
+    """What a step's inputs bring. It is found once, as there may be thousands of them."""
 
     diverging: Sequence[Reading] = ()
     levels: Levels = NO_ERROR
@@ -30,6 +30,7 @@ class Step(NamedTuple):
     inputs: Sequence[Reading] = ()
     intake: _Intake | None = _Intake()  # None for one input, which says it all
     products_in_span: int = 0
+    is_module: bool = False  # of PyTorch: its code may be any number of operators
 
     @property
     def diverging_inputs(self) -> Sequence[Reading]:
@@ -57,6 +58,10 @@ class Step(NamedTuple):
     @property
     def has_diverging_input(self) -> bool:
         return bool(self.diverging_inputs)
+
+    def of_module(self, traits: Trait) -> Step:
+        """The step as a PyTorch module's, whose code has these traits too."""
+        return self._replace(traits=self.traits | traits, is_module=True)
 
     def with_inputs(self, inputs: Sequence[Reading]) -> Step:
         return self._replace(inputs=inputs, intake=_intake(inputs))
@@ -91,7 +96,9 @@ def walk(flow: Flow) -> list[Step]:
             kind = kind & ~Trait.MOVES | Trait.MATRIX if products else kind
         for port in flow.ports[op.name]:
             reading = flow.reading(port)
-            steps.append(make(Step, (op, port, reading, span, kind, inputs, intake, products)))
+            steps.append(
+                make(Step, (op, port, reading, span, kind, inputs, intake, products, False))
+            )
             if reading and (flow.plan.edges_guessed or reading.stats.summarised):
                 earlier = [max([reading, *earlier], key=lambda x: (bool(x.divergence), x.levels))]
     return steps

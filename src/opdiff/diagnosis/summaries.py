@@ -11,9 +11,9 @@ from opdiff.core.calls import is_gradient
 from opdiff.core.messages import Message, sentences
 from opdiff.core.optypes import Trait
 from opdiff.core.stats import Stats
-from opdiff.diagnosis.attribution import CHOICES, Ruling
 from opdiff.diagnosis.evidence import norms
 from opdiff.diagnosis.flow import Flow, Reading
+from opdiff.diagnosis.ruling import CHOICES, Ruling
 from opdiff.diagnosis.steps import Step
 from opdiff.diagnosis.tolerance.levels import capped
 from opdiff.diagnosis.training import are_spoiled

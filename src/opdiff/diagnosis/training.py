@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from opdiff.core import thresholds
-from opdiff.core.graph import CONSTANT_TYPES, Graph, Op
+from opdiff.core.graph import Graph
 from opdiff.diagnosis.tolerance.one_tensor import judge
 from opdiff.formats import calls
 
@@ -40,12 +40,6 @@ def are_spoiled(parts: Sequence[Reading]) -> bool:
     sized = [(math.prod(x.shape), x.stats, x.tolerance.error) for x in parts]
     error = sum(size * stats.rms_error**2 for size, stats, _ in sized)
     return error > sum(size * (stats.reference.rms * most) ** 2 for size, stats, most in sized)
-
-
-def is_other_weight(op: Op, reading: Reading) -> bool:
-    """The tolerance is for a whole network's error. A weight has only drifted, over some steps."""
-    drift = max(thresholds.GROWTH * reading.tolerance.step, thresholds.FLOAT32_TOLERANCE)
-    return op.type in CONSTANT_TYPES and reading.levels.error > drift
 
 
 def _by_rows(output: Reading) -> Reading:

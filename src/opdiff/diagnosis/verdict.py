@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
-import numpy as np
-
+from opdiff.core.codes import coding_of
 from opdiff.core.messages import Message, sentences
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.result import (
@@ -24,36 +23,19 @@ from opdiff.core.result import (
 from opdiff.core.run import Run
 from opdiff.core.table import Table, field_of
 from opdiff.diagnosis import gaps, summaries
-from opdiff.diagnosis.attribution import CHOICES
 from opdiff.diagnosis.flow import Flow
-from opdiff.diagnosis.inquiry import Inquiry, inquire
+from opdiff.diagnosis.inquiry import Inquiry
 from opdiff.diagnosis.listing import coverage_of, op_results, tensor_results
+from opdiff.diagnosis.ruling import CHOICES
+from opdiff.diagnosis.standing import Standing
 from opdiff.diagnosis.tolerance.settings import Settings
-from opdiff.engine.workers import Workers
-from opdiff.metrics.jobs import Outcome
 from opdiff.metrics.summarised import summary_of
-from opdiff.pairing.plan import Plan
-from opdiff.remedies.mending import Build
-from opdiff.remedies.quantised_advice import fitted_scales
-from opdiff.replay.protocol import Recorded
-
-if TYPE_CHECKING:
-    from opdiff.replay.model import Model
 
 
-def diagnose(
-    plan: Plan,
-    outcomes: Sequence[Outcome],
-    runs: tuple[Run, Run],
-    settings: Settings,
-    model: Model | None = None,
-    workers: Workers = Workers(),  # noqa: B008
-    build: Build = Build(),  # noqa: B008
-    recorded: Recorded | None = None,
+def concluded(
+    inquiry: Inquiry, runs: tuple[Run, Run], settings: Settings, has_model: bool
 ) -> Comparison:
-    actual, reference = runs
-    with np.errstate(all="ignore"):  # NaN and overflow are what we are looking into
-        inquiry = inquire(plan, outcomes, runs, settings, model, workers, build, recorded)
+    actual, reference, plan = *runs, inquiry.flow.plan
     tensors = tensor_results(inquiry)
     ops, coverage = op_results(inquiry, tensors, actual), coverage_of(inquiry.flow, tensors)
     certainty = _certainty(inquiry, ops, reference)
@@ -72,7 +54,7 @@ def diagnose(
         summary=summary,
         culprits=tuple(map(gaps.with_copy_first, inquiry.culprits, damage)),
         excused=tuple(inquiry.excused),
-        notes=(*plan.notes, *_notes(inquiry, certainty, reference, model is not None)),
+        notes=(*plan.notes, *_notes(inquiry, certainty, reference, has_model)),
         coverage=coverage,
         actual=actual.path,
         reference=reference.path,
@@ -99,9 +81,11 @@ def _certainty(inquiry: Inquiry, ops: Table[OpResult], reference: Run) -> Certai
     rulings = [x for x in inquiry.rulings.values() if x.step.op.name not in idle]
     # Moving data is exact, and would make the typical operator look better checked than it is.
     sizes = sorted(
-        x.smallest_fault
+        size
         for x in rulings
-        if x.smallest_fault and x.smallest_fault < math.inf and not x.step.traits & Trait.MOVES
+        if (size := x.evidence.smallest_fault)
+        and size < math.inf
+        and not x.step.traits & Trait.MOVES
     )
     return Certainty(
         checked=dict(checked),
@@ -181,9 +165,8 @@ def _uncompared_output(inquiry: Inquiry, tensors: Table[TensorResult]) -> str | 
     for row, number in rows:
         assert row.port
         is_folded = row.port.op in flow.plan.constants and not row.reference
-        is_chosen = (
-            row.port.op in inquiry.after_choice and skips[number] == "internal" and row.reference
-        )
+        is_changed = inquiry.standings[row.port.op] & Standing.AFTER_CHOICE
+        is_chosen = is_changed and skips[number] == "internal" and row.reference
         if row.port not in settled and not (is_folded or is_chosen):
             return Message("verdict.output_not_compared", output=row.port, reason=reasons[number])
     return None
@@ -230,7 +213,7 @@ def _agreement(inquiry: Inquiry, certainty: Certainty, reference: Run) -> str:
 
 
 def _notes(inquiry: Inquiry, certainty: Certainty, reference: Run, has_model: bool) -> list[str]:
-    notes = fitted_scales(inquiry.flow)
+    notes = _fitted_scales(inquiry.flow)
     if inquiry.culprits and (other_bits := summaries.first_other_bits(inquiry.flow)):
         notes.append(other_bits)
     if inquiry.hidden:
@@ -243,3 +226,9 @@ def _notes(inquiry: Inquiry, certainty: Certainty, reference: Run, has_model: bo
     if certainty.sampled and inquiry.culprits:
         notes.append(Message("verdict.sampled", count=certainty.sampled))
     return notes
+
+
+def _fitted_scales(flow: Flow) -> list[str]:
+    shown = (flow.rows[flow.witness[x]].actual for x in flow.plan.coded if x in flow.witness)
+    count = sum(x is not None and x.provenance == "fitted" for x in set(map(coding_of, shown)))
+    return [Message("quantisation.fitted", count=count)] if count else []

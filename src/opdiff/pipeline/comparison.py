@@ -12,12 +12,12 @@ from opdiff.core.options import Options
 from opdiff.core.result import Comparison, Moment
 from opdiff.core.run import Run
 from opdiff.diagnosis.plots import with_plots
-from opdiff.diagnosis.verdict import diagnose
 from opdiff.engine.workers import Progress, Workers
 from opdiff.pairing.planning import Planned
 from opdiff.pairing.summarised import measure_any
 from opdiff.pipeline.checks import settings_of
 from opdiff.pipeline.confirming import build_of
+from opdiff.pipeline.diagnosing import diagnose
 from opdiff.pipeline.pytorch import replaying
 from opdiff.pipeline.reports import write_reports
 from opdiff.pipeline.sources import read_and_plan, reference_folder

@@ -10,7 +10,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from opdiff.core import thresholds
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import BY_NAME
 from opdiff.core.files import output_folder, vacated
@@ -19,10 +18,9 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.options import Options
 from opdiff.core.optypes import Trait
 from opdiff.core.result import Certainty, Comparison, Coverage, Finding, OpResult, Remedy
-from opdiff.diagnosis.evidence.torch_operators import Checked, Checker, Suspect
 from opdiff.diagnosis.plots import with_plots
 from opdiff.diagnosis.tolerance.settings import Settings
-from opdiff.diagnosis.verdict import diagnose
+from opdiff.diagnosis.torch_check import Checked, Checker, Suspect
 from opdiff.engine.workers import Workers
 from opdiff.formats import calls
 from opdiff.formats.recording import Recording, recording
@@ -31,6 +29,7 @@ from opdiff.frameworks import torch_npu_ops, torch_reproducer
 from opdiff.frameworks import torch_values as values
 from opdiff.pairing.measuring import measure_rows
 from opdiff.pairing.planning import plan_comparison
+from opdiff.pipeline.diagnosing import diagnose
 from opdiff.replay.protocol import Site
 from opdiff.replay.recorded import kernels
 from opdiff.replay.recorded.on_cpu import CpuCall, CpuReplay
@@ -123,7 +122,7 @@ def _result(checker: Checker, suspects: Suspects) -> Comparison:
     found = _diagnosed(suspects) if suspects.reproducers else None
     ops = _listed(checked, found)
     replayed = sum(op.check != "unchecked" for op in ops)
-    sizes = sorted(thresholds.FLOORS * x.floor for x in checked if x.floor and x.check == "sound")
+    sizes = sorted(filter(None, (x.evidence.smallest_fault for x in checked if x.check == "sound")))
     certainty = Certainty(
         checked={"operator": replayed},
         unchecked=len(ops) - replayed,
@@ -155,11 +154,12 @@ def _diagnosed(suspects: Suspects) -> Comparison:
 def _listed(checked: Sequence[Checked], found: Comparison | None) -> tuple[OpResult, ...]:
     judged = {op.name: op for op in found.ops} if found else {}
     ops = []
-    for number, (name, kind, place, check, _) in enumerate(checked):
+    for number, (name, kind, place, check, rule, evidence) in enumerate(checked):
         is_sound = check == "sound"
         op = OpResult(
             name, kind, number, number, (name,), (), "agrees" if is_sound else "not_compared",
             check, "operator" if is_sound else None, place.module, place.source,
+            rule, evidence.excess if is_sound else None, (), evidence.declined,
         )  # fmt: skip
         ops.append(replace(judged.get(name, op), id=number, group=number))
     return tuple(ops)

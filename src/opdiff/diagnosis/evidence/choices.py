@@ -4,22 +4,53 @@ from __future__ import annotations
 
 from opdiff.core import thresholds
 from opdiff.core.optypes import Trait, traits
-from opdiff.diagnosis.evidence import growth
+from opdiff.diagnosis.evidence import growth, ties
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.steps import Step
 from opdiff.replay.own_error import OwnError
 
 
-def has_one_result(flow: Flow, step: Step) -> bool:
-    """One node that reads only integers has nothing to round. Equal ones can still tie."""
+def is_likely_tie(flow: Flow, step: Step, reading: Reading) -> bool:
+    """Whether a tie would explain the result of an operator that has no replay."""
+    if not step.is_module and _has_one_result(flow, step):
+        return False
+    if _selects_boxes(step):
+        return ties.is_valid_selection(flow, step, reading)
+    return is_within_choice(step, reading)
+
+
+def needs_scores(step: Step) -> bool:
+    """Whether it ranks, so that one wrong index cannot be told from a tie without a replay."""
+    return bool(step.traits & Trait.RANKS) and not _selects_boxes(step)
+
+
+def _selects_boxes(step: Step) -> bool:
+    has_values = step.reading and not step.reading.stats.summarised
+    return bool(step.traits & Trait.SUPPRESSES and has_values)
+
+
+def _has_one_result(flow: Flow, step: Step) -> bool:
+    """Whether it is one node that reads only integers, and so has nothing to round."""
     is_more = step.span or len(step.op.original_names) > 1
     if is_more or flow.has_unknown_inputs(step.op):
         return False
-    can_tie = step.traits & Trait.CHOOSES & ~Trait.THRESHOLD
+    can_tie = step.traits & Trait.CHOOSES & ~Trait.THRESHOLD  # equal integers still can
     return not (can_tie or any(each.is_float for each in step.inputs))
 
 
+def is_within_choice(step: Step, result: Reading) -> bool:
+    """Whether its inputs' noise could flip this many choices. It flips about its own share."""
+    stats, limit = result.stats, thresholds.GROWTH * step.inherited.error
+    if growth.is_unlike_choice(result):
+        return False
+    if not result.is_float:
+        return stats.differing <= max(limit * stats.count, 1)
+    ours, theirs = stats.actual.peak, stats.reference.peak
+    return ours <= 2 * theirs and result.levels.error**2 <= max(limit, 1 / stats.count)
+
+
 def may_have_chosen(step: Step, reading: Reading) -> bool:
+    """Whether it is an operator that chooses, and only a few of its results changed."""
     truncates = step.traits & Trait.CONVERTS and not reading.is_float
     if not (step.traits & Trait.CHOOSES or truncates) or not reading.stats.differing:
         return False
@@ -32,6 +63,7 @@ def may_have_chosen(step: Step, reading: Reading) -> bool:
 
 
 def has_chosen(step: Step, own: OwnError) -> bool:
+    """Whether a replayed, sound operator differs from the reference by a choice."""
     reading = step.reading
     if reading is None:  # another number of boxes is another shape
         return own.weight.has_tie
@@ -43,12 +75,13 @@ def has_chosen(step: Step, own: OwnError) -> bool:
     return bool(own.weight.has_tie or is_alone or is_sparse or not reading.is_float)
 
 
-def may_be_other_order(reading: Reading, own: OwnError) -> bool:
+def may_be_other_order(step: Step, own: OwnError) -> bool:
     """Whether a ranking in a gap leaves the replay unable to acquit, or to accuse."""
     ranks = own.replay.basis == "span" and own.replay.traits & (Trait.RANKS | Trait.SUPPRESSES)
-    weight, stats = own.weight, reading.stats
-    if not (ranks and weight.has_tie and reading.divergence) or own.broken_rule:
+    weight, reading = own.weight, step.reading
+    if not (ranks and weight.has_tie and reading and reading.divergence) or own.broken_rule:
         return False
+    stats = reading.stats
     if not weight.is_wrong:  # a fault could hide among so many values that may be anything
         return weight.loose > thresholds.FLIPPED * weight.judged
     # It has more valid results than the draws gave, though they explain most of the error.

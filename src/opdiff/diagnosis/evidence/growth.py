@@ -7,9 +7,30 @@ import math
 from opdiff.core import thresholds
 from opdiff.core.optypes import Trait, traits
 from opdiff.diagnosis.flow import Reading
+from opdiff.diagnosis.ruling import Evidence
+from opdiff.diagnosis.standing import Standing
 from opdiff.diagnosis.steps import Step
 from opdiff.diagnosis.tolerance.levels import Levels
 from opdiff.diagnosis.tolerance.one_tensor import is_rescaled, is_stuck, lost_values
+
+_AFTER_CHANGE = Standing.AFTER_FAULT | Standing.AFTER_CHOICE
+
+
+def evidence_of(step: Step, result: Reading, standing: Standing) -> Evidence:
+    """The result's error over the most that a sound operator makes of its inputs' error."""
+    inherits, is_after_fault = standing & Standing.INHERITS, standing & Standing.AFTER_FAULT
+    if inherits and not is_after_fault:  # after a choice, the size of the error says nothing
+        return Evidence("growth", math.inf if is_unlike_choice(result) else 0.0)
+    # A fault's error is not noise: it can hide within the tolerance, then show again.
+    # And a module's code is many operators, so only a gross error there says anything.
+    is_new = result.divergence and not standing & _AFTER_CHANGE and not step.is_module
+    # A summary that is past only the tolerance for a gain is left to `norms`.
+    is_slight = result.stats.summarised and result.levels.error <= result.tolerance.error
+    allowed, gradual = _bounds(step, result, bool(is_new) and not is_slight)
+    if result.divergence and not inherits and _is_unlike_noise(step, result):
+        return Evidence("growth", math.inf)
+    smallest = min(allowed.error, max(result.tolerance.error, gradual))
+    return Evidence("growth", result.levels.over(allowed), smallest)
 
 
 def bound(step: Step, result: Reading, is_strict: bool) -> Levels:
@@ -17,10 +38,10 @@ def bound(step: Step, result: Reading, is_strict: bool) -> Levels:
 
     `is_strict` is for a result that has just left the tolerance, which is evidence too.
     """
-    return bounds(step, result, is_strict)[0]
+    return _bounds(step, result, is_strict)[0]
 
 
-def bounds(step: Step, result: Reading, is_strict: bool) -> tuple[Levels, float]:
+def _bounds(step: Step, result: Reading, is_strict: bool) -> tuple[Levels, float]:
     """`bound`, and the error that it would allow if it were strict."""
     op, passed = step.op, step.inherited.times(_amplification(step, result))
     is_simple = not (step.span or step.products_in_span) and len(op.original_names) <= 1
@@ -59,7 +80,7 @@ def _is_plain_product(step: Step, result: Reading) -> bool:
     return bool(traits(step.op.type) & Trait.MATRIX and is_telling and not is_more)
 
 
-def is_unlike_noise(step: Step, result: Reading) -> bool:
+def _is_unlike_noise(step: Step, result: Reading) -> bool:
     """Whether it has what no growth of noise makes: NaN, stuck values, or zeros for values."""
     stats, tolerance = result.stats, result.tolerance
     if stats.nonfinite_mismatches or is_stuck(stats, tolerance):
@@ -72,7 +93,7 @@ def is_unlike_noise(step: Step, result: Reading) -> bool:
 
 
 def is_unlike_choice(result: Reading) -> bool:
-    """Another choice, or other random numbers, make no NaN and no even gain."""
+    """Whether it has what no other choice or random draw makes: NaN, or an even gain."""
     stats = result.stats
     is_even = stats.typical_error * thresholds.TELLING > stats.peak_error
     # Values that have nothing in common with the reference fit a gain near 0.
@@ -82,31 +103,26 @@ def is_unlike_choice(result: Reading) -> bool:
     )
 
 
-def is_within_choice(step: Step, result: Reading) -> bool:
-    """Noise flips a share of the choices that is about its own size, and makes no new values."""
-    stats, limit = result.stats, thresholds.GROWTH * step.inherited.error
-    if is_unlike_choice(result):
-        return False
-    if not result.is_float:
-        return stats.differing <= max(limit * stats.count, 1)
-    ours, theirs = stats.actual.peak, stats.reference.peak
-    return ours <= 2 * theirs and result.levels.error**2 <= max(limit, 1 / stats.count)
+def is_bounded(step: Step) -> bool:
+    """Whether its inputs' error limits its own. Error in a few elements or in indices does not."""
+    assert step.reading
+    stats = step.reading.stats
+    is_moderate = step.inherited.peak <= 1 and step.inherited.error <= thresholds.GROSS
+    are_values = all(each.is_float for each in step.diverging_inputs)
+    has_size = (stats.unmasked or stats).reference.rms > 0  # a mask has none
+    return is_moderate and has_size and are_values and not step.traits & Trait.CHOOSES
 
 
-def looks_random(result: Reading, is_source: bool) -> bool:
-    """Other random numbers change much, and leave the mean and the spread as they were."""
-    stats, ours, theirs = result.stats, result.stats.actual, result.stats.reference
-    if is_unlike_choice(result):
+def sums_to_zero(step: Step) -> bool:
+    """Whether it is a bias's gradient that is zero by construction, as before BatchNorm."""
+    result = step.reading
+    if not (step.traits & Trait.SUMS and result and step.diverges and len(result.shape) == 1):
         return False
-    if not is_source:
-        return True
-    slack = 2 * (thresholds.by_chance(stats.count) - 1) + thresholds.GROSS / 2
-    shift = max(abs(ours.mean - theirs.mean), abs(ours.std - theirs.std) / 2)
-    # Dropout scales up what it keeps, so zeros are never all of its difference.
-    only_loses = math.isclose(stats.lost_rms, stats.rms_error, rel_tol=result.tolerance.error / 2)
-    if only_loses and stats.count >= thresholds.TELLING:
-        return False
-    return shift <= slack * theirs.rms and stats.rms_error > thresholds.GROSS / 2 * theirs.std
+    count = result.stats.count
+    terms = (x.stats for x in step.inputs if count in x.shape and count < x.stats.count)
+    # Which input is the gradient is not known, so take the size that allows the least.
+    usual = min((x.reference.rms * math.sqrt(x.count / count) for x in terms), default=0.0)
+    return result.stats.reference.rms < thresholds.CANCELLED * usual
 
 
 def _amplification(step: Step, result: Reading) -> float:

@@ -10,10 +10,11 @@ import numpy as np
 from opdiff.core import boxes, thresholds
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
-from opdiff.core.stats import Stats
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
 from opdiff.diagnosis.flow import Flow
+from opdiff.diagnosis.ruling import Symptom
+from opdiff.diagnosis.tolerance.levels import Levels
 from opdiff.diagnosis.tolerance.one_tensor import judge
 from opdiff.metrics.copies import same_bytes
 from opdiff.metrics.measure import measure
@@ -24,8 +25,8 @@ _SAMPLE = 1 << 12
 _CHUNK = 1 << 22
 
 
-def overwritten_inputs(flow: Flow) -> Iterator[tuple[int, str, Stats]]:
-    """For each changed tensor: its first reader's row, the evidence, and the change."""
+def overwritten_inputs(flow: Flow) -> Iterator[tuple[int, Symptom]]:
+    """For each changed tensor: its first reader's row, and what changed."""
     changed = [i for i, x in enumerate(flow.outcomes) if x.is_copy is False and not x.damage]
     reported = set()
     results = cache(partial(_results_by_place, flow))
@@ -57,7 +58,7 @@ def overwritten_inputs(flow: Flow) -> Iterator[tuple[int, str, Stats]]:
             "finding.overwritten", slot=row.slot, op=source.op, wrong=stats.differing,
             count=stats.count, first=first, last=last,
         )  # fmt: skip
-        yield number, evidence, stats
+        yield number, Symptom("overwritten", evidence, Levels.of(stats).error)
 
 
 def _is_same_tensor(written: View, changed_bytes: int) -> bool:

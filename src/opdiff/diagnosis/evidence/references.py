@@ -22,16 +22,19 @@ _MOST_SWAPS = 8
 _READ = 1 << 21  # elements
 
 
-class References:
-    """It keeps what it finds of the graph, as thousands of outputs may ask the same."""
+class MixUps:
+    """Finds wrong references. It keeps what it learns of the graph, for the next output."""
 
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
         self._consumers = cache(partial(_computing_consumers, flow))
         self._consumers_agree = cache(partial(_consumers_agree, flow))
 
-    def mix_up(self, op: Op, result: Reading, is_replayed: bool) -> str | None:
-        """`is_replayed`: a replay gives the device's values, and not the reference's."""
+    def found(self, op: Op, result: Reading, is_replayed: bool) -> str | None:
+        """The proof that this result's reference holds another tensor's values, if it does.
+
+        `is_replayed` means that a replay gives the device's values, and not the reference's.
+        """
         if evidence := self.in_place(op, result):
             return evidence
         if result.levels.error < thresholds.GROSS or not self._consumers_agree(op.name):

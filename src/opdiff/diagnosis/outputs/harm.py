@@ -18,10 +18,12 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.result import REPLAYED
 from opdiff.core.view import View
-from opdiff.diagnosis.attribution import CHOICES, MEANINGLESS, Attribution, Ruling
 from opdiff.diagnosis.flow import Reading
+from opdiff.diagnosis.judge import Judgement
 from opdiff.diagnosis.outputs.of_run import Output
 from opdiff.diagnosis.outputs.reading import judge_result
+from opdiff.diagnosis.ruling import CHOICES, MEANINGLESS, Ruling
+from opdiff.diagnosis.standing import Standing
 from opdiff.diagnosis.tolerance.levels import NO_ERROR, Levels
 from opdiff.diagnosis.tolerance.one_tensor import judge
 from opdiff.metrics.measure import measure
@@ -67,10 +69,10 @@ class _Suspects(NamedTuple):
 
 class Results:
     def __init__(
-        self, attribution: Attribution, model: Model | None, outputs: Mapping[int, Output]
+        self, judgement: Judgement, model: Model | None, outputs: Mapping[int, Output]
     ) -> None:
-        self.attribution, self.flow, self.model = attribution, attribution.flow, model
-        self.rulings, self.outputs = attribution.rulings, outputs
+        self.flow, self.rulings, _, self.standings = judgement
+        self.model, self.outputs = model, outputs
         self._suspects: dict[Port, _Suspects] = {}
 
     def outlook(self) -> Outlook:
@@ -84,10 +86,10 @@ class Results:
                 continue
             if result.stats.summarised:
                 continue  # statistics cannot say whose precision is at fault
-            if op in self.attribution.after_fault or not (reason := self._judged(result)):
+            if self.standings[op] & Standing.AFTER_FAULT or not (reason := self._judged(result)):
                 continue
-            if op in self.attribution.after_choice:
-                if op in self._unvouched:
+            if self.standings[op] & Standing.AFTER_CHOICE:
+                if self.standings[op] & Standing.UNVOUCHED:
                     blind_spot = blind_spot or self._choice_before(op)
                     continue
                 if not (reason := self._after_choices(result, reason)):
@@ -102,7 +104,7 @@ class Results:
             else:
                 rounder = self._rounder(steepest)
                 harms[rounder.step.op.name] = Harm(result, reason, steepest, rounder)
-                self.flow.spread([rounder.step.op.name], harmed)
+                harmed |= self.flow.descendants([rounder.step.op.name])
         return Outlook(list(harms.values()), spoiled, lossy, blind_spot)
 
     @cached_property
@@ -150,13 +152,6 @@ class Results:
     @cached_property
     def _choices(self) -> list[Ruling]:
         return [x for x in self.rulings.values() if x.excuse and x.excuse.cause in CHOICES]
-
-    @cached_property
-    def _unvouched(self) -> set[str]:
-        """What follows an operator that neither the reference nor a replay could check."""
-        after = self.attribution.after_choice
-        rulings = (x for x in self.rulings.values() if x.step.op.name in after and x.step.diverges)
-        return self.flow.descendants(x.step.op.name for x in rulings if not _is_vouched_for(x))
 
     def _choice_before(self, op: str) -> Ruling:
         before = self.flow.ancestors([op])
@@ -213,9 +208,7 @@ class Results:
         """Its error says how much a choice changed, and nothing of precision."""
         if ruling.excuse:
             return ruling.excuse.cause in CHOICES
-        return (
-            ruling.step.op.name in self.attribution.after_choice and ruling.step.has_diverging_input
-        )
+        return bool(ruling.standing & Standing.AFTER_CHOICE) and ruling.step.has_diverging_input
 
     def _rounder(self, ruling: Ruling) -> Ruling:
         """An operator that computes in a wide type only uncovers the rounding before it."""
@@ -249,11 +242,6 @@ def _size(reading: Reading, is_absolute: bool) -> tuple[float, Levels]:
     return (
         math.inf if stats.nonfinite_mismatches else stats.rms_error
     ) if is_absolute else 0, reading.levels
-
-
-def _is_vouched_for(ruling: Ruling) -> bool:
-    is_valid_choice = ruling.check == "sound" and ruling.excuse and ruling.excuse.cause in CHOICES
-    return bool(is_valid_choice or ruling.basis in REPLAYED)
 
 
 def does_harm(ruling: Ruling, result: Reading) -> bool:

@@ -7,18 +7,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from opdiff.causes import findings
-from opdiff.causes.effects import propagated
 from opdiff.core import thresholds
 from opdiff.core.codes import coding_of
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message, sentences
 from opdiff.core.quality import LayerLoss
-from opdiff.diagnosis.attribution import Ruling
+from opdiff.diagnosis.culprits import Culprit, finding_of
 from opdiff.diagnosis.evidence.replaying import is_mostly_own
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.outputs.harm import growth_at
+from opdiff.diagnosis.outputs.propagation import propagated
 from opdiff.diagnosis.outputs.reading import relative_error
+from opdiff.diagnosis.ruling import Ruling
 from opdiff.diagnosis.tolerance.levels import capped
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Losses:
             worst[loss.op], self._rulings[loss.op] = loss, ruling
         self.layers = sorted(worst.values(), key=lambda x: (x.effect is None, -x.cost))
 
-    def costliest(self, results: Sequence[tuple[Reading, str]]) -> list[findings.Culprit]:
+    def costliest(self, results: Sequence[tuple[Reading, str]]) -> list[Culprit]:
         """The fewest layers before these spoiled results that bring half of the squared error."""
         if not results:
             return []
@@ -73,8 +73,8 @@ class Losses:
             number = self.flow.witness[self._rulings[loss.op].step.port]
             cause = CAUSES[2 * loss.clipping**2 <= loss.own**2]
             evidence = sentences(loss.words, spoiled)
-            finding = findings.finding(self.flow, number, loss.op, cause, evidence, loss.own)
-            found.append(findings.Culprit(replace(finding, effect=loss.effect), number))
+            finding = finding_of(self.flow, self._rulings[loss.op], cause, evidence, loss.own)
+            found.append(Culprit(replace(finding, effect=loss.effect), number))
         return found
 
     def _behind(self, steepest: Ruling) -> str:

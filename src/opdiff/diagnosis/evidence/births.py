@@ -3,35 +3,32 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
-from opdiff.causes import findings
-from opdiff.causes.findings import Culprit
 from opdiff.core.dtypes import FLOAT16
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.diagnosis.flow import Flow
+from opdiff.diagnosis.ruling import Symptom
 from opdiff.metrics.summarised import summary_of
 
 
-def births(flow: Flow) -> list[Culprit]:
+def births(flow: Flow) -> Iterator[tuple[int, Symptom]]:
     """The first NaN; and before it, the first inf or saturation, which may be its cause.
 
     A hugely negative value is a mask's, and is a fault only in the result of a matrix product.
     """
-    found: list[Culprit] = []
+    has_overflowed = False
     for op in flow.graph.order:
         for port in flow.ports.get(op.name, ()):
             number = flow.witness[port]
             if sign := _sign(flow, number, bool(traits(op.type) & Trait.MATRIX)):
-                is_nan = sign == "nan"
-                if is_nan or not found:
-                    evidence = Message(f"birth.{sign}", slot=port.slot)
-                    cause = "nan" if is_nan else "overflow"
-                    finding = findings.finding(flow, number, op.name, cause, evidence)
-                    found.append(Culprit(finding, number))
-                if is_nan:
-                    return found
-    return found
+                if sign == "nan":
+                    yield number, Symptom("nan", Message("birth.nan", slot=port.slot))
+                    return
+                if not has_overflowed:
+                    has_overflowed = True
+                    yield number, Symptom("overflow", Message(f"birth.{sign}", slot=port.slot))
 
 
 def _sign(flow: Flow, number: int, is_product: bool) -> str | None:

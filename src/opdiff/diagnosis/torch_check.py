@@ -11,23 +11,30 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from opdiff.core import thresholds
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import FLOAT16
+from opdiff.core.graph import Op, Port
+from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
 from opdiff.core.precision import coarsest, precision_of
 from opdiff.core.result import Check
 from opdiff.core.view import View
+from opdiff.diagnosis.rules import ruling_on
+from opdiff.diagnosis.ruling import Evidence
+from opdiff.diagnosis.steps import Step
 from opdiff.diagnosis.tolerance.settings import Settings
 from opdiff.frameworks import torch_values as values
 from opdiff.frameworks.torch_places import CodePlace, Places
 from opdiff.replay.floor import Arithmetic, Weight
-from opdiff.replay.own_error import weight_of
+from opdiff.replay.own_error import OwnError, weight_of
 from opdiff.replay.protocol import Declined
 from opdiff.replay.recorded import kernels
 from opdiff.replay.recorded.on_cpu import Arguments, CpuCall, CpuReplay
 
 # Their results hold whatever was in memory, or they only manage it.
 _IDLE = ("empty", "new_empty", "resize", "set", "record_stream", "_pin_memory", "lift_fresh")
+_OTHER_SHAPE = Weight(math.inf, math.inf, math.inf, 0.0, 0.0, 1, ())
 
 
 class Checked(NamedTuple):
@@ -35,7 +42,8 @@ class Checked(NamedTuple):
     type: str
     place: CodePlace
     check: Check
-    floor: float | None = None  # relative to the result's size
+    rule: str
+    evidence: Evidence  # without its replay, which holds tensors
 
 
 class Suspect(NamedTuple):
@@ -118,50 +126,53 @@ class Checker(TorchDispatchMode):  # type: ignore[misc]
     ) -> Checked:
         kind = kernels.type_of(function)
         stem = ".".join(filter(None, (place.module, "backward" if place.is_backward else "", kind)))
-        found = Checked(f"{stem}.{self._numbers[stem]}", kind, place, "unchecked")
+        op = Op(f"{stem}.{self._numbers[stem]}", kind)
         self._numbers[stem] += 1
         # Another library's operator may talk to other ranks, so it is never run twice.
         reference = self._references.get(kind, function if function.namespace == "aten" else None)
         tensors = list(values.tensors_in(given))
         is_plain = all(values.dtype_of(x) and x.layout is torch.strided for x in tensors + outputs)
-        if not (reference and is_plain) or kernels.traits_of(function, *given) & Trait.RANDOM:
-            return found
+        if not (reference and is_plain):
+            return _ruled(op, place, Evidence(declined=Message("declined.framework")))
+        if kernels.traits_of(function, *given) & Trait.RANDOM:
+            return _ruled(op, place, Evidence(declined=Message("declined.opaque")))
         arguments = values.with_tensors(before, values.on_host)
         call, actual = (
             CpuCall(function, reference, lambda: arguments),
             [*map(values.on_host, outputs)],
         )
         try:
-            weights = dict(self._weights(call, arguments, actual))
-        except Declined:
-            return found
-        wrong = {k: box for k, (weight, box) in weights.items() if not weight or weight.is_wrong}
-        floors = [math.sqrt(x.floor / x.size) for x, _ in weights.values() if x and x.size]
-        is_exact = call.traits & Trait.MOVES or not _floats(outputs)
-        floor = None if is_exact else max(floors, default=None)
-        found = found._replace(check="wrong" if wrong else "sound", floor=floor)
-        if wrong:
+            errors = list(self._own_errors(call, arguments, actual))
+        except Declined as declined:
+            return _ruled(op, place, Evidence(declined=declined.reason))
+        is_exact = bool(call.traits & Trait.MOVES) or not _floats(outputs)
+        found = _ruled(op, place, _evidence([own for _, own, _ in errors], is_exact))
+        if found.check == "wrong":
+            wrong = {slot: box for slot, own, box in errors if own.weight.is_wrong}
             layouts = [(str(x.device), x.stride()) for x in tensors]
             self._keep(Suspect(found, function, reference, arguments, layouts, actual, call, wrong))
         return found
 
-    def _weights(
+    def _own_errors(
         self, call: CpuCall, arguments: Arguments, actual: list[Any]
-    ) -> Iterator[tuple[int, tuple[Weight | None, Box | None]]]:
-        """For each result, its worst part. Devices differ in what else they return."""
+    ) -> Iterator[tuple[int, OwnError, Box | None]]:
+        """For each result: its slot, and the own error and the box of its worst part."""
         inputs = _floats(values.tensors_in(arguments))
         is_wild = not all(map(_is_tame, inputs))
         for slot, (ours, theirs) in enumerate(zip(actual, call.results(), strict=False)):
+            known = self._arithmetic(call, [ours, *inputs])._replace(has_wild_inputs=is_wild)
             if ours.shape != theirs.shape:
-                yield from [] if slot else [(slot, (None, None))]
+                if not slot:  # devices differ in what else they return
+                    replay = CpuReplay(call, slot, tuple(ours.shape))
+                    yield slot, OwnError(replay, _OTHER_SHAPE, 1.0, known), None
             elif ours.is_complex():
                 raise Declined
             elif ours.numel():
-                known = self._arithmetic(call, [ours, *inputs])._replace(has_wild_inputs=is_wild)
                 result = View.of(call.comparable(ours))
                 replay = CpuReplay(call, slot, result.shape)
                 parts = ((weight_of(replay, result, box, known), box) for box in replay.parts())
-                yield slot, max(parts, key=lambda part: part[0].floors)
+                weight, box = max(parts, key=lambda part: part[0].floors)
+                yield slot, OwnError(replay, weight, 1.0, known), box
 
     def _arithmetic(self, call: CpuCall, tensors: list[Any]) -> Arithmetic:
         """For the first of `tensors`, which the others went into."""
@@ -172,6 +183,20 @@ class Checker(TorchDispatchMode):  # type: ignore[misc]
             least=FLOAT16.smallest * (dtypes[0] is FLOAT16),
             holds_mask=not call.traits & Trait.MATRIX,
         )
+
+
+def _evidence(errors: list[OwnError], is_exact: bool) -> Evidence:
+    """That of the call's worst result."""
+    worst = max(errors, key=lambda own: own.weight.floors, default=None)
+    excess = worst.weight.floors / thresholds.FLOORS if worst else 0.0
+    floors = [own.floor for own in errors if own.weight.size and not is_exact]
+    smallest = thresholds.FLOORS * max(floors) if floors else None
+    return Evidence("operator", excess, smallest, own=worst)
+
+
+def _ruled(op: Op, place: CodePlace, evidence: Evidence) -> Checked:
+    ruling = ruling_on(Step(op, Port(op.name, 0), None, (), Trait.NONE), evidence)
+    return Checked(op.name, op.type, place, ruling.check, ruling.rule, evidence._replace(own=None))
 
 
 def _signature(value: Any) -> Any:

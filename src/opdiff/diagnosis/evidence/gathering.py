@@ -1,0 +1,151 @@
+"""Finding the best evidence that the files allow for each output."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
+
+from opdiff.core import thresholds
+from opdiff.core.graph import Op, Port
+from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait
+from opdiff.diagnosis.evidence import choices, draws, growth, norms, tolerated
+from opdiff.diagnosis.evidence.references import MixUps
+from opdiff.diagnosis.evidence.replaying import is_exact_copy
+from opdiff.diagnosis.flow import Flow, Reading
+from opdiff.diagnosis.ruling import Evidence
+from opdiff.diagnosis.standing import Standing
+from opdiff.diagnosis.steps import Step
+from opdiff.replay.own_error import OwnError
+from opdiff.replay.protocol import Recorded
+
+_EXACT_COPY = Evidence("operator", smallest_fault=0.0)
+
+
+class Gatherer:
+    def __init__(
+        self,
+        flow: Flow,
+        steps: Sequence[Step],
+        replayed: Mapping[Port, OwnError],
+        declined: Mapping[Port, str],
+        recorded: Recorded | None,
+    ) -> None:
+        self._flow, self._recorded = flow, recorded
+        self._replayed, self._declined = replayed, declined
+        self._mix_ups = MixUps(flow)
+        self._shift = norms.first_wrong(steps)
+        self._shown_later: dict[str, float] = {}  # the error after an operator with no reference
+        for span, ends in groupby((x for x in steps if x.span), attrgetter("span")):
+            error = max(step.levels.error for step in ends)
+            for name in span:
+                self._shown_later[name] = max(self._shown_later.get(name, 0), error)
+
+    def differentiated(self, op: Op) -> Sequence[str]:
+        """The forward operators whose code a gradient comes from."""
+        return self._recorded.differentiated(op) if self._recorded else ()
+
+    def evidence_of(self, step: Step, standing: Standing) -> Evidence:
+        reading, own = step.reading, self._replayed.get(step.port)
+        if reading and reading.stats.summarised:
+            return self._of_summary(step, reading, standing)
+        declined = self._objection(step, own, standing) if own else self._declined.get(step.port)
+        if own and not declined:
+            found = self._of_replay(step, own, standing)
+        elif not reading:
+            return Evidence(declined=declined)
+        elif is_exact_copy(step):
+            found = _EXACT_COPY
+        else:
+            found = self._without_replay(step, reading, standing)._replace(declined=declined)
+        is_own_error = found.own and found.own.weight.is_wrong
+        if reading and reading.divergence and not is_own_error:
+            return self._with_other_values(found, step, reading, standing)
+        return found
+
+    def _objection(self, step: Step, own: OwnError, standing: Standing) -> str | None:
+        """Why a replay that was made says nothing of this output."""
+        if not (reading := step.reading):
+            is_misled = own.replay.is_guess and standing & Standing.WRONG_REFERENCE
+            return Message("objection.misled_guess") if is_misled else None
+        if own.weight.is_wrong and _was_fed_otherwise(step, reading, own):
+            return Message("objection.other_inputs")
+        if not own.weight.is_wrong and not _accounts_for(step, reading, own):
+            return Message("objection.unconfirmed_guess")
+        if own.replay.is_guess and (
+            standing & Standing.WRONG_REFERENCE
+            or (reading.divergence and self._mix_ups.in_place(step.op, reading))
+        ):
+            return Message("objection.misled_guess")
+        return None
+
+    def _of_replay(self, step: Step, own: OwnError, standing: Standing) -> Evidence:
+        is_float, basis = step.reading and step.reading.is_float, own.replay.basis
+        smallest = thresholds.FLOORS * own.floor if is_float else None
+        excess = own.weight.floors / thresholds.FLOORS
+        if own.weight.is_wrong:
+            return Evidence(basis, excess, may_accuse=self._is_borne_out(step, own), own=own)
+        if own.misfits and len(step.inputs) >= len(self._flow.upstream(step.op).readings):
+            return Evidence(basis, math.inf, own=own)
+        # A few gradients hold most of the size, so a few ties can change any share of it.
+        is_rerouted = step.diverges and step.traits & Trait.CHOOSES and self.differentiated(step.op)
+        has_tie = bool(is_rerouted) or choices.has_chosen(step, own)
+        has_tie = has_tie and not standing & Standing.INHERITS
+        return Evidence(basis, excess, smallest, True, has_tie, own=own)
+
+    def _is_borne_out(self, step: Step, own: OwnError) -> bool:
+        """Whether a reference, or later error, confirms what a compiled operator means."""
+        is_plain = own.replay.basis != "operator" or own.replay.traits & Trait.MOVES
+        if step.reading or is_plain or own.broken_rule:
+            return True
+        return thresholds.GROWTH * self._shown_later.get(step.op.name, 0) > min(own.error, 1)
+
+    def _without_replay(self, step: Step, reading: Reading, standing: Standing) -> Evidence:
+        if not step.inputs:
+            return tolerated.evidence_of(self._flow, step)
+        found = growth.evidence_of(step, reading, standing)
+        may_tie = not standing & Standing.INHERITS and choices.may_have_chosen(step, reading)
+        if may_tie and choices.is_likely_tie(self._flow, step, reading):
+            return found._replace(has_tie=True, smallest_fault=None)
+        return found
+
+    def _of_summary(self, step: Step, reading: Reading, standing: Standing) -> Evidence:
+        found = self._without_replay(step, reading, standing)._replace(basis="summary")
+        if found.has_tie:
+            return found
+        is_shifted = self._shift and self._shift.port == step.port
+        if is_shifted and found.excess <= 1 and not standing & Standing.INHERITS:
+            found = Evidence("summary", math.inf, shift=self._shift)
+        return found._replace(draw=draws.in_summary(step, reading)) if found.excess > 1 else found
+
+    def _with_other_values(
+        self, found: Evidence, step: Step, reading: Reading, standing: Standing
+    ) -> Evidence:
+        """Add any sign that the reference was never meant to hold the device's values."""
+        if draw := draws.in_values(self._flow, step, reading, is_replayed=bool(found.own)):
+            return found._replace(draw=draw, smallest_fault=None)
+        if standing & Standing.INHERITS:
+            return found
+        mix_up = self._mix_ups.found(step.op, reading, bool(found.own and found.own.misfits))
+        return found._replace(mix_up=mix_up, smallest_fault=None) if mix_up else found
+
+
+def _accounts_for(step: Step, reading: Reading, own: OwnError) -> bool:
+    """Whether a replay that acquits can be believed. A guess may share the device's mistake."""
+    if own.is_confirmed or not step.diverges or step.has_diverging_input:
+        return True
+    return own.weight.has_tie and choices.is_within_choice(step, reading)
+
+
+def _was_fed_otherwise(step: Step, reading: Reading, own: OwnError) -> bool:
+    """Whether the result is too good to have come from the dumped inputs."""
+    stats = reading.stats
+    if stats.nonfinite_mismatches:
+        return False
+    if any(each.stats.nonfinite_mismatches for each in step.inputs):
+        return True
+    from_reference = stats.rms_error**2 * stats.count
+    is_nearer = own.weight.error > thresholds.CLEARLY**2 * from_reference
+    return is_nearer and not (own.broken_rule and stats.differing)

@@ -1,0 +1,118 @@
+"""The diagnosis, in order: the precision, each operator, the results, then causes and remedies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from opdiff.causes import findings
+from opdiff.causes.effects import ranked
+from opdiff.core.result import Comparison
+from opdiff.core.run import Run
+from opdiff.diagnosis.evidence.gathering import Gatherer
+from opdiff.diagnosis.evidence.replaying import Replayer
+from opdiff.diagnosis.flow import Flow
+from opdiff.diagnosis.inquiry import Inquiry
+from opdiff.diagnosis.judge import Judgement, judge
+from opdiff.diagnosis.outputs.harm import Results
+from opdiff.diagnosis.outputs.losses import Losses
+from opdiff.diagnosis.outputs.of_run import measured_outputs
+from opdiff.diagnosis.standing import Standing
+from opdiff.diagnosis.steps import walk
+from opdiff.diagnosis.tolerance.hidden import Hidden, hidden_precision
+from opdiff.diagnosis.tolerance.settings import Settings
+from opdiff.diagnosis.verdict import concluded
+from opdiff.engine.workers import Workers
+from opdiff.formats import calls
+from opdiff.metrics.jobs import Outcome
+from opdiff.pairing.plan import Plan
+from opdiff.remedies.advice import with_remedies
+from opdiff.remedies.mending import Build, Mending
+from opdiff.remedies.next_dump import with_next_dump
+from opdiff.remedies.quantised_advice import amended
+from opdiff.remedies.torch_advice import advised
+from opdiff.replay.protocol import Recorded
+
+if TYPE_CHECKING:
+    from opdiff.replay.model import Model
+
+
+def diagnose(
+    plan: Plan,
+    outcomes: Sequence[Outcome],
+    runs: tuple[Run, Run],
+    settings: Settings,
+    model: Model | None = None,
+    workers: Workers = Workers(),  # noqa: B008
+    build: Build = Build(),  # noqa: B008
+    recorded: Recorded | None = None,
+) -> Comparison:
+    with np.errstate(all="ignore"):  # NaN and overflow are what we are looking into
+        judgement, hidden = _judged(plan, outcomes, settings, model, workers, recorded)
+        inquiry = _explained(judgement, hidden, runs, settings, model, build)
+    return concluded(inquiry, runs, settings, has_model=model is not None)
+
+
+def _judged(
+    plan: Plan,
+    outcomes: Sequence[Outcome],
+    settings: Settings,
+    model: Model | None,
+    workers: Workers,
+    recorded: Recorded | None,
+) -> tuple[Judgement, Hidden | None]:
+    """The first question: is an operator wrong?"""
+    flow = Flow(plan, outcomes, settings)
+    steps = walk(flow)
+    replayer_of = partial(Replayer, model=model, workers=workers, recorded=recorded)
+    hidden = None if settings.precision else hidden_precision(steps, replayer_of(flow))
+    if hidden:
+        flow = Flow(plan, outcomes, hidden.added_to(settings))
+        steps = walk(flow)
+    if recorded:
+        steps = [step.of_module(recorded.traits_of(step.op, step.port.slot)) for step in steps]
+    replayer = replayer_of(flow)
+    replayed = replayer.own_errors(steps)
+    return judge(flow, steps, Gatherer(flow, steps, replayed, replayer.declined, recorded)), hidden
+
+
+def _explained(
+    judgement: Judgement,
+    hidden: Hidden | None,
+    runs: tuple[Run, Run],
+    settings: Settings,
+    model: Model | None,
+    build: Build,
+) -> Inquiry:
+    """The second question, whether the results are right. Then why not, and what to do."""
+    (flow, rulings, _, standings), (actual, reference) = judgement, runs
+    culprits = findings.faults(judgement, reference)
+    outputs = measured_outputs(flow, model, settings.output_kinds)
+    outlook = Results(judgement, model, outputs).outlook()
+    mending = Mending(flow, build, [each.finding for each in culprits])
+    culprits += findings.harmful(judgement, outlook.harms, reference, lambda: mending.confirmed)
+    listed = ranked(culprits, flow, model, rulings.values())
+    losses = Losses(flow, rulings, model, is_traced=bool(outlook.lossy))
+    costly = losses.costliest(outlook.lossy)
+    culprits, listed = culprits + costly, listed + [each.finding for each in costly]
+    standings.mark((x for each in listed for x in (each.op, *each.span)), Standing.AFTER_FAULT)
+
+    blamed = amended(with_remedies(listed, flow.graph, mending), flow)
+    excused = with_remedies(findings.excused(judgement), flow.graph)
+    if actual.framework == calls.FRAMEWORK:
+        blamed, excused = advised(blamed, actual), advised(excused, actual)
+    return Inquiry(
+        flow=flow,
+        hidden=hidden,
+        rulings=rulings,
+        standings=standings,
+        culprits=with_next_dump(blamed, flow, runs),
+        excused=excused,
+        accused={each.row: each.finding.evidence for each in culprits} | outlook.spoiled,
+        blind_spot=outlook.blind_spot,
+        outputs=tuple(each.quality for each in outputs.values() if each.quality),
+        losses=tuple(losses.layers),
+    )
