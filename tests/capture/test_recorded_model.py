@@ -121,7 +121,7 @@ def test_a_manifest_of_the_first_release_has_no_model_and_needs_no_note(project,
         ("caffe", "net.prototxt", ["net.prototxt", "net.caffemodel"]),
         ("caffe", "net.caffemodel", ["net.prototxt", "net.caffemodel"]),
         ("tensorflow", "m", ["m/saved_model.pb", "m/variables/variables.index"]),
-        ("tensorflow", "m/saved_model.pb", ["m/saved_model.pb", "m/assets/vocab.txt"]),
+        ("tensorflow", "m/saved_model.pb", ["m/saved_model.pb", "m/variables/variables.index"]),
         ("tensorflow", "frozen.pb", ["frozen.pb"]),
     ],
 )

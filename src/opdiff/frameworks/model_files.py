@@ -1,5 +1,6 @@
 """The files that each framework's model consists of."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -63,9 +64,27 @@ def parts_of(framework: str, path: Path, weights: Path | None) -> list[Path]:
         return list(dict.fromkeys([path, *_external_weights(path)]))
     if path.is_dir() or path.name == "saved_model.pb":
         folder = path if path.is_dir() else path.parent
-        parts = [*folder.glob("variables/**/*"), *folder.glob("assets/**/*")]
-        return [folder / "saved_model.pb", *sorted(filter(Path.is_file, parts))]
+        return [folder / "saved_model.pb", *checkpoint_files(folder)]
     return [path]
+
+
+def checkpoint_files(saved_model: Path) -> list[Path]:
+    """Those that hold a SavedModel's variables. Its assets are never read."""
+    return sorted(filter(Path.is_file, saved_model.glob("variables/variables.*")))
+
+
+def check_remembered(framework: str, files: ModelFiles) -> None:
+    """Refuse a remembered model that leads to a file whose checksum was not recorded.
+
+    A reference may come from a stranger, who can state the checksums only of files that they have.
+    """
+    path, weights = Path(files.path), Path(files.weights) if files.weights else None
+    recorded = set(map(os.path.realpath, files.checksums))
+    # A file that was not recorded is not even opened to find its parts.
+    is_openable = path.is_dir() or os.path.realpath(path) in recorded
+    for part in parts_of(framework, path, weights) if is_openable else [path]:
+        if os.path.realpath(part) not in recorded:
+            raise OpdiffError(Message("networks.not_recorded", path=part))
 
 
 def _external_weights(path: Path) -> Iterator[Path]:
@@ -77,9 +96,9 @@ def _external_weights(path: Path) -> Iterator[Path]:
 
     try:
         check_size(path, limits.GRAPH_BYTES)
-        graph = read_outline(path)[0].graph
+        proto = read_outline(path)[0]
     except DecodeError:
         return  # loading the model reports it
-    for tensor in stored_tensors(graph):
+    for tensor in stored_tensors(proto):
         if tensor.data_location == TensorProto.EXTERNAL:
             yield from (path.parent / x.value for x in tensor.external_data if x.key == "location")

@@ -77,7 +77,7 @@ class OnnxModel:
             proto = ModelProto()
         if not proto.graph.node or not proto.opset_import:
             raise OpdiffError(Message("frameworks.not_onnx", path=path))
-        places |= load_external(proto.graph, path, is_outline)
+        places |= load_external(proto, path, is_outline)
         return OnnxModel(proto, str(path), places)
 
     def whole(self) -> OnnxModel:

@@ -1,11 +1,21 @@
 """The constants of an ONNX model, however they are stored."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from google.protobuf.message import Message as ProtoMessage
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    helper,
+    numpy_helper,
+)
 
 from opdiff.core.dtypes import UINT8, Array
 from opdiff.core.errors import OpdiffError
@@ -39,23 +49,48 @@ def array_at(tensor: TensorProto, place: Place) -> Array:
     return array_of(TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(raw)))
 
 
-def load_external(graph: GraphProto, model: Path, is_outline: bool) -> dict[str, Place]:
+def load_external(proto: ModelProto, model: Path, is_outline: bool) -> dict[str, Place]:
     """Bring in the weights that lie beside `model`. An outline's initializers are only found."""
     places = {}
-    for number, tensor in enumerate(stored_tensors(graph)):
+    for number, tensor in enumerate(stored_tensors(proto)):
         if tensor.data_location == TensorProto.EXTERNAL:
-            if is_outline and number < len(graph.initializer):
+            if is_outline and number < len(proto.graph.initializer):
                 places[tensor.name] = _load(tensor, model, is_read=False)
             else:
                 _load(tensor, model, is_read=True)
     return places
 
 
-def stored_tensors(graph: GraphProto) -> Iterator[TensorProto]:
+def stored_tensors(proto: ModelProto) -> Iterator[TensorProto]:
+    """Every tensor that can be run, the graph's initializers first.
+
+    If one were missed, onnx and onnxruntime would look for its file in the current folder.
+    """
+    yield from _in_graph(proto.graph)
+    for function in proto.functions:
+        yield from _in_attributes(function.attribute_proto)
+        yield from _in_attributes(each for node in function.node for each in node.attribute)
+
+
+def _in_graph(graph: GraphProto) -> Iterator[TensorProto]:
     yield from graph.initializer
-    for node in graph.node:
-        for each in node.attribute:
-            yield from [each.t] if each.HasField("t") else stored_tensors(each.g)
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from _in_attributes(each for node in graph.node for each in node.attribute)
+
+
+def _in_attributes(attributes: Iterable[AttributeProto]) -> Iterator[TensorProto]:
+    for attribute in attributes:
+        for field, value in attribute.ListFields():
+            if not field.message_type:
+                continue
+            for each in [value] if isinstance(value, ProtoMessage) else value:
+                if isinstance(each, TensorProto):
+                    yield each
+                elif isinstance(each, SparseTensorProto):
+                    yield from (each.values, each.indices)
+                elif isinstance(each, GraphProto):
+                    yield from _in_graph(each)
 
 
 def _load(tensor: TensorProto, model: Path, is_read: bool) -> Place:

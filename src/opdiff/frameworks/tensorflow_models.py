@@ -18,18 +18,8 @@ from opdiff.core.files import check_size
 from opdiff.core.messages import Message
 from opdiff.formats import tf_nodes
 from opdiff.frameworks.inputs import Input
-
-# A graph is a program. These write files or print, and no result depends on them.
-_WRITERS = frozenset(
-    {"WriteFile", "Save", "SaveV2", "SaveSlices", "MergeV2Checkpoints", "PrintV2", "Abort"}
-)
-# Of the other operators with side effects, only these stay within the process.
-_CONTAINED = (
-    "Assert", "Assign", "Case", "HashTable", "If", "InitializeTable", "LookupTable", "MutableHash",
-    "Print", "Random", "ReadVariableOp", "Resource", "Restore", "Stack", "StatefulPartitionedCall",
-    "TensorArray", "VarHandleOp", "VarIsInitializedOp", "Variable", "While", "DisableCopyOnRead",
-)  # fmt: skip
-_READERS = frozenset({"ReadFile", "MatchingFiles", "ImmutableConst", "PyFuncStateless"})
+from opdiff.frameworks.model_files import checkpoint_files
+from opdiff.frameworks.tensorflow_safety import disarm
 
 
 class Frozen(NamedTuple):
@@ -119,9 +109,9 @@ def _frozen(path: Path) -> Frozen:
     graph_def = tensorflow().compat.v1.GraphDef.FromString(path.read_bytes())
     if not graph_def.node:
         raise ValueError(Message("frameworks.no_graph"))
-    disarm(graph_def, path)
     if variables := [n.name for n in graph_def.node if n.op.startswith(("Variable", "VarHandle"))]:
         raise OpdiffError(Message("frameworks.not_frozen", path=path, name=variables[0]))
+    disarm(graph_def, path)
     return Frozen(graph_def, [])
 
 
@@ -130,14 +120,14 @@ def _saved_model(path: Path) -> Frozen:
 
     check_size(path / "saved_model.pb", limits.MESSAGE_BYTES)
     saved = SavedModel.FromString((path / "saved_model.pb").read_bytes())
-    for meta_graph in saved.meta_graphs:
-        disarm(meta_graph.graph_def, path)
-    # Loading already runs parts of the graph, so what is loaded is the disarmed copy.
+    # Loading already runs parts of the graph, so what is loaded is a disarmed copy.
     with tempfile.TemporaryDirectory() as copy:
+        (variables := Path(copy, "variables")).mkdir()
+        for file in checkpoint_files(path):
+            shutil.copyfile(file, variables / file.name)
+        for meta_graph in saved.meta_graphs:
+            disarm(meta_graph.graph_def, path, variables / "variables")
         Path(copy, "saved_model.pb").write_bytes(saved.SerializeToString())
-        for part in ("variables", "assets"):
-            if (path / part).is_dir():
-                shutil.copytree(path / part, Path(copy, part))
         tags = ["serve"] if len(saved.meta_graphs) > 1 else None
         loaded = tensorflow().saved_model.load(copy, tags)
         signatures = dict(loaded.signatures)
@@ -167,23 +157,3 @@ def _freeze(function: Any) -> Frozen:
 
     frozen = convert_variables_to_constants_v2(function, lower_control_flow=False)
     return Frozen(frozen.graph.as_graph_def(), [tensor.name for tensor in frozen.outputs])
-
-
-def disarm(graph_def: Any, path: Path) -> None:
-    """Blank the nodes that write, and refuse any other that reaches outside the process."""
-    from tensorflow.python.framework import op_def_registry
-
-    functions = graph_def.library.function
-    for node in (*graph_def.node, *(node for f in functions for node in f.node_def)):
-        if node.op in _WRITERS:
-            node.op = "NoOp"
-            node.ClearField("input")
-            node.ClearField("attr")
-        definition = op_def_registry.get(node.op)
-        contained = node.op.startswith(_CONTAINED) or tf_nodes.is_random(node.op)
-        # The debugger's nodes send tensors to files and servers, yet do not count as stateful.
-        reaches_out = node.op in _READERS or "debug_urls" in node.attr
-        if reaches_out or (definition and definition.is_stateful and not contained):
-            raise OpdiffError(
-                Message("frameworks.unsafe_node", path=path, name=node.name, type=node.op)
-            )

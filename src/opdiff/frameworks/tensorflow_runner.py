@@ -10,6 +10,7 @@ import numpy as np
 
 from opdiff.core.dtypes import Array
 from opdiff.frameworks import tensorflow_models
+from opdiff.frameworks.tensorflow_safety import disarm
 
 _PLAIN_FIELDS = ("s", "i", "f", "b")
 RESOURCE, VARIANT = 20, 21  # the dtypes of a handle and of a list: neither is an array
@@ -67,7 +68,7 @@ class NodeRunner:
         values = (value for node in graph_def.node for value in node.attr.values())
         if any(value.HasField("func") or value.list.func for value in values):
             graph_def.library.CopyFrom(self._source.library)
-        tensorflow_models.disarm(graph_def, self._path)
+        disarm(graph_def, self._path)
         graph = self._tf.Graph()
         with graph.as_default():
             self._tf.graph_util.import_graph_def(graph_def, name="")

@@ -35,10 +35,12 @@ def load_model(reference: Run) -> tuple[Model | None, Run]:
 
 
 def load_network(files: ModelFiles) -> Network:
-    from opdiff.frameworks.model_files import framework_of, recorded_step
+    from opdiff.frameworks.model_files import check_remembered, framework_of, recorded_step
 
     path, weights = Path(files.path), Path(files.weights) if files.weights else None
     framework = framework_of(path, weights)
+    if files.checksums:
+        check_remembered(framework, files)
     if framework == "caffe":
         from opdiff.replay.caffe_network import CaffeNetwork
 
@@ -46,7 +48,7 @@ def load_network(files: ModelFiles) -> Network:
     if framework == "tensorflow":
         from opdiff.replay.tensorflow_network import TensorFlowNetwork
 
-        step = recorded_step(path)
+        step = None if files.checksums else recorded_step(path)  # no capture is of a step
         return TensorFlowNetwork.of_step(step) if step else TensorFlowNetwork.load(path)
     from opdiff.frameworks.onnx_model import OnnxModel
     from opdiff.replay.onnx_network import OnnxNetwork
