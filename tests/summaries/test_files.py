@@ -53,7 +53,8 @@ def test_a_compiled_model_is_checked_by_its_statistics(tmp_path, is_faulty):
         ("\ufeff\r\n" + (HEADER + ",,,\n\n" + ROW).replace("\n", "\r\n"), "agree"),
         ((HEADER + ROW).lower().replace(",", ", "), "agree"),
         ("Input/Output,Index,Data Type,Shape,Max Value,Min Value,l2norm\n"
-         "Output,0,DT_FLOAT,2x2,4,1,5.47723", "agree"),
+         "Output,0,DT_FLOAT,2x2,4,1,5.47723\n", "agree"),
+        (HEADER + ROW.rstrip(), "inconclusive"),
         (HEADER + ROW + ROW.replace("Output", "Total"), "inconclusive"),
         (HEADER + ROW.replace("2.5", "3.5"), "diverge"),
         (HEADER + ROW.replace("4,0,0,0", "4,1,0,0"), "diverge"),

@@ -21,6 +21,7 @@ from opdiff.formats import msprobe_structure as structure
 from opdiff.formats.documents import checked
 from opdiff.formats.dump import shape_fault
 from opdiff.formats.loose import read_npy, stray
+from opdiff.formats.msprobe_order import is_reordered
 
 INDEX, _TENSORS = "dump.json", "dump_tensor_data"
 _SCALARS = (bool, int, float, str)
@@ -60,8 +61,9 @@ def read_run(folder: Path, index: str = INDEX) -> Run:
         ]
     except (ValueError, TypeError, OverflowError, RecursionError, DamagedFile) as error:
         raise DamagedFile(Message("msprobe.damaged", path=path, error=error)) from error
-    if next(iter(document)) == "data" and len(calls) > 2 and list(calls) == sorted(calls):
-        raise DamagedFile(Message("msprobe.sorted", path=path))
+    is_sorted = next(iter(document)) == "data" and len(calls) > 2 and list(calls) == sorted(calls)
+    if is_sorted or is_reordered(records, calls):
+        raise DamagedFile(Message("msprobe.reordered", path=path))
     framework = "mindspore" if document.get("framework") == "mindspore" else "pytorch"
     return Run(str(folder), structure.with_backward_parents(records), False, framework=framework)
 

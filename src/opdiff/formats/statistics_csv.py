@@ -44,6 +44,8 @@ def read_op(file: Listed) -> OpRecord:
             if role not in sides or not 0 <= slot < limits.HEADER_ENTRIES:
                 raise ValueError(f"{row[_ROLE]},{slot}")
             sides[role][slot] = _tensor(path, (role, slot), row)
+        if not any(sides.values()):
+            raise OpdiffError(Message("statistics.no_rows", path=path))
     except OpdiffError as error:
         return OpRecord(name.op, name.type, path, timestamp, {}, {}, damage=error.message)
     except (ValueError, csv.Error) as error:
@@ -54,7 +56,10 @@ def read_op(file: Listed) -> OpRecord:
 
 def _rows(path: str) -> Iterator[dict[str, str]]:
     """Which statistics there are, and in what order, depends on the release and the settings."""
-    lines = csv.reader(read_text(path, limits.HEADER_BYTES).split("\n"))
+    *whole, rest = read_text(path, limits.HEADER_BYTES).split("\n")
+    if rest.strip():  # a number that was cut short is still a number
+        raise OpdiffError(Message("statistics.unended", path=path))
+    lines = csv.reader(whole)
     rows = (row for line in lines if any(row := [cell.strip() for cell in line]))
     header = [cell.lower() for cell in next(rows, [])]
     if lacking := [column for column in _NEEDED if column not in header]:

@@ -18,6 +18,7 @@ from opdiff.core.tensor import Tensor
 from opdiff.formats.folder import find_dumps
 from opdiff.formats.graphs import read_graph
 from opdiff.pairing import groups, scales
+from opdiff.pairing.cut_statistics import with_cuts_marked
 from opdiff.pairing.operators import compiled_away, is_compiled
 from opdiff.pairing.pair import pair
 from opdiff.pairing.plan import Plan, Row
@@ -57,14 +58,10 @@ def plan_comparison(
         note = Message("sources.two_references")
         ours, compiled = replace(ours, notes=(*ours.notes, note)), None
     ours, compiled = renamed(ours, compiled, options.rename)
-    plan = pair(
-        ours,
-        theirs,
-        compiled,
-        graph(options.quant_rules, None),
-        graph(options.reference_graph, theirs),
-        convert,
-    )
+    their_graph = graph(options.reference_graph, theirs)
+    ours = with_cuts_marked(ours, compiled, theirs)
+    theirs = with_cuts_marked(theirs, their_graph, ours)
+    plan = pair(ours, theirs, compiled, graph(options.quant_rules, None), their_graph, convert)
     plan = scales.with_values(plan, theirs, options.quant_record)
     plan = replace(plan, removed=removed_nodes(plan, theirs))
     # A copy of a run has no index of its names, which few steps after this one need.
