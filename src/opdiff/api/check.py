@@ -11,7 +11,7 @@ from opdiff.core.files import PathLike, output_folder
 from opdiff.core.messages import Message
 from opdiff.core.options import Options
 from opdiff.core.result import Comparison
-from opdiff.pipeline.checks import replacing_answer
+from opdiff.pipeline.answers import replacing_answer
 from opdiff.report import writing
 
 

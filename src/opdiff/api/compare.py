@@ -16,7 +16,8 @@ from opdiff.core.options import Keywords
 from opdiff.core.result import Comparison
 from opdiff.engine.workers import Progress, workers
 from opdiff.formats.runs import read_run
-from opdiff.pipeline.checks import checked_options, replacing_answer
+from opdiff.pipeline.answers import replacing_answer
+from opdiff.pipeline.checks import checked_options
 from opdiff.pipeline.comparison import compare_on
 from opdiff.pipeline.sources import holds_several_runs
 
@@ -138,9 +139,3 @@ def compare_any(
 
         with workers(jobs, scheduler) as pool:
             return batch.compare_batch(runs, out, member)
-
-
-def withdraw_answer(out: PathLike | None, junit: PathLike | None) -> None:
-    """Rename the earlier reports as a comparison does, for one that cannot even be started."""
-    with replacing_answer(out, junit):
-        pass

@@ -51,7 +51,7 @@ def main(argv: Sequence[str], prog: str = "opdiff", flags: Namespace | None = No
     except BrokenPipeError:
         raise
     except (OpdiffError, OSError) as error:
-        complain(Message("cli.error", prog=prog, error=error))
+        complain(Message("cli.error", prog=prog, error=_explained(error)))
         return 2
     except MemoryError:
         complain(Message("cli.out_of_memory", prog=prog))
@@ -63,6 +63,13 @@ def main(argv: Sequence[str], prog: str = "opdiff", flags: Namespace | None = No
         complain(Message("cli.internal", prog=prog, name=type(error).__name__, error=error))
         return 2
     return outcome.vendor_code if prog == "msaccucmp" else outcome.code
+
+
+def _explained(error: Exception) -> object:
+    """The system's own words name a number, and not what to do."""
+    if isinstance(error, OSError) and error.filename:
+        return Message("files.refused", path=error.filename, cause=error.strerror)
+    return error
 
 
 @contextmanager

@@ -56,8 +56,15 @@ def output_folder(path: PathLike) -> Path:
         raise OpdiffError(
             Message("core.bad_output_folder", path=path, cause=error.strerror)
         ) from error
+    check_writable(path)
     clear_abandoned(Path(path))
     return Path(path)
+
+
+def check_writable(folder: PathLike) -> None:
+    """Refuse a read-only output folder before the work whose results it could not keep."""
+    if os.path.isdir(folder) and not os.access(folder, os.W_OK | os.X_OK):
+        raise OpdiffError(Message("files.read_only", folder=folder))
 
 
 @contextmanager
@@ -163,7 +170,12 @@ def set_aside(path: Path) -> Path:
     stem = os.fsdecode(os.fsencode(path.stem)[:200])
     # Renaming first makes this run the file's only owner.
     moved = path.with_name(f"{stem}_{written}_{os.urandom(4).hex()}{path.suffix}")
-    path.rename(moved)
+    try:
+        path.rename(moved)
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        raise OpdiffError(Message("files.stays", path=path, cause=error.strerror)) from error
     if not _claim(moved, plainer := path.with_name(f"{stem}_{written}{path.suffix}")):
         return moved
     moved.unlink(missing_ok=True)

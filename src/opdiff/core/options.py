@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 from opdiff.core.files import PathLike
-from opdiff.core.graph import Graph
+
+if TYPE_CHECKING:  # flags are parsed before NumPy is imported
+    from opdiff.core.graph import Graph
 
 TOOLCHAINS = ("atc", "tensorflow", "mindspore-lite", "hi3403")
 

@@ -30,7 +30,7 @@ from opdiff.formats import manifest
 from opdiff.formats.graphs import read_graph
 from opdiff.formats.runs import read_run
 from opdiff.pairing.trees import Match, Place
-from opdiff.pipeline.checks import replacing_answer
+from opdiff.pipeline.answers import replacing_answer
 from opdiff.pipeline.comparison import compare_on
 
 _PATH_OPTIONS = (

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from opdiff.core.arguments import check_choice, listed
 from opdiff.core.errors import OpdiffError, nearest
-from opdiff.core.files import PathLike
+from opdiff.core.files import PathLike, check_writable
 from opdiff.core.graph import Graph
 from opdiff.core.messages import Message, sentences
 from opdiff.core.options import TOOLCHAINS, Keywords, Options
@@ -43,6 +42,8 @@ def checked_options(
 ) -> Options:
     """A model that would silently go unused is refused."""
     options = options_of(graph, keywords)
+    if out is not None:
+        check_writable(out)
     is_module = hasattr(options.model, "named_modules")
     if is_module or options.step:
         if not (is_module and callable(options.step)):
@@ -66,14 +67,6 @@ def settings_of(options: Options) -> Settings:
     return Settings(
         options.precision, options.tolerance, options.min_coverage, options.output_kinds
     ).checked()
-
-
-def replacing_answer(out: PathLike | None, junit: PathLike | None) -> AbstractContextManager[None]:
-    """Around all that can fail: a run with no answer must not leave the last one in its place."""
-    from opdiff.remedies import advice
-    from opdiff.report.earlier import superseding
-
-    return superseding(out, junit, advice.FILES)
 
 
 def refuse_junit(options: Options) -> None:

@@ -1,16 +1,18 @@
-"""An earlier run's answer must not pass for this run's, even if this one fails or is killed."""
+"""An earlier run's answer must not pass for this run's, even if this one fails or is killed.
+
+It is set aside before the slow imports, so this module imports only the standard library at first.
+"""
 
 from __future__ import annotations
 
 import filecmp
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, named_file, read_text, set_aside
-from opdiff.report import json_file
 
 # What each of our files has near its start. The user's own file of that name stays for now.
 _MARKS = {
@@ -24,27 +26,33 @@ _START_BYTES = 1024
 
 @contextmanager
 def superseding(
-    out: PathLike | None, junit: PathLike | None, remedies: Iterable[str] = ()
+    out: PathLike | None, junit: PathLike | None, remedies: Callable[[], Iterable[str]] = tuple
 ) -> Iterator[None]:
     """Set the earlier answer aside now. A file that this run writes again unchanged is kept once.
 
-    `remedies` are the names that remedy files can have.
+    `remedies` gives the names that remedy files can have.
     """
     earlier: list[Path] = []
-    if out is not None and os.path.isdir(out):
-        earlier += [Path(out, x) for x, mark in _MARKS.items() if _starts(Path(out, x), mark)]
-        earlier += _unedited(Path(out), remedies)
     if junit and (file := named_file(junit)) and _starts(file, _JUNIT_MARK):
         earlier.append(file)
-    moved = {}
-    for path in earlier:
-        with suppress(FileNotFoundError):  # another run may move it first
-            moved[path] = set_aside(path)
+    if out is not None and os.path.isdir(out):
+        earlier += [Path(out, x) for x, mark in _MARKS.items() if _starts(Path(out, x), mark)]
+    moved = _moved(earlier)
+    if out is not None and (report := moved.get(Path(out, "report.json"))):
+        moved |= _moved(_unedited(report, remedies()))
     yield
     for path, kept in moved.items():
         with suppress(OSError):
             if filecmp.cmp(path, kept, shallow=False):
                 kept.unlink()
+
+
+def _moved(paths: Iterable[Path]) -> dict[Path, Path]:
+    moved = {}
+    for path in paths:
+        with suppress(FileNotFoundError):  # another run may move it first
+            moved[path] = set_aside(path)
+    return moved
 
 
 def _starts(path: Path, mark: bytes) -> bool:
@@ -55,12 +63,14 @@ def _starts(path: Path, mark: bytes) -> bool:
     return False
 
 
-def _unedited(folder: Path, names: Iterable[str]) -> list[Path]:
+def _unedited(report: Path, names: Iterable[str]) -> list[Path]:
     """Remedy files as the earlier run wrote them. Those that the user wrote or edited stay."""
-    present, report = [folder / x for x in names if (folder / x).is_file()], folder / "report.json"
+    from opdiff.report import json_file
+
+    present = [path for name in names if (path := report.parent / name).is_file()]
     unedited = []
     with suppress(OpdiffError, OSError):
-        if present and report.is_file():
+        if present:
             written = {finding.remedy.content for finding in json_file.load(report).culprits}
             for path in present:
                 with suppress(OpdiffError):

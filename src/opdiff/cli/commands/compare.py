@@ -3,15 +3,16 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+from opdiff.api.answers import replacing_answer
 from opdiff.cli import compare_flags
 from opdiff.cli.compare_flags import EXITS, Numbers
 from opdiff.cli.console import Exit, complain, language, say
 from opdiff.cli.parser import Parser
 from opdiff.cli.progress import progress_bar
-from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
 
 if TYPE_CHECKING:
@@ -36,18 +37,15 @@ def configure(parser: Parser) -> None:
 
 
 def run(args: argparse.Namespace) -> Exit:
-    try:
+    is_whole = not (args.mapping or args.op_name)
+    with replacing_answer(args.out, args.junit) if is_whole else nullcontext():
         compare_flags.check_modes(args)
         options = compare_flags.comparison_options(args)
-    except OpdiffError:
-        if not (args.mapping or args.op_name):
-            _withdraw(args.out, args.junit)
-        raise
-    if args.mapping:
-        return _map(args, options)
-    if args.op_name:
-        return _single_op(args, options)
-    return _whole(args, options)
+        if args.mapping:
+            return _map(args, options)
+        if args.op_name:
+            return _single_op(args, options)
+        return _whole(args, options)
 
 
 def _withdraw_named(words: Sequence[str]) -> None:
@@ -55,13 +53,8 @@ def _withdraw_named(words: Sequence[str]) -> None:
     split = [part for word in words for part in (word.split("=", 1) if word[:1] == "-" else [word])]
     if set(split).isdisjoint((*compare_flags.OP_FLAGS, *compare_flags.MAP_FLAGS)):
         given = {"-out" if x in compare_flags.OUT_FLAGS else x: y for x, y in pairwise(split)}
-        _withdraw(given.get("-out"), given.get("--junit"))
-
-
-def _withdraw(out: str | None, junit: str | None) -> None:
-    from opdiff.api.compare import withdraw_answer
-
-    withdraw_answer(out, junit)
+        with replacing_answer(given.get("-out"), given.get("--junit")):
+            pass
 
 
 def show(result: Comparison) -> Exit:

@@ -1,5 +1,6 @@
 from argparse import ArgumentParser, Namespace
 
+from opdiff.api.answers import replacing_answer
 from opdiff.cli.console import Exit, say
 from opdiff.core.messages import Message
 
@@ -15,11 +16,12 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Exit:
-    from opdiff.api.report import rebuild_report
+    with replacing_answer(None, args.junit):
+        from opdiff.api.report import rebuild_report
 
-    result = rebuild_report(
-        args.path, args.out, junit=args.junit, model_explorer=args.model_explorer
-    )
+        result = rebuild_report(
+            args.path, args.out, junit=args.junit, model_explorer=args.model_explorer
+        )
     say(Message("cli.verdict", verdict=result.verdict.upper(), summary=result.summary))
     for path in result.files.values():
         say(Message("cli.wrote", path=path))
