@@ -10,7 +10,7 @@ import pytest
 
 import opdiff
 from opdiff.core.options import Keywords
-from opdiff.emulation.emulator import Emulator, Outcome
+from opdiff.emulation.emulator import EmulatedRun, Emulator
 from opdiff.frameworks.onnx_model import OnnxModel
 
 # What the manual of 0.1.0 shows. Add to these; never take away.
@@ -54,7 +54,7 @@ def test_the_emulator_is_where_the_manual_imports_it_from():
     methods = (Emulator.draw, Emulator.write_dumps, Emulator.write_reference, Emulator.write_graph)
     assert all(map(callable, (*methods, OnnxModel.load)))
     assert "seed" in inspect.signature(Emulator.draw).parameters
-    assert {"emulator", "planted"} <= set(Outcome._fields)
+    assert {"emulator", "planted"} <= set(EmulatedRun._fields)
 
 
 @pytest.mark.parametrize("verb", VERBS)

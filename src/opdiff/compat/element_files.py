@@ -22,7 +22,7 @@ _TABLE_ENTRIES = 1 << 16
 _FILES_SHOWN = 8
 
 
-class Table(NamedTuple):
+class ElementColumns(NamedTuple):
     shape: Shape
     axes: str
     legacy: bool = False
@@ -88,7 +88,7 @@ def summary(result: ElementComparison, legacy: bool) -> str:
     return "".join(f"{key}:{' '.join(value.splitlines())}\n" for key, value in lines.items())
 
 
-def top_file(table: Table, worst: Elements | None) -> str:
+def top_file(table: ElementColumns, worst: Elements | None) -> str:
     return "".join(f"{','.join(row)}\n" for row in table.cells(worst))
 
 
@@ -96,7 +96,7 @@ def screen(
     result: ElementComparison, legacy: bool, with_overflow: bool, language: Language = "en"
 ) -> str:
     tensor = result.tensor
-    table = Table(tensor.shape, result.axes, legacy)
+    table = ElementColumns(tensor.shape, result.axes, legacy)
     lines = [headline(tensor)]
     if with_overflow:
         lines.append(Message("compat.reaches_limit", answer=overflows(tensor.stats)))

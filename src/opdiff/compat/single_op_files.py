@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from opdiff.compat.element_files import Table, append
+from opdiff.compat.element_files import ElementColumns, append
 from opdiff.compat.file_names import fits, safe_name
 from opdiff.core.elements import Elements
 from opdiff.core.errors import OpdiffError
@@ -61,7 +61,7 @@ class SingleOpFiles:
                 yield piece
 
     def saving_details(
-        self, pieces: Iterable[Elements], table: Table, lines: int
+        self, pieces: Iterable[Elements], table: ElementColumns, lines: int
     ) -> Iterator[Elements]:
         """Pass the pieces on, and write them to files of `lines` rows."""
         parts = (part for piece in pieces for part in _cut(piece, lines))

@@ -37,7 +37,7 @@ from opdiff.formats.graphs import write_graph
 from opdiff.frameworks.onnx_model import OnnxModel
 
 
-class Outcome(NamedTuple):
+class EmulatedRun(NamedTuple):
     outputs: dict[str, Array]  # the model's, as the device returned them
     planted: list[Planted]
     # Faults of range rescale the model. Then this is a new emulator, and the dumps answer to
@@ -103,7 +103,7 @@ class Emulator:
         options = {kind: self.places(kind) for kind in kinds}
         return effective(self.device, lambda each: planting.draw(options, each), seed)
 
-    def run(self, faults: Sequence[Fault] = ()) -> Outcome:
+    def run(self, faults: Sequence[Fault] = ()) -> EmulatedRun:
         """Run without dumping."""
         emulator, planters = self._staged(faults)
         return emulator._finish(emulator.device.run(planters), planters)
@@ -114,7 +114,7 @@ class Emulator:
         faults: Sequence[Fault] = (),
         mode: DumpMode = "all",
         layers: Collection[str] | None = None,
-    ) -> Outcome:
+    ) -> EmulatedRun:
         """Run, and dump every operator or only `layers` into a new folder below `folder`."""
         emulator, planters = self._staged(faults)
         return emulator._dump(Path(folder), planters, mode, layers)
@@ -137,7 +137,7 @@ class Emulator:
         faults: Sequence[Fault] = (),
         mode: DumpMode = "all",
         layers: Collection[str] | None = None,
-    ) -> Outcome:
+    ) -> EmulatedRun:
         """Write npu/, reference/, graph.json and model.onnx. Earlier ones move to timed names.
 
         An int8 run also has quantised.onnx, quantised_reference/ and the rules, quant.json.
@@ -212,7 +212,7 @@ class Emulator:
 
     def _dump(
         self, root: Path, planters: list[Planter], mode: DumpMode, layers: Collection[str] | None
-    ) -> Outcome:
+    ) -> EmulatedRun:
         dumped = self._dumped(layers)
         folder = recording.step_folder(root, self.graph)
         choice = self.gears.choosing() if layers is None else []
@@ -237,11 +237,11 @@ class Emulator:
             if op.type != OUTPUT_TYPE and (layers is None or name in listed)
         }
 
-    def _finish(self, run: Iterable[Executed], planters: list[Planter]) -> Outcome:
+    def _finish(self, run: Iterable[Executed], planters: list[Planter]) -> EmulatedRun:
         returned = deque(run, maxlen=1)[0].inputs
         outputs = map(self.device.as_in_model, self.model.outputs, returned)
         planted = [planter.planted for planter in planters]
-        return Outcome(dict(zip(self.model.outputs, outputs, strict=True)), planted, self)
+        return EmulatedRun(dict(zip(self.model.outputs, outputs, strict=True)), planted, self)
 
 
 def _write_model(model: OnnxModel, path: Path) -> None:

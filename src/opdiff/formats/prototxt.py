@@ -116,7 +116,7 @@ def _parsed(content: bytes, path: str) -> tuple[str, Field]:
     if b"\0" in content:
         raise DamagedFile(Message("prototxt.not_utf8", path=path))
     source = content.decode("utf-8", "surrogateescape")
-    return source, Field("", (0, len(source)), fields=_Parser(source, path).fields("", 0))
+    return source, Field("", (0, len(source)), fields=_FieldParser(source, path).fields("", 0))
 
 
 def parse_network(content: bytes, path: str) -> NetworkText:
@@ -137,7 +137,7 @@ def parse_network(content: bytes, path: str) -> NetworkText:
     return NetworkText(path, source, root, layers)
 
 
-class _Parser:
+class _FieldParser:
     def __init__(self, source: str, path: str) -> None:
         self._source, self._path = source, path
         self._tokens = (token for token in _TOKEN.finditer(source) if token.lastgroup != "skip")

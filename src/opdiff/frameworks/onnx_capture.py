@@ -19,7 +19,7 @@ from opdiff.frameworks.onnx_model import OnnxModel
 from opdiff.frameworks.onnx_nodes import reads
 
 
-class _Step(NamedTuple):
+class _ComputedNode(NamedTuple):
     node: NodeProto
     results: Mapping[str, Array]
     is_random: bool
@@ -63,11 +63,11 @@ class OnnxCapture:
         recording.add_results(list(map(port_of, model.outputs)))
         recording.notes += notes.about_random(random)
 
-    def _steps(self, feeds: Mapping[str, Array]) -> Iterator[_Step]:
+    def _steps(self, feeds: Mapping[str, Array]) -> Iterator[_ComputedNode]:
         live = dict(feeds)
         unread = Counter({value: len(nodes) for value, nodes in self._model.consumers.items()})
         for node in self._model.nodes:
-            step = _Step(node, self._run(node, live), self._is_random(node, live))
+            step = _ComputedNode(node, self._run(node, live), self._is_random(node, live))
             live |= step.results
             unread.subtract(reads(node))
             for value in (*reads(node), *step.results):

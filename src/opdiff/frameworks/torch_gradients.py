@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 Edge = tuple[Any, int]  # a node of the autograd graph, and which of its inputs
 
 
-class _Window(NamedTuple):
+class _ViewGeometry(NamedTuple):
     """Where a view lies in its base. Changing a view in place reroutes its gradient to the base."""
 
     base_shape: tuple[int, ...]
@@ -35,7 +35,7 @@ class Tap(NamedTuple):
 
     edge: Edge
     base_edge: Edge | None = None
-    window: _Window | None = None
+    window: _ViewGeometry | None = None
 
     @staticmethod
     def of(tensor: Any) -> Tap | None:
@@ -45,7 +45,7 @@ class Tap(NamedTuple):
         if base is None or base.grad_fn is None or base.dtype != tensor.dtype:
             return Tap(_edge(tensor))
         offset = tensor.storage_offset() - base.storage_offset()
-        window = _Window(base.shape, base.stride(), tensor.shape, tensor.stride(), offset)
+        window = _ViewGeometry(base.shape, base.stride(), tensor.shape, tensor.stride(), offset)
         return Tap(_edge(tensor), _edge(base), window)
 
 
@@ -78,7 +78,7 @@ class Gradients:
         """Report a tensor's whole gradient."""
         total = self._sum(report, parts=1)
 
-        def arrive(slot: int, window: _Window | None, gradients: tuple[Any, ...]) -> None:
+        def arrive(slot: int, window: _ViewGeometry | None, gradients: tuple[Any, ...]) -> None:
             if gradients[slot] is not None:
                 total.add(gradients[slot], window)
 
@@ -98,7 +98,7 @@ class Gradients:
 
         The call made the nodes from number `first_node` on that lie between the two.
         """
-        ends: dict[Edge, list[tuple[int, _Window | None]]] = {}
+        ends: dict[Edge, list[tuple[int, _ViewGeometry | None]]] = {}
         for slot, tap in inputs.items():
             ends.setdefault(tap.edge, []).append((slot, None))
         through_base = [(slot, tap) for slot, tap in inputs.items() if tap.base_edge not in ends]
@@ -137,7 +137,7 @@ class _Sum:
         self._report, self.parts = report, parts
         self._value: Any = None
 
-    def add(self, gradient: Any, window: _Window | None) -> None:
+    def add(self, gradient: Any, window: _ViewGeometry | None) -> None:
         if self.parts <= 0:
             return
         self.parts -= 1
@@ -155,6 +155,6 @@ class _Sum:
 
 
 def _add_share(
-    total: _Sum, index: int, window: _Window | None, sent: tuple[Any, ...], received: object
+    total: _Sum, index: int, window: _ViewGeometry | None, sent: tuple[Any, ...], received: object
 ) -> None:
     total.add(sent[index], window)

@@ -18,7 +18,7 @@ from opdiff.frameworks.torch_origins import OriginWatcher
 from opdiff.frameworks.torch_values import unwatched
 
 
-class _Pass(NamedTuple):
+class _BackwardPass(NamedTuple):
     """What one backward pass gave one weight."""
 
     name: str
@@ -28,13 +28,13 @@ class _Pass(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Weight:
+class _WatchedWeight:
     name: str
     tensor: Any
     entry: Entry
     port: Port  # its latest value
     whole: Port | None = None  # the same, gathered from all ranks
-    passes: list[_Pass] = field(default_factory=list)
+    passes: list[_BackwardPass] = field(default_factory=list)
     counted: int = 0  # passes that a total has taken in
     totals: list[Port] = field(default_factory=list)
     state: list[Port] = field(default_factory=list)
@@ -52,14 +52,14 @@ class Weights:
     ) -> None:
         self._recording, self._save, self._ticks = recording, save, ticks
         self._origins, self._gradients = origins, gradients
-        self._by_name: dict[str, _Weight] = {}
-        self._by_id: dict[int, _Weight] = {}
+        self._by_name: dict[str, _WatchedWeight] = {}
+        self._by_id: dict[int, _WatchedWeight] = {}
         self._later: list[BackwardOp] = []
         self.entries: dict[Port, Entry] = {}
 
     def add(self, name: str, tensor: Any) -> None:
         entry, port = self._save(name, 0, tensor), Port(name, 0)
-        self._by_name[name] = self._by_id[id(tensor)] = _Weight(name, tensor, entry, port)
+        self._by_name[name] = self._by_id[id(tensor)] = _WatchedWeight(name, tensor, entry, port)
         self._recording.add(name, "Variable", {0: entry})
         self._mark(tensor, port, entry)
         self._watch(self._by_name[name], tensor)
@@ -103,7 +103,7 @@ class Weights:
                 yield backward.summed(port, name, calls.GRADIENT, gradient, since)
         yield from self._later
 
-    def _watch(self, weight: _Weight, tensor: Any) -> None:
+    def _watch(self, weight: _WatchedWeight, tensor: Any) -> None:
         if tensor.requires_grad:
             self._gradients.watch_weight(tensor, partial(self._arrive, weight))
 
@@ -111,19 +111,19 @@ class Weights:
         self.entries[port] = entry
         self._origins.mark(tensor, port)
 
-    def _arrive(self, weight: _Weight, tensor: Any) -> None:
+    def _arrive(self, weight: _WatchedWeight, tensor: Any) -> None:
         name = calls.gradient_name(weight.name, len(weight.passes))
         since = weight.passes[-1].gradient.tick if weight.passes else -1
         gradient = Gradient(next(self._ticks), self._save(name, 0, tensor))
-        weight.passes.append(_Pass(name, weight.whole or weight.port, since, gradient))
+        weight.passes.append(_BackwardPass(name, weight.whole or weight.port, since, gradient))
 
-    def _stepped(self, optimiser: Any) -> Iterator[tuple[_Weight, Mapping[str, Any]]]:
+    def _stepped(self, optimiser: Any) -> Iterator[tuple[_WatchedWeight, Mapping[str, Any]]]:
         for group in optimiser.param_groups:
             for tensor in group["params"]:
                 if id(tensor) in self._by_id and tensor.grad is not None:
                     yield self._by_id[id(tensor)], group
 
-    def _add_total(self, weight: _Weight) -> None:
+    def _add_total(self, weight: _WatchedWeight) -> None:
         if weight.tensor.grad is None:
             return
         passes = [Port(each.name, 0) for each in weight.passes[weight.counted :]]
@@ -134,7 +134,7 @@ class Weights:
         weight.counted = len(weight.passes)
 
     def _add_update(
-        self, weight: _Weight, state: Mapping[str, Any], settings: Mapping[str, Any]
+        self, weight: _WatchedWeight, state: Mapping[str, Any], settings: Mapping[str, Any]
     ) -> None:
         name, total = calls.update_name(weight.name, weight.updates), weight.totals[-1:]
         before = [*total, weight.port, *weight.state]

@@ -36,7 +36,7 @@ _NO_SIDE = (0,) * slots.SIDE_FIELDS
 _Side = tuple[int, ...]
 
 
-class _Buffer:
+class _AlignedBytes:
     def __init__(self, size: int = 0) -> None:
         block = np.empty(size + 128, np.uint8)  # the kernel loads whole vectors, past the end too
         skip = -block.ctypes.data % 64
@@ -46,11 +46,16 @@ class _Buffer:
 
 class _Workspace(threading.local):
     def __init__(self) -> None:
-        self.buffers = [_Buffer(), _Buffer(), _Buffer(), _Buffer(slots.SCRATCH_BYTES)]
+        self.buffers = [
+            _AlignedBytes(),
+            _AlignedBytes(),
+            _AlignedBytes(),
+            _AlignedBytes(slots.SCRATCH_BYTES),
+        ]
 
-    def reserve(self, which: int, size: int) -> _Buffer:
+    def reserve(self, which: int, size: int) -> _AlignedBytes:
         if len(self.buffers[which].bytes) < size:
-            self.buffers[which] = _Buffer(max(size, 1 << 20))
+            self.buffers[which] = _AlignedBytes(max(size, 1 << 20))
         return self.buffers[which]
 
 

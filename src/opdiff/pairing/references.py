@@ -15,7 +15,7 @@ from opdiff.pairing.originals import as_in_model
 from opdiff.pairing.origins import CONVERSION_TYPES, Origins, output_info
 from opdiff.pairing.plan import Unpaired
 
-Place = tuple[OpRecord, Slots, int]
+_RecordSlot = tuple[OpRecord, Slots, int]
 
 
 def usable(record: OpRecord, slots: Slots, slot: int) -> Tensor | None:
@@ -62,7 +62,7 @@ class References:
             return tensor._replace(origin_shape=shape, origin_layout=layout)
         return tensor
 
-    def _locate(self, origin: Port) -> Place | None:
+    def _locate(self, origin: Port) -> _RecordSlot | None:
         if self._graph and origin in self._compiled_ports:
             return self._place_of(self._graph, self._compiled_ports[origin])
         if self.run.is_device and origin in self._named_by_headers:
@@ -74,7 +74,7 @@ class References:
                 return None  # a fusion of that name, which holds a later node's result
         return (record, record.outputs, origin.slot) if record else None
 
-    def _place_of(self, graph: Graph, port: Port) -> Place | None:
+    def _place_of(self, graph: Graph, port: Port) -> _RecordSlot | None:
         """An output or, as with a model's inputs that are not dumped, a consumer's copy."""
         record = self.run.find(port.op)
         if record and (record.outputs or record.damage):
@@ -86,7 +86,7 @@ class References:
         return None
 
     @cached_property
-    def _named_by_headers(self) -> dict[Port, Place]:
+    def _named_by_headers(self) -> dict[Port, _RecordSlot]:
         """Conversions only repeat a tensor, and are sometimes mislabelled."""
         return {
             tensor.origin: (record, record.outputs, slot)

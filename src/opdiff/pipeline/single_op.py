@@ -56,7 +56,7 @@ def compare_tensor(
     assert row.actual and row.reference
 
     axes = element_files.axis_names(row.actual.shape, row.actual.recipe.letters)
-    table = element_files.Table(row.actual.shape, axes, legacy=settled.columns == "legacy")
+    table = element_files.ElementColumns(row.actual.shape, axes, legacy=settled.columns == "legacy")
     listing = partial(_extremes, row.actual, row.reference, table, files, top, max_lines)
     tasks: list[Callable[[], Any]] = [listing, judge]
     with workers(jobs) as pool:
@@ -80,7 +80,7 @@ def compare_tensor(
 def _extremes(
     actual: View,
     reference: View,
-    table: element_files.Table,
+    table: element_files.ElementColumns,
     files: SingleOpFiles | None,
     top: int,
     max_lines: int,

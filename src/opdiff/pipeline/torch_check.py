@@ -37,7 +37,7 @@ from opdiff.replay.recorded.on_cpu import CpuCall, CpuReplay
 _SIDES = ("actual", "reference")
 
 
-class Suspects:
+class SavedSuspects:
     """Each waits on disk, in its reproducer, and is replayed from there."""
 
     def __init__(self, out: Path | None, closing: ExitStack) -> None:
@@ -111,13 +111,13 @@ def checking(
 ) -> Iterator[Callable[[], Comparison]]:
     """Yields what gives the result, once the block has ended."""
     with ExitStack() as closing:
-        suspects = Suspects(out, closing)
+        suspects = SavedSuspects(out, closing)
         checker = Checker(most, torch_npu_ops.REFERENCES | dict(references), suspects.keep)
         with checker.places.following(), checker:
             yield partial(_result, checker, suspects)
 
 
-def _result(checker: Checker, suspects: Suspects) -> Comparison:
+def _result(checker: Checker, suspects: SavedSuspects) -> Comparison:
     checked = checker.checked
     found = _diagnosed(suspects) if suspects.reproducers else None
     ops = _listed(checked, found)
@@ -143,7 +143,7 @@ def _result(checker: Checker, suspects: Suspects) -> Comparison:
     return replace(found, ops=ops, certainty=certainty)
 
 
-def _diagnosed(suspects: Suspects) -> Comparison:
+def _diagnosed(suspects: SavedSuspects) -> Comparison:
     actual, reference = (read_run(suspects.folder / side) for side in _SIDES)
     plan = plan_comparison(actual, reference, Options()).plan
     outcomes, runs = measure_rows(plan.rows, Workers(), None), (actual, reference)
@@ -165,7 +165,7 @@ def _listed(checked: Sequence[Checked], found: Comparison | None) -> tuple[OpRes
     return tuple(ops)
 
 
-def _with_reproducer(finding: Finding, suspects: Suspects) -> Finding:
+def _with_reproducer(finding: Finding, suspects: SavedSuspects) -> Finding:
     script = Message("check.reproducer", path=suspects.reproducers[finding.op])
     return replace(finding, remedy=Remedy(sentences(finding.remedy.advice, script)))
 

@@ -21,7 +21,7 @@ from opdiff.replay.nodes import NodesReplay
 from opdiff.replay.protocol import Declined, Site
 
 
-class _Guess(NodesReplay):
+class _ScratchReplay(NodesReplay):
     """A device may keep something else in a scratch output, so this can only acquit."""
 
     is_guess = True
@@ -99,7 +99,7 @@ class Model:
             raise Declined(Message("declined.no_node"))
         if any(node.is_opaque or traits(node.type) & Trait.SOURCE for node in nodes):
             raise Declined(Message("declined.opaque"))
-        kind = _Guess if target in self._scratch else NodesReplay
+        kind = _ScratchReplay if target in self._scratch else NodesReplay
         shape = site.result.actual.shape
         return kind(self, nodes, dumped, target, shape, site.has_span, site.is_in_large_run)
 

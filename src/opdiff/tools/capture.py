@@ -34,7 +34,7 @@ class Capture:
     samples: int = 1
 
 
-class _Model(Protocol):
+class _Capturable(Protocol):
     framework: str
 
     @property
@@ -90,7 +90,7 @@ def capture(
     )
 
 
-def _load(path: Path, weights: Path | None, reuse_memory: bool) -> _Model:
+def _load(path: Path, weights: Path | None, reuse_memory: bool) -> _Capturable:
     framework = framework_of(path, weights)
     if recorded_step(path):  # it holds tensors already
         raise OpdiffError(Message("capture.unknown_model", path=path))

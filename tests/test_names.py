@@ -1,0 +1,20 @@
+"""One class name means one thing in the whole package."""
+
+import ast
+from collections import Counter
+
+from tests.support import ROOT
+
+# Not yet renamed. This set may only shrink.
+STILL_SHARED = {"Call", "Reading", "References", "Results", "Search", "Suspects"}
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(
+        node.name.lstrip("_")
+        for path in (ROOT / "src/opdiff").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.ClassDef)
+    )
+    assert "Comparison" in names
+    assert {name for name, count in names.items() if count > 1} <= STILL_SHARED
