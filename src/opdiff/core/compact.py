@@ -56,6 +56,9 @@ class _OnlySlotZero(Mapping[int, T]):
     def __repr__(self) -> str:
         return repr({0: self._item})
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _OnlySlotZero, (self._item,)
+
     # Mapping's own forms of these take ten times as long.
     def get(self, slot: int, default: Any = None) -> Any:
         return self._item if slot == 0 else default

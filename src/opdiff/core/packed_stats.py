@@ -1,4 +1,4 @@
-"""`Stats` as one record of bytes, of which a run may hold a million.
+"""`Stats` as one record of bytes, as a run holds one for each of its tensors.
 
 It takes a quarter of the memory of the numbers' objects, and passes quickly between processes.
 """

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import chain
 from math import prod
+from operator import attrgetter
 from typing import NamedTuple
 
-import numpy as np
-
-from opdiff.core.dtypes import Array
 from opdiff.core.graph import Port
 from opdiff.engine.workers import Progress, Workers
 from opdiff.metrics import native, walks
@@ -25,51 +22,59 @@ _WORTH_A_PROCESS = 4  # batches of tiny jobs
 _FEW = 64  # tiny jobs, which may as well run beside the others
 _JOB_COST = 1 << 15  # a job's fixed cost, in elements
 
+_Form = list[int]  # the rows of one output and of its consumers' copies, the producer's first
 _Found = list[list[Outcome]]  # for each job of a batch
+
+
+class _PlannedJob(NamedTuple):
+    """A job by its rows' numbers. To save memory, the job itself is made only when it is run."""
+
+    forms: list[_Form]
+    cost: int  # in elements
 
 
 def measure_rows(
     rows: Sequence[Row], workers: Workers, progress: Progress | None = None
 ) -> list[Outcome]:
-    jobs, outcomes = _Jobs(rows), [Outcome()] * len(rows)
-    if jobs.costs and not workers.is_remote:
+    jobs, outcomes = _planned_jobs(rows), [Outcome()] * len(rows)
+    if jobs and not workers.is_remote:
         native.kernel("float32")  # once for all children; and no failure passes as a damaged file
-    done, total = 0, sum(jobs.costs)
-    for batch, results in _run(jobs, workers):
-        for number, found in zip(batch, results, strict=True):
-            for i, outcome in zip(jobs.row_numbers(number), found, strict=True):
-                outcomes[i] = outcome
-            done += jobs.costs[number]
+    done, total = 0, sum(job.cost for job in jobs)
+    for batch, results in _run(jobs, rows, workers):
+        for job, found in zip(batch, results, strict=True):
+            for number, outcome in zip(chain(*job.forms), found, strict=True):
+                outcomes[number] = outcome
+            done += job.cost
         if progress:
             progress(done, total)
     return outcomes
 
 
-class _Jobs:
-    """Which rows each job measures. To save memory, a job is made only when it is run."""
+def _planned_jobs(rows: Sequence[Row]) -> list[_PlannedJob]:
+    """One job for the forms that share a reference, as a TransData's two sides do.
 
-    def __init__(self, rows: Sequence[Row]) -> None:
-        found = _survey(rows)
-        forms, heads, kin = (np.array(x, np.int64) for x in (found.forms, found.heads, found.kin))
-        numbers = np.flatnonzero(forms >= 0)
-        is_lone = np.bincount(forms[numbers], minlength=len(heads)) == 1
-        numbers = numbers[~(is_lone & np.array(found.is_skipped, bool))[forms[numbers]]]
-        own = forms[numbers]
-        order = numbers[np.lexsort((numbers != heads[own], own, kin[own]))]
-        starts = np.flatnonzero(np.diff(kin[forms[order]], prepend=-1))
-        self._rows, self._forms, self._order = rows, found.forms, _compact(order)
-        self._starts = _compact(np.append(starts, len(order)))
-        self.costs = _compact(np.array(found.sizes, np.int64)[forms[order[starts]]] + _JOB_COST)
+    The largest come first, so that no worker is left with a long one at the end.
+    """
+    jobs: dict[object, _PlannedJob] = {}
+    for form in _forms(rows):
+        ours, theirs = _pair(rows[form[0]])
+        key: object = form[0]
+        if theirs:
+            stored = theirs.tensor
+            key = stored.path, stored.offset, stored.fetch, theirs.shape, ours.tensor.dtype.name
+        elif len(form) == 1:
+            continue
+        jobs.setdefault(key, _PlannedJob([], prod(ours.shape) + _JOB_COST)).forms.append(form)
+    return sorted(jobs.values(), key=attrgetter("cost"), reverse=True)
 
-    def row_numbers(self, number: int) -> Sequence[int]:
-        return self._order[self._starts[number] : self._starts[number + 1]]
 
-    def __getitem__(self, number: int) -> Job:
-        forms = groupby(self.row_numbers(number), self._forms.__getitem__)
-        return Job([[_pair(self._rows[i]) for i in form] for _, form in forms])
-
-    def run(self, batch: Sequence[int]) -> _Found:
-        return run_batch([self[number] for number in batch])
+def _forms(rows: Sequence[Row]) -> Iterable[_Form]:
+    forms: dict[Port | int, _Form] = {}
+    for number, row in enumerate(rows):
+        if row.actual:
+            form = forms.setdefault(row.port or number, [])
+            form.insert(0 if row.direction == "output" else len(form), number)
+    return forms.values()
 
 
 def _pair(row: Row) -> Pair:
@@ -77,67 +82,37 @@ def _pair(row: Row) -> Pair:
     return Pair(row.actual, None if row.skip else row.reference)
 
 
-class _Survey(NamedTuple):
-    """A form is one output with its consumers' copies. Its head is the producer's row, if any."""
+def _run(
+    jobs: list[_PlannedJob], rows: Sequence[Row], workers: Workers
+) -> Iterator[tuple[list[_PlannedJob], _Found]]:
+    """Tiny jobs run in processes, a huge one on all workers together, and others in batches."""
 
-    forms: array[int]  # of each row; -1 for one that holds no tensor
-    heads: array[int]  # this and the rest, of each form
-    sizes: array[int]
-    is_skipped: array[int]
-    kin: array[int]  # the first form that probably differs from it only in layout
+    def made(batch: list[_PlannedJob]) -> list[Job]:
+        return [Job([[_pair(rows[n]) for n in form] for form in job.forms]) for job in batch]
 
+    def measured(batch: list[_PlannedJob]) -> _Found:
+        return run_batch(made(batch))
 
-def _survey(rows: Sequence[Row]) -> _Survey:
-    found = _Survey(array("q", [-1]) * len(rows), *(array("q") for _ in range(4)))
-    forms: dict[Port | int, int] = {}
-    by_reference: dict[int, int] = {}
-    for i, row in enumerate(rows):
-        if not row.actual:
-            continue
-        form = kin = found.forms[i] = forms.setdefault(row.port or i, len(forms))
-        if form < len(found.heads) and row.direction != "output":
-            continue
-        if row.reference and not row.skip:  # as on a TransData's two sides
-            theirs, shape = row.reference.tensor, row.reference.recipe.shape
-            key = (theirs.path, theirs.offset, theirs.fetch, shape, row.actual.tensor.dtype.name)
-            kin = by_reference.setdefault(hash(key), form)
-        facts = (i, prod(row.actual.recipe.shape), bool(row.skip), kin)
-        for column, fact in zip(found[1:], facts, strict=True):
-            if form < len(column):
-                column[form] = fact
-            else:
-                column.append(fact)
-    return found
+    tiny = [job for job in jobs if job.cost < 2 * _JOB_COST]
+    if len(tiny) > _FEW and not workers.is_remote:
+        jobs, batches = jobs[: -len(tiny)], _batched(tiny, 8 * _BATCH)
+        tasks = [partial(measured, batch) for batch in batches]
+        yield from zip(batches, workers.run_in_python(tasks, _WORTH_A_PROCESS), strict=True)
+    huge = [job for job in jobs if job.cost > _SHARED]
+    for job in huge:
+        yield [job], [each.run(workers.run) for each in made([job])]
+    batches = _batched(jobs[len(huge) :], _BATCH * (16 if workers.is_remote else 1))
+    found = workers.run(partial(run_batch, made(batch)) for batch in batches)
+    yield from zip(batches, found, strict=True)
 
 
-def _compact(numbers: Array) -> array[int]:
-    return array("q", numbers.astype(np.int64).tobytes())
-
-
-def _run(jobs: _Jobs, workers: Workers) -> Iterator[tuple[Sequence[int], _Found]]:
-    costs = np.array(jobs.costs, np.int64)
-    # Largest first, so that no worker is left with a long job at the end.
-    order = np.argsort(-costs, kind="stable")
-    is_shared = costs[order] > _SHARED
-    # Tiny jobs are nearly all Python, so threads would only fight over the GIL.
-    is_tiny = ~is_shared & (costs[order] < (0 if workers.is_remote else 2 * _JOB_COST))
-    is_tiny &= is_tiny.sum() > _FEW
-    tiny = _batched(_compact(order[is_tiny]), jobs.costs, 8 * _BATCH)
-    tasks: list[Callable[[], _Found]] = [partial(jobs.run, batch) for batch in tiny]
-    yield from zip(tiny, workers.run_in_python(tasks, _WORTH_A_PROCESS), strict=True)
-    for number in order[is_shared].tolist():
-        yield [number], [jobs[number].run(workers.run)]
-    usual = _compact(order[~(is_shared | is_tiny)])
-    batches = _batched(usual, jobs.costs, _BATCH * (16 if workers.is_remote else 1))
-    made = (partial(run_batch, [jobs[number] for number in batch]) for batch in batches)
-    yield from zip(batches, workers.run(made), strict=True)
-
-
-def _batched(numbers: Sequence[int], costs: Sequence[int], size: int) -> list[Sequence[int]]:
-    starts, room = [], 0
-    for place, number in enumerate(numbers):
+def _batched(jobs: list[_PlannedJob], size: int) -> list[list[_PlannedJob]]:
+    batches: list[list[_PlannedJob]] = []
+    room = 0
+    for job in jobs:
         if room <= 0:
-            starts.append(place)
+            batches.append([])
             room = size
-        room -= costs[number]
-    return [numbers[start:end] for start, end in pairwise([*starts, len(numbers)])]
+        batches[-1].append(job)
+        room -= job.cost
+    return batches
