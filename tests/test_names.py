@@ -6,7 +6,7 @@ from collections import Counter
 from tests.support import ROOT
 
 # Not yet renamed. This set may only shrink.
-STILL_SHARED = {"Call", "Reading", "References", "Results", "Search", "Suspects"}
+STILL_SHARED = {"Call", "Reading", "Results", "Search"}
 
 
 def test_no_two_classes_share_a_name():

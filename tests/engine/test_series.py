@@ -16,7 +16,7 @@ from opdiff.core.tensor import Tensor
 from opdiff.engine.checkpoints import fingerprint, recalled
 from opdiff.formats.names import dump_name
 from opdiff.formats.v2 import write_dump
-from opdiff.pairing.trees import Place, match_trees
+from opdiff.pairing.trees import RunPlace, match_trees
 from opdiff.pipeline.series import JOURNAL
 from tests.support import DATA, extra, needs_shared
 
@@ -137,12 +137,12 @@ def test_a_run_on_one_side_only_leaves_no_answer(trees, tmp_path):
 @pytest.mark.parametrize(
     ("folder", "place"),
     [
-        ("20270101000000/3/resnet/1/10", Place(10, "resnet", 3)),
-        ("rank_2/Net/0/9", Place(9, "Net", 2)),
-        ("step12/rank7", Place(12, "", 7)),
-        ("step4/proc21087", Place(4, "", 0)),
-        ("run_1798784501566487_3", Place(3, "", 0)),
-        ("1/20", Place(20, "", 1)),
+        ("20270101000000/3/resnet/1/10", RunPlace(10, "resnet", 3)),
+        ("rank_2/Net/0/9", RunPlace(9, "Net", 2)),
+        ("step12/rank7", RunPlace(12, "", 7)),
+        ("step4/proc21087", RunPlace(4, "", 0)),
+        ("run_1798784501566487_3", RunPlace(3, "", 0)),
+        ("1/20", RunPlace(20, "", 1)),
     ],
 )
 def test_a_folders_name_gives_its_place(folder, place):

@@ -22,7 +22,7 @@ _NUMBER = re.compile(r"\d+")
 _WRAPPERS = frozenset({"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
 
-class Call(NamedTuple):
+class CallRecord(NamedTuple):
     module: str | None  # its path in the model; None for a function
     phase: Phase
     arguments: Mapping[str, Scalar] = {}  # that are no tensors, by keyword or position

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from opdiff.core.calls import Call
+from opdiff.core.calls import CallRecord
 from opdiff.core.graph import Graph
 from opdiff.core.tensor import Tensor, Unreadable
 
@@ -37,7 +37,7 @@ class OpRecord(NamedTuple):
     damage: str | None = None  # why not even the header could be read
     parent: str | None = None  # the operator of the module call that this one ran within
     source: str | None = None  # the line of the user's code, as "file.py:12"
-    call: Call | None = None  # for an entry of msprobe's
+    call: CallRecord | None = None  # for an entry of msprobe's
 
 
 class ModelFiles(NamedTuple):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from opdiff.core import limits
-from opdiff.core.calls import Call, Scalar, parsed_name
+from opdiff.core.calls import CallRecord, Scalar, parsed_name
 from opdiff.core.dtypes import BY_NAME, DType
 from opdiff.core.errors import DamagedFile
 from opdiff.core.files import read_text
@@ -88,7 +88,7 @@ def _record(
         if weights := parts.get("parameters"):
             first_weight = len(inputs)
             _flatten(weights, inputs)
-    call = Call(module, phase, arguments, first_weight)
+    call = CallRecord(module, phase, arguments, first_weight)
     slots = _slots(inputs), _slots(outputs)
     return OpRecord(name, kind, path, place, *slots, True, call=call, parent=parent, source=source)
 

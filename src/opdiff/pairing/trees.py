@@ -18,14 +18,14 @@ _PROCESS = re.compile(r"proc\d+")
 _OF_ONE_RUN = re.compile(r"_?\d{14}|^proc\d+$")  # start times and process ids
 
 
-class Place(NamedTuple):
+class RunPlace(NamedTuple):
     step: int
     graph: str
     rank: int
 
 
 class Match(NamedTuple):
-    place: Place
+    place: RunPlace
     actual: Path | None
     reference: Path | None
 
@@ -41,7 +41,7 @@ def match_trees(
     return [Match(x, ours.get(x), theirs.get(x)) for x in sorted({*ours, *theirs})]
 
 
-def _places(root: Path, runs: Sequence[Path]) -> dict[Place, Path]:
+def _places(root: Path, runs: Sequence[Path]) -> dict[RunPlace, Path]:
     # Beside a step's ranks, msprobe gives each helper process on the CPU a folder too.
     ranked = {run.parent for run in runs if _RANK.fullmatch(run.name)}
     runs = [run for run in runs if not (run.parent in ranked and _PROCESS.fullmatch(run.name))]
@@ -49,7 +49,7 @@ def _places(root: Path, runs: Sequence[Path]) -> dict[Place, Path]:
     ids: dict[tuple[str, int], set[int]] = {}
     for place, model_id, _ in parsed:
         ids.setdefault(place[1:], set()).add(model_id)
-    found: dict[Place, Path] = {}
+    found: dict[RunPlace, Path] = {}
     for place, model_id, run in parsed:
         # Ids differ from run to run, so only their order tells graphs of one name apart.
         if nth := sorted(ids[place[1:]]).index(model_id):
@@ -67,15 +67,15 @@ def _places(root: Path, runs: Sequence[Path]) -> dict[Place, Path]:
     return found
 
 
-def _parse(root: Path, run: Path) -> tuple[Place, int]:
+def _parse(root: Path, run: Path) -> tuple[RunPlace, int]:
     if tree := _DEVICE_TREE.search(run.absolute().as_posix()):
-        return Place(int(tree[4]), _OF_ONE_RUN.sub("", tree[2]), int(tree[1])), int(tree[3])
+        return RunPlace(int(tree[4]), _OF_ONE_RUN.sub("", tree[2]), int(tree[1])), int(tree[3])
     parts = [part for part in run.relative_to(root).parts if not _OF_ONE_RUN.fullmatch(part)]
     step, rank = _take(_STEP, parts), _take(_RANK, parts)
     bare = re.compile(r"(\d+)")
     step = _take(bare, parts) if step is None else step
     rank = _take(bare, parts) if rank is None else rank
-    return Place(step or 0, _OF_ONE_RUN.sub("", "/".join(parts)), rank or 0), 0
+    return RunPlace(step or 0, _OF_ONE_RUN.sub("", "/".join(parts)), rank or 0), 0
 
 
 def _take(pattern: re.Pattern[str], parts: list[str]) -> int | None:

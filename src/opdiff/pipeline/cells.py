@@ -29,7 +29,7 @@ from opdiff.engine.workers import Workers
 from opdiff.formats import manifest
 from opdiff.formats.graphs import read_graph
 from opdiff.formats.runs import read_run
-from opdiff.pairing.trees import Match, Place
+from opdiff.pairing.trees import Match, RunPlace
 from opdiff.pipeline.answers import replacing_answer
 from opdiff.pipeline.comparison import compare_on
 
@@ -126,7 +126,7 @@ def _spelled(options: Options) -> list[object]:
     return [None if value in ([], {}) else value for value in plain]
 
 
-def folder_of(place: Place) -> str:
+def folder_of(place: RunPlace) -> str:
     safe = re.sub(r"[^\w-]", "_", place.graph)[:60]
     # The checksum keeps apart names that differ only in what was replaced, or in case.
     graph = f"{safe or 'graph'}-{zlib.crc32(os.fsencode(place.graph)):08x}"
@@ -171,7 +171,7 @@ def _with_graph(options: Options, run: Run) -> Options:
     return options._replace(graph=graph)
 
 
-def _summarised(result: Comparison, place: Place) -> Finished:
+def _summarised(result: Comparison, place: RunPlace) -> Finished:
     first = result.culprits[0] if result.culprits else None
     errors = (
         error_of(x) for x, skip in result.tensor_table.values("stats", "skip") if x and not skip

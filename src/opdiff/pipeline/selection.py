@@ -11,7 +11,7 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike
 from opdiff.core.messages import Message
 from opdiff.formats.runs import find_runs
-from opdiff.pairing.trees import Match, Place, match_trees
+from opdiff.pairing.trees import Match, RunPlace, match_trees
 
 
 class Selection(NamedTuple):
@@ -84,7 +84,7 @@ def _spans(chosen: Container[int] | None) -> Iterable[range]:
     return filter(None, getattr(chosen, "ranges", ()))
 
 
-def _extent(places: list[Place]) -> str:
+def _extent(places: list[RunPlace]) -> str:
     if not places:
         return Message("trees.no_runs")
     steps, graphs, ranks = (sorted(set(values)) for values in zip(*places, strict=True))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from opdiff.core.calls import Call
+from opdiff.core.calls import CallRecord
 from opdiff.core.run import OpRecord, Run, Slots
 from opdiff.core.tensor import Tensor
 
@@ -13,7 +13,7 @@ _RECORDED_CALL = re.compile(r"model(?:\.(.+))?\.(forward|backward)\.\d+")
 _RECORDED_GRADIENT = re.compile(r"(model\.(.+))\.([^.]+)\.grad((?:\.\d+)?)")
 
 
-def call_of(record: OpRecord) -> Call:
+def call_of(record: OpRecord) -> CallRecord:
     assert record.call
     return record.call
 
@@ -47,13 +47,13 @@ def calls_in(run: Run) -> Sequence[OpRecord]:
     gradients: dict[str, dict[str, OpRecord]] = {}
     for record in run.ops:
         if named := _RECORDED_CALL.fullmatch(record.name):
-            call = Call(named[1] or "", "forward" if named[2] == "forward" else "backward")
+            call = CallRecord(named[1] or "", "forward" if named[2] == "forward" else "backward")
             if call.module:  # msprobe has no entry for the model itself
                 found[record.name] = record._replace(call=call)
         elif named := _RECORDED_GRADIENT.fullmatch(record.name):
             name = f"{named[1]}.parameters_grad{named[4] or '.0'}"
             (own := gradients.setdefault(name, {}))[named[3]] = record
             outputs = [tensor for key in sorted(own) for tensor in own[key].outputs.values()]
-            call = Call(named[2], "parameters_grad")
+            call = CallRecord(named[2], "parameters_grad")
             found[name] = record._replace(name=name, outputs=dict(enumerate(outputs)), call=call)
     return list(found.values())
