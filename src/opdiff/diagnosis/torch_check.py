@@ -166,7 +166,7 @@ class Checker(TorchDispatchMode):  # type: ignore[misc]
                     replay = CpuReplay(call, slot, tuple(ours.shape))
                     yield slot, OwnError(replay, _OTHER_SHAPE, 1.0, known), None
             elif ours.is_complex():
-                raise Declined
+                raise Declined(Message("declined.complex"))
             elif ours.numel():
                 result = View.of(call.comparable(ours))
                 replay = CpuReplay(call, slot, result.shape)

@@ -10,6 +10,9 @@ import numpy as np
 from opdiff.core import layouts, thresholds
 from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message
+from opdiff.replay.checks import (
+    require,
+)
 from opdiff.replay.protocol import Declined
 
 
@@ -24,17 +27,19 @@ class Ranking(NamedTuple):
 
     def broken_by(self, indices: Array, slack: Array, step: float) -> str | None:
         shape = list(self.scores.shape)
+        require(self.scores.size and -len(shape) <= self.axis < len(shape))
         extent, shape[self.axis] = shape[self.axis], indices.size * shape[self.axis]
         shape[self.axis] //= self.scores.size
-        if not indices.size or layouts.squeezed(tuple(shape)) != layouts.squeezed(indices.shape):
-            raise Declined(Message("declined.shapes"))
+        require(indices.size and layouts.squeezed(tuple(shape)) == layouts.squeezed(indices.shape))
         scores, slack, indices = (
             np.moveaxis(x, self.axis, -1) for x in (self.scores, slack, indices.reshape(shape))
         )
         count, sign = indices.shape[-1], 1 if self.is_largest else -1
         scores = sign * scores.astype(slack.dtype, copy=False)
         if self.holds_values:
-            picked, best = (np.sort(x)[..., -count:] for x in (sign * indices, scores))
+            require(count <= extent)
+            given = sign * indices.astype(slack.dtype)
+            picked, best = (np.sort(x)[..., -count:] for x in (given, scores))
             wrong = np.abs(picked - best) > slack.max(-1, keepdims=True) + step * np.abs(best)
             return Message("replay.not_top", wrong=wrong.sum()) if wrong.any() else None
         if outside := _outside(indices, extent):
@@ -71,15 +76,17 @@ class Suppression(NamedTuple):
         boxes, scores, *rest = [*inputs, None, None, None, None, None][:5]
         if boxes is None or scores is None:
             raise Declined(Message("declined.input"))
+        require(all(x is None or (x.size == 1 and not np.isnan(x)) for x in rest))
         limit, overlap, least = (
             default if given is None else given.item()
             for given, default in zip(rest, (0, 0.0, -np.inf), strict=True)
         )
+        require(np.isfinite(limit))
         return Suppression(boxes, scores, int(limit), overlap, least, is_centred)
 
     def broken_by(self, indices: Array, slack: Array, step: float) -> str | None:
-        if self.scores.ndim != 3 or indices.shape[-1:] != (3,):
-            raise Declined(Message("declined.shapes"))
+        require(self.scores.ndim == 3 and indices.shape[-1:] == (3,))
+        require(self.boxes.shape == (*self.scores.shape[::2], 4))
         rows = indices.reshape(-1, 3)
         rows = rows[(rows >= 0).all(1)]  # the rest is padding
         for column, extent in enumerate(self.scores.shape):

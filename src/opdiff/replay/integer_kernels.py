@@ -22,6 +22,10 @@ from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
+from opdiff.replay.checks import (
+    require,
+)
+from opdiff.replay.compiled.attributes import checked
 from opdiff.replay.compiled.products import CONVOLUTIONS, TRANSPOSED
 from opdiff.replay.protocol import Backend, Declined, Dumped, Replay, Site
 from opdiff.replay.quantised import OnCodes, Rescaled
@@ -53,7 +57,7 @@ class IntegerKernels(NamedTuple):
         lacks_scale = any(x and x.provenance == "none" and x.dtype is not INT32 for x in scaled)
         loses = "weights" * (not self.against_codes)
         nearest = []
-        with suppress(OpdiffError, ValueError):
+        with suppress(OpdiffError):
             sites = _restated(site._replace(slot=0), is_product and bool(codings))
             in_turn = chain.from_iterable(zip_longest(*map(self.floats.replays, sites)))
             for inner in islice(filter(None, in_turn), _READINGS):
@@ -68,6 +72,7 @@ class IntegerKernels(NamedTuple):
 
 
 def _restated(site: Site, is_product: bool) -> Iterator[Site]:
+    require(site.inputs)
     op, (x, *rest) = site.op._replace(original_types=()), site.inputs
     if is_product:
         yield from _products(site._replace(op=op))
@@ -93,9 +98,12 @@ def _products(site: Site) -> Iterator[Site]:
     if weights.dtype.kind == "f" or not filters.is_constant:
         return
     is_convolution = op.type in CONVOLUTIONS or op.type in TRANSPOSED
+    require(weights.size and site.result.actual.shape)
     if is_convolution:
+        require(weights.ndim == 4 and "N" in (letters or "NCHW"))
         axis = (letters or "NCHW").index("N")
     else:
+        require(weights.ndim > 1)
         turned = op.attrs.get("transpose_x2", op.attrs.get("adj_x2"))
         axis = 0 if turned or weights.shape[-1] != site.result.actual.shape[-1] else 1
     bias: Array = np.zeros(1)
@@ -104,6 +112,7 @@ def _products(site: Site) -> Iterator[Site]:
     steps: Array = np.ones(1, np.float32)
     if rest and rest[0].is_constant:
         steps = unpacked_steps(rest.pop(0).actual.read(), bool(op.attrs.get("dequant_sqrt_mode")))
+    require({steps.size, bias.size} <= {1, weights.shape[axis]})
     by_channel = [-1 if each == axis else 1 for each in range(weights.ndim)]
     scaled = _constant(weights * steps.reshape(by_channel), letters)
     offset = _offset(site, coding, is_padded=is_convolution and max(weights.shape[-2:]) > 1)
@@ -118,7 +127,7 @@ def _products(site: Site) -> Iterator[Site]:
 def _offset(site: Site, coding: Coding, is_padded: bool) -> float:
     """The code that pads the input. The commonest is only sure to be it after a ReLU."""
     if offset := site.op.attrs.get("offset_x"):
-        return float(offset)
+        return float(checked("offset_x", offset))
     zero = coding.scale.zero
     if is_padded and coding.provenance == "none" and zero != code_range(coding.dtype)[0]:
         raise Declined(Message("declined.scale"))
@@ -139,6 +148,7 @@ def _held(values: Array, letters: str) -> View:
 
 
 def _distance(replay: Rescaled, actual: View) -> float:
+    require(0 not in actual.shape)
     box = replay.sample([0] * len(actual.shape))  # a corner shows the padding
     return float(
         np.nan_to_num(np.linalg.norm(replay.run(box) - boxes.read(actual, box)), nan=np.inf)
@@ -148,7 +158,7 @@ def _distance(replay: Rescaled, actual: View) -> float:
 def _fitted(replay: Rescaled, result: Dumped) -> Rescaled:
     """With the line that takes it to the reference's result, from the reference's inputs."""
     sound, view = replay.inner.on_reference(), result.reference
-    if not (sound and view and view.shape == result.actual.shape):
+    if not (sound and view and view.shape == result.actual.shape and 0 not in view.shape):
         raise Declined(Message("declined.scale"))
     box = boxes.sample(view.shape, [extent // 2 for extent in view.shape], 1 << 12)
     ours, theirs = sound.run(box).ravel(), boxes.read(view, box).ravel()

@@ -19,6 +19,10 @@ from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.core.view import View
 from opdiff.replay import reading
+from opdiff.replay.checks import (
+    require,
+    reshaped,
+)
 from opdiff.replay.contracts import Ranking, Suppression
 from opdiff.replay.network import Node, outside_values
 from opdiff.replay.protocol import Contract, Declined
@@ -152,9 +156,8 @@ class NodesReplay:
 
 
 def _shaped(result: Array, shape: Shape) -> Array:
-    if not isinstance(result, np.ndarray) or result.size != math.prod(shape):
-        raise Declined(Message("declined.shapes"))
-    return result.reshape(shape)
+    require(isinstance(result, np.ndarray))
+    return reshaped(result, shape)
 
 
 def _extreme(node: Node, given: list[Any]) -> Ranking:

@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 class Declined(Exception):
     """A replay cannot be made. No other exception leaves weaker evidence in its place."""
 
-    def __init__(self, reason: Message | None = None) -> None:
+    def __init__(self, reason: Message) -> None:
         super().__init__(reason)
-        self.reason = reason or Message("declined.complex")  # `report.json` keeps
+        self.reason = reason  # `report.json` keeps
 
 
 class Dumped(NamedTuple):

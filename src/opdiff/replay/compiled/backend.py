@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,6 +18,9 @@ from opdiff.core.graph import Op
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.replay import reading
+from opdiff.replay.checks import (
+    require,
+)
 from opdiff.replay.compiled import (
     axes,
     choices,
@@ -65,6 +68,10 @@ class Compiled:
         first = site.inputs[0] if site.inputs else None
         if first and 0 in first.actual.shape and not traits(op.type) & Trait.MOVES:
             raise Declined(Message("declined.undefined"))  # such as a mean of nothing
+        if op.type != "Abs" and any(
+            x and x.actual.tensor.dtype.kind == "complex" for x in site.inputs
+        ):
+            raise Declined(Message("declined.complex"))
         constant = [bool(each and each.is_constant) for each in site.inputs]
         actual = Inputs([each and each.actual for each in site.inputs], constant)
         # The device's constants serve the reference too: it seldom has them, in that shape.
@@ -80,13 +87,12 @@ class Compiled:
         if op.type in implied.TYPES and any(site.inputs) and not all(site.inputs):
             yield _with_implied_constants(replay, site)
             return
-        with _declining():
-            meanings = _meanings(call)
-            if (likeliest := next(meanings, None)) is None:
-                raise Declined(Message("declined.shapes"))
+        meanings = _meanings(call)
+        if (likeliest := next(meanings, None)) is None:
+            raise Declined(Message("declined.shapes"))
         is_guess = not _meaning_is_known(op) or bool(likeliest.keys() - {"fusion"})
         yield replay._replace(call=call._replace(turned=likeliest), is_guess=is_guess)
-        with suppress(Declined), _declining():
+        with suppress(Declined):
             for guess in meanings:  # these matter only if the reference rejects the first
                 yield replay._replace(call=call._replace(turned=guess), is_guess=True)
 
@@ -120,22 +126,20 @@ class CompiledReplay(NamedTuple):
         return boxes.slabs(self.call.shape, _PART)
 
     def run(self, box: Box, rounding: Rounding = EXACT) -> Array:
+        require(self.call.op.type in REPLAYS and 0 not in self.call.shape)
         is_shared = rounding is EXACT and self.call.op.type in products.REPLAYS
         return self.run_as(_product if is_shared else REPLAYS[self.call.op.type], box, rounding)
 
     def run_as(self, own: Function, box: Box, rounding: Rounding) -> Array:
         """With `own` as the operator's function, before what is fused behind it."""
         call, fusion = self.call._replace(rounding=rounding), self.call.turned.get("fusion")
-        with _declining():
-            result = np.asarray(fusion.run(own, call, box) if fusion else own(call, box))
-        if result.shape != boxes.extents(box):
-            raise Declined(Message("declined.shapes"))
+        result = np.asarray(fusion.run(own, call, box) if fusion else own(call, box))
+        require(result.shape == boxes.extents(box))
         return result
 
     def contract(self, rounding: Rounding = EXACT) -> Contract | None:
         if make := choices.CONTRACTS.get(self.call.op.type):
-            with _declining():
-                return make(self.call._replace(rounding=rounding))
+            return make(self.call._replace(rounding=rounding))
         return None
 
     def on_reference(self) -> CompiledReplay | None:
@@ -149,7 +153,7 @@ def _with_implied_constants(replay: CompiledReplay, site: Site) -> CompiledRepla
         raise Declined(Message("declined.input"))  # what is missing may be no constant
     if site.op.is_multiop or not (_is_one_node(site.op) or site.op.type in _SPELLED_OUT):
         raise Declined(Message("declined.weights"))  # fitted ones would take up what is fused
-    with suppress(Declined), _declining():
+    with suppress(Declined):
         for guess in guesses(sound.call):
             call = sound.call._replace(turned=guess)
             if found := implied.constants(call, REPLAYS[call.op.type], result):
@@ -165,15 +169,6 @@ def _product(call: Call, box: Box) -> Array:
     how = repr([each for each in call.turned.items() if each[0] != "fusion"])
     compute = partial(REPLAYS[call.op.type], call, box)
     return reading.once([call.op, *call.inputs.views], box, compute, how)
-
-
-@contextmanager
-def _declining() -> Iterator[None]:
-    """Inputs and attributes come from users' files, and need not be what the type expects."""
-    try:
-        yield
-    except (ValueError, TypeError, LookupError, ArithmeticError, StopIteration) as error:
-        raise Declined(Message("declined.shapes")) from error
 
 
 def _meanings(call: Call) -> Iterator[Guess]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+
 from opdiff.core import boxes
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
@@ -14,6 +16,11 @@ from opdiff.core.messages import Message
 from opdiff.core.optypes import traits
 from opdiff.core.view import View
 from opdiff.replay import reading
+from opdiff.replay.checks import (
+    axis_of,
+    require,
+)
+from opdiff.replay.compiled.attributes import checked, misfit
 from opdiff.replay.protocol import Declined
 from opdiff.replay.rounding import EXACT, Rounding
 
@@ -38,7 +45,7 @@ class Inputs:
         return map(self.__getitem__, range(len(self)))
 
     def has(self, slot: int) -> bool:
-        return slot < len(self.views) and self.views[slot] is not None
+        return 0 <= slot < len(self.views) and self.views[slot] is not None
 
     def first(self, count: int) -> Inputs:
         return Inputs(self.views[:count], self.constant[:count])
@@ -57,11 +64,17 @@ class Call(NamedTuple):
             if name in self.turned:
                 return self.turned[name]
             if name in self.op.attrs:
-                return self.op.attrs[name]
-        raise Declined(Message("declined.attribute", name=names[0]))
+                return checked(name, self.op.attrs[name])
+        raise misfit(names[0])
+
+    def guessed(self, name: str) -> Any:
+        """An attribute that only our guesses set, whatever a graph has under its name."""
+        require(name in self.turned)
+        return self.turned[name]
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self.turned.get(name, self.op.attrs.get(name, default))
+        is_given = name in self.turned or self.op.attrs.get(name) is not None
+        return self.attr(name) if is_given else default
 
     def image_letters(self) -> str | None:
         """NCHW or NHWC, from the attribute or, where that was dropped, from the tensors."""
@@ -83,18 +96,36 @@ class Call(NamedTuple):
         values, axis = self.read(slot).reshape(-1), self.channel_axis()
         if len(values) == 1:
             return values
-        values = values.reshape(self.shape[axis])[box[axis]]
+        require(box and len(values) == self.shape[axis])
+        values = values[box[axis]]
         return values.reshape(-1, *[1] * (len(box) - axis - 1))
 
-    def parameter(self, name: str, slot: int) -> Any:
-        """What the D form of an operator has as an attribute, and the other as an input."""
-        return self.read(slot).tolist() if self.inputs.has(slot) else self.attr(name)
+    def parameter(self, name: str, slot: int = -1) -> list[int]:
+        """Integers that an operator's D form has as an attribute, and the other as an input."""
+        values = self.integers(slot) if self.inputs.has(slot) else np.array(self.attr(name), int)
+        return cast(list[int], values.ravel().tolist())
+
+    def axis(self, name: str, rank: int, slot: int = -1) -> int:
+        """A parameter that is one of `rank` axes, counted from the first."""
+        if len(given := self.parameter(name, slot)) != 1 or not -rank <= given[0] < rank:
+            raise misfit(name)
+        return given[0] % rank
+
+    def numbers(self, slot: int, box: Box) -> Array:
+        values = self.read(slot, box)
+        require(values.dtype.kind != "b")
+        return values
+
+    def integers(self, slot: int) -> Array:
+        values = self.read(slot)
+        require(values.dtype.kind in "iu")
+        return values.astype(np.int64, copy=False)
 
     def read(self, slot: int, box: Box | None = None) -> Array:
         view = self.inputs[slot]
         box = boxes.whole(view.shape) if box is None else box
-        if any(x.start < 0 or x.stop > n for x, n in zip(box, view.shape, strict=True)):
-            raise Declined(Message("declined.shapes"))
+        require(len(box) == len(view.shape))
+        require(all(0 <= x.start <= x.stop <= n for x, n in zip(box, view.shape, strict=True)))
         values = reading.read(view, box)
         if self.rounding is EXACT:
             return values
@@ -107,7 +138,9 @@ class Call(NamedTuple):
     def spanning(self, box: Box, axes: Sequence[int]) -> tuple[Box, Box]:
         """`box` with all of the first input along `axes`, and the way back to `box`."""
         shape = self.inputs[0].shape
-        spanned = {axis % len(shape) for axis in axes}
+        spanned = {axis_of(axis, len(shape)) for axis in axes}
+        require(len(shape) == len(box) and len(spanned) == len(axes))
+        require(all(box[axis].stop <= shape[axis] for axis in spanned))
         wide = tuple(slice(0, shape[i]) if i in spanned else x for i, x in enumerate(box))
         return wide, tuple(x if i in spanned else slice(None) for i, x in enumerate(box))
 

@@ -20,7 +20,7 @@ def _compared(call: Call, slot: int) -> Array:
 
 
 def _extreme(call: Call) -> Ranking:
-    axis = int(np.ravel(call.parameter("dimension", 1))[0])
+    axis = call.axis("dimension", len(call.inputs[0].shape), 1)
     return Ranking(_compared(call, 0), axis, "Max" in call.op.type)
 
 
@@ -33,9 +33,13 @@ def _top(call: Call) -> Ranking | None:
 
 
 def _top_values(call: Call, box: Box) -> Array:
-    axis, sign = call.attr("dim"), -1 if call.attr("largest") else 1
+    axis = call.attr("dim")
     wide, back = call.spanning(box, [axis])
-    return sign * np.sort(sign * call.read(0, wide), axis)[back]
+    x = call.read(0, wide)
+    if not call.attr("largest"):
+        return np.sort(x, axis)[back]
+    reverse = np.negative if x.dtype.kind == "f" else np.invert  # NaN stays last
+    return np.asarray(reverse(np.sort(reverse(x), axis))[back])
 
 
 def _suppression(call: Call) -> Suppression:

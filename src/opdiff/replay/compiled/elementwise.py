@@ -1,6 +1,7 @@
 """Replay of the operators that work element by element."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from functools import reduce
 
@@ -9,6 +10,12 @@ import numpy as np
 from opdiff.core.boxes import Box, extents
 from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message
+from opdiff.replay.checks import (
+    require,
+    require_broadcast,
+    stretched,
+)
+from opdiff.replay.compiled.attributes import misfit
 from opdiff.replay.compiled.call import Call, Function
 from opdiff.replay.protocol import Declined
 
@@ -36,17 +43,26 @@ def _affine(call: Call, x: Array) -> Array:
 
 
 def _log_of_base(call: Call) -> float:
-    return 1.0 if (base := call.get("base", -1)) == -1 else math.log(base)
+    if (base := call.get("base", -1)) == -1:
+        return 1.0
+    if not base > 0:
+        raise misfit("base")
+    return math.log(base)
 
 
 def _eltwise(call: Call, *terms: Array) -> Array:
     if weights := call.get("coeff"):
-        terms = tuple(weight * term for weight, term in zip(weights, terms, strict=True))
-    return reduce((np.multiply, np.add, np.maximum)[call.get("mode", 1)], terms)
+        require(len(weights) == len(terms))
+        terms = tuple(float(weight) * term for weight, term in zip(weights, terms, strict=True))
+    if (mode := call.get("mode", 1)) not in (0, 1, 2):
+        raise misfit("mode")
+    return reduce((np.multiply, np.add, np.maximum)[mode], terms)
 
 
 def _round(call: Call, x: Array) -> Array:
-    return np.round(x, call.get("decimals", 0))
+    if abs(decimals := call.get("decimals", 0)) > sys.float_info.max_10_exp:
+        raise misfit("decimals")
+    return np.round(x, decimals)
 
 
 _PLAIN: dict[str, Callable[..., Array]] = {
@@ -107,14 +123,26 @@ _WITH_ATTRIBUTES: dict[str, Callable[..., Array]] = {
     "Swish": lambda call, x: x * sigmoid(x * call.get("scale", 1)),
 }
 TYPES = frozenset({*_PLAIN, *_WITH_ATTRIBUTES})
+_ANY_NUMBER = ("AddN", "Eltwise")  # of operands
+_OPERANDS = (
+    {name: getattr(_PLAIN.get(name), "nin", 1) for name in TYPES}
+    | dict.fromkeys(("PRelu", "ReluGrad", "SquaredDifference"), 2)
+    | dict.fromkeys(("ClipByValue", "Select", "SelectV2", "Where"), 3)
+)
+_NEED_A_SIGN = ("Erf", "Neg", "Round", "Sigmoid", "Sign", "SquaredDifference", "Sub")
 
 
 def apply(call: Call, name: str, operands: Sequence[Array]) -> Array:
     """The function of type `name`, which may be one step of a fused operator."""
+    if not operands or (len(operands) != _OPERANDS[name] and name not in _ANY_NUMBER):
+        raise Declined(Message("declined.form"))
+    require_broadcast(operands)
+    kinds = {x.dtype.kind for x in operands}
+    is_fraction = name == "Pow" and "f" not in kinds and np.any(operands[1] < 0)
+    if is_fraction or (kinds == {"b"} and name in _NEED_A_SIGN):
+        raise Declined(Message("declined.undefined"))
     if name in _WITH_ATTRIBUTES:
         return _WITH_ATTRIBUTES[name](call, *operands)
-    if len(operands) != getattr(_PLAIN[name], "nin", len(operands)):
-        raise Declined(Message("declined.form"))  # NumPy would write into a further operand
     return _PLAIN[name](*operands)
 
 
@@ -127,12 +155,12 @@ def operand(call: Call, name: str, slot: int, box: Box) -> Array:
 
 def _alone(call: Call, box: Box) -> Array:
     operands = [operand(call, call.op.type, slot, box) for slot in range(len(call.inputs))]
-    return np.broadcast_to(apply(call, call.op.type, operands), extents(box))
+    return stretched(apply(call, call.op.type, operands), extents(box))
 
 
 def _gated(call: Call, box: Box) -> Array:
     """A module's backward call has its forward input and its gradient, among others."""
-    gradient, features = (call.broadcast(slot, box) for slot in call.attr("sources"))
+    gradient, features = (call.broadcast(slot, box) for slot in call.guessed("sources"))
     return np.where(features > 0, gradient, 0)
 
 

@@ -11,12 +11,13 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from opdiff.core.boxes import Box, extents
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Shape
 from opdiff.core.optypes import Trait, traits
+from opdiff.replay.checks import (
+    stretched,
+)
 from opdiff.replay.compiled import elementwise, products
 from opdiff.replay.compiled.axes import REDUCTIONS, reduced, unreduced
 from opdiff.replay.compiled.call import Call, Function, Guess
@@ -85,11 +86,11 @@ class Fusion(NamedTuple):
                 part = box
             else:
                 results.append(elementwise.apply(bare, name, values))
-        return np.broadcast_to(results[-1], extents(box))
+        return stretched(results[-1], extents(box))
 
 
 def _widest(call: Call) -> Shape:
-    return max((view.shape for view in call.inputs), key=math.prod)
+    return max((view.shape for view in call.inputs), key=math.prod, default=())
 
 
 def readings(call: Call) -> Iterator[Guess]:

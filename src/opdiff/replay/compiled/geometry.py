@@ -6,6 +6,9 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 
+from opdiff.replay.checks import (
+    require,
+)
 from opdiff.replay.compiled import products
 from opdiff.replay.compiled.call import Call, Guess
 from opdiff.replay.compiled.windows import MEAN_POOLS, POOLS, Sweep, spatial
@@ -48,6 +51,7 @@ def _sweep_pairs(height: _Ends, width: _Ends, is_pool: bool) -> list[tuple[Sweep
 def _windows(
     call: Call, large: Sequence[int], small: Sequence[int], kernel: Sequence[int]
 ) -> Iterator[Guess]:
+    require(len(kernel) == 2)
     height, width = zip(spatial(call, large), spatial(call, small), kernel, strict=True)
     for y, x in _sweep_pairs(height, width, call.op.type in POOLS):
         pads = [y.before, y.after, x.before, x.after]
@@ -68,6 +72,7 @@ def _convolution(call: Call) -> Iterable[Guess]:
         return [{}]
     data = call.inputs[products.slots(call).data].shape
     if call.op.type in products.FILTER_GRADIENTS:
+        require(len(call.shape) == 4)
         kernel = [call.shape[products.gradient_letters(call).index(letter)] for letter in "HW"]
         return _windows(call, data, call.inputs[len(call.inputs) - 1].shape, kernel)
     large, small = (call.shape, data) if call.op.type in products.TRANSPOSED else (data, call.shape)

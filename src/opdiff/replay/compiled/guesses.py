@@ -8,6 +8,9 @@ from functools import partial
 from typing import Any
 
 from opdiff.core.layouts import TILED, Shape, squeezed
+from opdiff.replay.checks import (
+    require,
+)
 from opdiff.replay.compiled import geometry
 from opdiff.replay.compiled.axes import LAYER_NORMS
 from opdiff.replay.compiled.call import Call, Guess
@@ -56,9 +59,12 @@ def _any_axis(name: str, listed: bool = False, more: int = 0) -> Callable[[Call]
 
 
 def _changed_axis(name: str) -> Callable[[Call], Iterable[Guess]]:
-    return lambda call: (
-        {name: axis} for axis in _axes(call) if call.inputs[0].shape[axis] != call.shape[axis]
-    )
+    def changed(call: Call) -> Iterator[Guess]:
+        shape = call.inputs[0].shape
+        require(len(shape) <= len(call.shape))
+        return ({name: axis} for axis in _axes(call) if shape[axis] != call.shape[axis])
+
+    return changed
 
 
 def reducing_axes(shape: Shape, result: Shape) -> Iterator[tuple[int, ...]]:
@@ -83,6 +89,7 @@ def _permuted(call: Call) -> Iterator[Guess]:
 def _turned(call: Call) -> Iterator[Guess]:
     """The compiler absorbs a Transpose before a product. Only some readings fit the shapes."""
     left, right = (call.inputs[slot].shape[-2:] for slot in (0, 1))
+    require(len(left) == len(right) == 2)
     for flags in itertools.product((False, True), repeat=2):
         (rows, inner), (other, columns) = left[:: 1 - 2 * flags[0]], right[:: 1 - 2 * flags[1]]
         if inner == other and (rows, columns) == call.shape[-2:]:
@@ -118,6 +125,7 @@ def _gate(call: Call) -> Iterator[Guess]:
 def _pool_windows(call: Call) -> Iterator[Guess]:
     """The forward input has the result's shape, and the gradient is the last smaller one."""
     slots = {call.inputs[x].shape == call.shape: x for x in _dumped(call)}
+    require(len(slots) == 2 and all(len(call.inputs[x].shape) == 4 for x in _dumped(call)))
     forward, gradient = slots[True], slots[False]
     for other, window in itertools.product(
         dict.fromkeys(x for x in (gradient, *_dumped(call)) if call.inputs[x].shape != call.shape),

@@ -15,6 +15,9 @@ from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.view import View
 from opdiff.replay import reading
+from opdiff.replay.checks import (
+    require,
+)
 from opdiff.replay.compiled.axes import LAYER_NORMS
 from opdiff.replay.compiled.call import Call, Function, Inputs
 
@@ -32,7 +35,7 @@ _LARGEST = 1 << 20  # elements of a constant that differs in every place
 def constants(call: Call, function: Function, result: View) -> dict[int, View] | None:
     """By slot, for a `call` on the reference's inputs. None unless they give its `result`."""
     kinds = {view.tensor.dtype.kind for view in (result, *call.inputs.views) if view}
-    if call.shape != result.shape or kinds != {"float"}:
+    if call.shape != result.shape or kinds != {"float"} or 0 in call.shape:
         return None
     missing = [slot for slot in range(len(call.inputs)) if not call.inputs.has(slot)]
     fixed = {x: value for x, value in _FIXED.get(call.op.type, {}).items() if x in missing}
@@ -74,7 +77,9 @@ def _fitted(
         values = {slot: float(slot == unit) for slot in free}
         values = {1: 1.0 if unit else math.inf} if is_divisor else values
         inputs = with_constants(call.inputs, _views(values | fixed))
-        return _by_index(function(call._replace(inputs=inputs), box), kept)
+        found = function(call._replace(inputs=inputs), box)
+        require(found.shape == boxes.extents(box))
+        return _by_index(found, kept)
 
     truth, base = _by_index(reading.read(result, box), kept), run(None)
     terms, rest = np.stack([run(slot) - base for slot in free], 1), truth - base

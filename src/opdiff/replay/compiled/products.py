@@ -12,6 +12,12 @@ from opdiff.core.boxes import Box, extents
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
+from opdiff.replay.checks import (
+    require,
+    require_broadcast,
+    require_room,
+    reshaped,
+)
 from opdiff.replay.compiled.call import Call, Function, broadcast_box
 from opdiff.replay.compiled.windows import image_order, patches, real, sweeps
 from opdiff.replay.protocol import Declined
@@ -50,23 +56,30 @@ def _biased(call: Call, box: Box, result: Array) -> Array:
         raise Declined(Message("declined.form"))
     if len(call.inputs) == slot:
         return result
-    return result + (call.broadcast if call.op.type in MATMULS else call.per_channel)(slot, box)
+    bias = (call.broadcast if call.op.type in MATMULS else call.per_channel)(slot, box)
+    require_broadcast([result, bias])
+    return result + bias
 
 
 def _matmul(call: Call, box: Box) -> Array:
+    require(len(box) > 1)
     factors = []
     for slot, part in enumerate(box[-2:]):
         shape = call.inputs[slot].shape
+        require(len(shape) > 1)
         turned = call.attr(f"transpose_x{slot + 1}", f"adj_x{slot + 1}")
         inner = slice(0, shape[-1 if slot == turned else -2])
         last = (part, inner) if slot == turned else (inner, part)
         factor = real(call.read(slot, (*broadcast_box(shape[:-2], box[:-2]), *last)))
         factors.append(factor.swapaxes(-1, -2) if turned else factor)
+    require(factors[0].shape[-1] == factors[1].shape[-2])
     return _biased(call, box, np.matmul(*factors))
 
 
 def _filter_letters(call: Call) -> str:
     letters = call.inputs[slots(call).filters].recipe.letters or "NCHW"
+    shape = call.inputs[slots(call).filters].shape
+    require(len(shape) == 4 and 0 not in shape)
     if sorted(letters) != sorted("NCHW"):
         raise Declined(Message("declined.layout"))
     return letters
@@ -96,13 +109,16 @@ def _channels(groups: range, width: int) -> slice:
 
 def _convolution(call: Call, box: Box) -> Array:
     order, (count, depth, *kernel) = image_order(call), filter_shape(call)
+    require(len(call.inputs[0].shape) == 4)
     outputs, channels = box[order[1]], call.inputs[0].shape[order[1]]
     # TensorFlow's depthwise filters have the channels as C, and their multiplier as N.
     is_spread = call.op.type == "DepthwiseConv2D" and depth > 1
     width = count if is_spread else count * depth // channels  # filters in each group
+    require(width)
     groups = _whole_groups(outputs, width)
     made = outputs if width == call.shape[order[1]] else _channels(groups, width)
     if is_spread:
+        require(groups.stop <= depth)
         filters, depth = _filters(call, slice(0, count)).swapaxes(0, 1)[groups], 1
     else:
         filters = _filters(call, made)
@@ -111,7 +127,7 @@ def _convolution(call: Call, box: Box) -> Array:
     )
     batch, _, height, length = windows.shape[:4]
     columns = windows.transpose(0, 1, 4, 5, 2, 3).reshape(batch, len(groups), -1, height * length)
-    result = filters.reshape(len(groups), -1, columns.shape[2]) @ columns
+    result = reshaped(filters, (len(groups), -1, columns.shape[2])) @ columns
     result = result.reshape(batch, -1, height, length)
     result = result[:, outputs.start - made.start : outputs.stop - made.start]
     return _biased(call, box, result.transpose(np.argsort(order)))
@@ -123,6 +139,8 @@ def _transposed(call: Call, box: Box) -> Array:
     data, outputs = slots(call).data, box[order[1]]
     moves, groups = sweeps(call, kernel, call.attr("pads")), _whole_groups(outputs, depth)
     wanted, width = list(box), count * depth // call.shape[order[1]]
+    require(width and len(call.inputs[data].shape) == 4)
+    require_room([max(move.reach, move.stride, move.before) for move in moves], 0)
     wanted[order[1]] = _channels(groups, width)
     for axis, move in zip(order[2:], moves, strict=True):
         first = -((move.reach - 1 - move.before - box[axis].start) // move.stride)
@@ -160,6 +178,7 @@ def gradient_letters(call: Call) -> str:
 def _filter_gradient(call: Call, box: Box) -> Array:
     order, letters, slot = image_order(call), gradient_letters(call), len(call.inputs) - 1
     parts, sizes = dict(zip(letters, box, strict=True)), dict(zip(letters, call.shape, strict=True))
+    require(len(call.inputs[0].shape) == len(call.inputs[slot].shape) == 4)
     if sizes["C"] != call.inputs[0].shape[order[1]]:
         raise Declined(Message("declined.form"))  # groups
     moves = sweeps(call, [sizes["H"], sizes["W"]], call.attr("pads"))
@@ -176,6 +195,8 @@ def _filter_gradient(call: Call, box: Box) -> Array:
 def _fully_connected(call: Call, box: Box) -> Array:
     """Caffe's InnerProduct, and a convolution whose filters cover the image."""
     x, weights = real(call.read(0)), call.inputs[1]
+    require(box and len(weights.shape) > 1 and 0 not in weights.shape)
+    require(isinstance(call.get("axis", 1), int))
     axis = 3 if len(box) == 4 and call.shape[1] == 1 < call.shape[3] else min(len(box) - 1, 1)
     axis = len(box) - 1 if call.get("axis", 1) > 1 else axis
     if call.inputs[0].recipe.letters == "NHWC":
@@ -183,16 +204,16 @@ def _fully_connected(call: Call, box: Box) -> Array:
     if len(weights.shape) == 4 and not call.get("transpose"):
         matrix = _filters(call, box[axis])
     elif call.get("transpose"):
-        matrix = real(call.read(1)).reshape(-1, call.shape[axis]).T[box[axis]]
+        matrix = reshaped(real(call.read(1)), (-1, call.shape[axis])).T[box[axis]]
     else:
         matrix = real(call.read(1, (box[axis], slice(0, weights.shape[1]))))
     matrix = matrix.reshape(len(matrix), -1)
-    result = x.reshape(-1, matrix.shape[1]) @ matrix.T
+    result = reshaped(x, (-1, matrix.shape[1])) @ matrix.T
     if len(call.inputs) > 3:
         raise Declined(Message("declined.form"))
     if len(call.inputs) > 2:
-        result = result + call.read(2).reshape(call.shape[axis])[box[axis]]
-    result = result.reshape(*call.shape[:axis], -1, *call.shape[axis + 1 :])
+        result = result + reshaped(call.read(2), [call.shape[axis]])[box[axis]]
+    result = reshaped(result, (*call.shape[:axis], -1, *call.shape[axis + 1 :]))
     return result[(*box[:axis], slice(None), *box[axis + 1 :])]
 
 

@@ -12,6 +12,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from opdiff.core.boxes import Box, extents
 from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message
+from opdiff.replay.checks import (
+    require,
+    require_room,
+)
 from opdiff.replay.compiled.call import Call, Function
 from opdiff.replay.protocol import Declined
 
@@ -46,20 +50,24 @@ def image_order(call: Call) -> list[int]:
 
 def spatial(call: Call, values: Sequence[int]) -> list[int]:
     """Height and width, of an attribute that may list all four axes."""
+    require(len(values) in (2, 4))
     return list(values) if len(values) == 2 else [values[axis] for axis in image_order(call)[2:]]
 
 
 def sweeps(call: Call, kernel: Sequence[int], pads: Sequence[int]) -> list[Sweep]:
+    require(len(pads) == 4)
     if min(pads) < 0:
         raise Declined(Message("declined.form"))
     strides = spatial(call, call.attr("strides", "stride"))
     dilations = spatial(call, call.get("dilations", [1, 1]))
+    require(min(*kernel, *strides, *dilations) > 0)
     return [*map(Sweep, kernel, strides, dilations, pads[::2], pads[1::2])]
 
 
 def patches(call: Call, box: Box, channels: slice, moves: list[Sweep], fill: float) -> Array:
     """The first input under each position of `box`, as [N, C, H, W, kernel H, kernel W]."""
     order, wanted, padding = image_order(call), list(box), [(0, 0), (0, 0)]
+    require(len(box) == len(call.inputs[0].shape) == 4 and 0 not in extents(box))
     wanted[order[1]] = channels
     for axis, move in zip(order[2:], moves, strict=True):
         size, start = call.inputs[0].shape[axis], box[axis].start * move.stride - move.before
@@ -71,6 +79,7 @@ def patches(call: Call, box: Box, channels: slice, moves: list[Sweep], fill: flo
     x = real(call.read(0, tuple(wanted))).transpose(order)
     if any(map(any, padding)):  # np.pad is several times slower
         ends = [(low, n, high) for n, (low, high) in zip(x.shape, padding, strict=True)]
+        require_room([*map(sum, ends)], x.size)
         inner, x = x, np.full([*map(sum, ends)], fill, x.dtype)
         x[tuple(slice(low, low + n) for low, n, _ in ends)] = inner
     if all(move.size == 1 for move in moves):
@@ -98,6 +107,7 @@ def _pool_sweeps(call: Call) -> list[Sweep]:
 
 
 def _pool(call: Call, box: Box) -> Array:
+    require(len(call.inputs[0].shape) == 4)
     order, moves, is_caffe = image_order(call), _pool_sweeps(call), call.op.type == "Pooling"
     is_mean = call.attr("mode") == 1 if is_caffe else call.op.type in MEAN_POOLS
     windows = patches(call, box, box[order[1]], moves, 0 if is_mean else -np.inf)
@@ -118,15 +128,17 @@ def _pool(call: Call, box: Box) -> Array:
 
 def _max_pool_gradient(call: Call, box: Box) -> Array:
     """Each window's gradient goes to the first of its largest values."""
-    order, (size, stride, before) = image_order(call), call.attr("window")
+    order, (size, stride, before) = image_order(call), call.guessed("window")
     planes = [box[axis] if axis in order[:2] else None for axis in range(4)]
     x, gradient = (
         call.read(slot, tuple(p or slice(0, n) for p, n in zip(planes, shape, strict=True)))
         .transpose(order)
-        for slot in call.attr("sources")
+        for slot in call.guessed("sources")
         for shape in [call.inputs[slot].shape]
     )  # fmt: skip
-    padded = np.pad(x, [(0, 0), (0, 0), *[(before, size)] * 2], constant_values=-np.inf)
+    ends = zip(gradient.shape[2:], x.shape[2:], strict=True)
+    require(all(0 <= stride * (made - 1) <= before + n for made, n in ends))
+    padded = np.pad(real(x), [(0, 0), (0, 0), *[(before, size)] * 2], constant_values=-np.inf)
     height, width = gradient.shape[2:]
     taps = [
         np.s_[..., y : y + stride * height : stride, x : x + stride * width : stride]
@@ -149,7 +161,8 @@ def _resize(call: Call, box: Box) -> Array:
     source = call.inputs[0]
     axes = (1, 2) if source.recipe.letters == "NHWC" else (2, 3)
     mode = resize_mode(call)
-    x = call.read(0, call.spanning(box, axes)[0])
+    require(len(box) == len(source.shape) == 4)
+    x = call.read(0, tuple(slice(0, source.shape[i]) if i in axes else box[i] for i in range(4)))
     for axis in axes:
         old, new, places = source.shape[axis], call.shape[axis], np.r_[box[axis]]
         if mode == "align_corners":

@@ -8,6 +8,7 @@ from typing import Any
 
 from opdiff.core.layouts import Shape
 from opdiff.core.tensor import Tensor
+from opdiff.replay.compiled.attributes import is_number
 from opdiff.replay.recorded import layers
 from opdiff.replay.recorded.layers import Layer, Norm, Window
 
@@ -22,7 +23,8 @@ def candidates(
     kernel = weights["weight"].shape if "weight" in weights else ()
     if x.dtype.kind != "float":
         if len(kernel) == 2 and y.shape == (*x.shape, kernel[1]):
-            yield layers.Embedding(attrs.get("padding_idx"))
+            padding = attrs.get("padding_idx")
+            yield layers.Embedding(padding if isinstance(padding, int) else None)
     elif len(kernel) == 2:
         for is_transposed in (False, True):
             if y.shape[-1:] + x.shape[-1:] == kernel[:: -1 if is_transposed else 1]:
@@ -40,7 +42,7 @@ def candidates(
 
 
 def _norms(shape: Shape, weights: Mapping[str, Tensor], attrs: Mapping[str, Any]) -> Iterator[Norm]:
-    stated = [attrs[key] for key in ("eps", "variance_epsilon", "epsilon") if key in attrs]
+    stated = [attrs[k] for k in ("eps", "variance_epsilon", "epsilon") if is_number(attrs.get(k))]
     channels = weights["weight"].shape if "weight" in weights else None
     for epsilon in stated or (_EPSILONS if weights else ()):
         if channels in (None, shape[-1:]):
@@ -51,7 +53,9 @@ def _norms(shape: Shape, weights: Mapping[str, Tensor], attrs: Mapping[str, Any]
                 yield Norm("running", epsilon)
                 continue
             counts = [attrs["num_groups"]] if "num_groups" in attrs else (*_GROUPS, shape[1])
-            yield from (Norm("group", epsilon, n) for n in counts if not shape[1] % n)
+            for count in counts:
+                if type(count) is int and count > 0 and not shape[1] % count:
+                    yield Norm("group", epsilon, count)
 
 
 def _windows(x: Shape, y: Shape, sizes: list[Shape], attrs: Mapping[str, Any]) -> Iterator[Window]:
@@ -66,9 +70,21 @@ def _windows(x: Shape, y: Shape, sizes: list[Shape], attrs: Mapping[str, Any]) -
             for key, values in usual.items()
         )
         windows = (Window(size, *(_each(v, x) for v in c)) for c in itertools.product(*tried))
-        yield from (each for each in dict.fromkeys(windows) if each.result_shape(x[2:]) == y[2:])
+        for each in dict.fromkeys(windows):
+            if _is_possible(each) and each.result_shape(x[2:]) == y[2:]:
+                yield each
+
+
+def _is_possible(window: Window) -> bool:
+    steps = (window.size, window.stride, window.dilation)
+    if {*map(len, steps)} != {len(window.padding)}:
+        return False
+    return min(map(min, steps)) > 0 and min(window.padding) >= 0
 
 
 def _each(setting: Any, shape: Shape) -> Shape:
-    """One number for each axis after the first two."""
-    return (setting,) * (len(shape) - 2) if isinstance(setting, int) else tuple(setting)
+    """One number for each axis after the first two, or none if the setting is not whole numbers."""
+    if isinstance(setting, int):
+        return (setting,) * (len(shape) - 2)
+    is_whole = isinstance(setting, list | tuple) and all(isinstance(x, int) for x in setting)
+    return tuple(setting) if is_whole else ()

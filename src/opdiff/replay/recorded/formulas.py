@@ -18,8 +18,10 @@ from opdiff.core.optypes import Trait
 from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
+from opdiff.replay.checks import require
+from opdiff.replay.compiled.attributes import is_number, misfit
 from opdiff.replay.protocol import Declined
-from opdiff.replay.recorded.layers import INPUT, Layer, Linear
+from opdiff.replay.recorded.layers import INPUT, Embedding, Layer, Linear
 from opdiff.replay.rounding import EXACT, Rounding
 
 _ALL = slice(None)
@@ -44,6 +46,7 @@ class Reader(NamedTuple):
     def __call__(self, key: Key, cuts: Sequence[slice] = (), shape: Shape | None = None) -> Array:
         """`cuts` are of the first axes, once the tensor has that `shape`."""
         view = self.view(key)
+        require(shape is None or math.prod(shape) == math.prod(view.shape))
         view = view if shape is None else view.reshaped(shape)
         box = tuple(
             slice(*cut.indices(n)[:2])
@@ -74,6 +77,7 @@ class LayerCall(NamedTuple):
         """Its result or, with `of`, the gradient of its input or of a weight."""
 
         def compute(read: Reader, box: Box) -> Array:
+            _require_inside(box, self._shape(read, of))
             if isinstance(self.layer, Linear):
                 return self._product(read, box, of, self.layer.is_transposed)
             is_cut = self.layer.is_itemwise and of in (None, INPUT) and len(box) > 1
@@ -85,6 +89,19 @@ class LayerCall(NamedTuple):
             return whole[(_ALL,) * is_cut + box[is_cut:]]
 
         return Formula(compute, self.layer.traits(of is not None))
+
+    def _shape(self, read: Reader, of: str | None) -> Shape:
+        """The shape of what `formula` computes. Raises Declined if a tensor does not fit."""
+        x, weights = read.view(self.x), {k: read.view(key).shape for k, key in self.weights.items()}
+        require(all(read.view(key).tensor.dtype.kind != "complex" for key in self.weights.values()))
+        kind = x.tensor.dtype.kind
+        require(0 not in x.shape and (kind == "float") != isinstance(self.layer, Embedding))
+        result = self.layer.result_shape(x.shape, weights)
+        if of is None:
+            return result
+        gradient = read.view(self.gradient)
+        require(gradient.shape == result and gradient.tensor.dtype.kind == "float")
+        return x.shape if of == INPUT else weights[of]
 
     def _product(self, read: Reader, box: Box, of: str | None, is_transposed: bool) -> Array:
         """Only the rows and columns that the box needs, as these weights can be very large."""
@@ -98,9 +115,15 @@ class LayerCall(NamedTuple):
         if of == INPUT:
             weights = {"weight": read(weight, (_ALL, box[-1])[::order])}
             return self.layer.backward(of, read(self.gradient, box[:-1]), np.empty(0), weights)
+        require(len(box) == (1 if of == "bias" else 2))
         results, sources = (*box, slice(0, 1)) if of == "bias" else box[::order]
         gradient, x = read(self.gradient, (*leading, results)), read(self.x, (*leading, sources))
         return self.layer.backward(of, gradient, x, {})
+
+
+def _require_inside(box: Box, shape: Shape) -> None:
+    require(len(box) == len(shape))
+    require(all(x.start < x.stop <= n for x, n in zip(box, shape, strict=True)))
 
 
 def combined(keys: Sequence[Key], shape: Shape, join: Callable[[Array, Array], Array]) -> Formula:
@@ -118,27 +141,40 @@ def updates(
     weight: Key, gradient: Key, state: Mapping[str, Key], settings: Mapping[str, Any]
 ) -> Iterator[Formula]:
     """A weight after Adam, AdamW or SGD, from the optimiser's state after that step."""
-    rate, decay = settings.get("lr", 0.0), settings.get("weight_decay", 0)
 
-    def adam(decay: float) -> Formula:
-        def compute(read: Reader, box: Box) -> Array:
-            first, second = (1 - beta ** settings["step"] for beta in settings["betas"])
-            spread = np.sqrt(read(state["exp_avg_sq"], box)) / math.sqrt(second) + settings["eps"]
-            change = read(state["exp_avg"], box) / first / spread
-            return read(weight, box) * (1 - rate * decay) - rate * change
+    def number(name: str, default: float | None = None) -> Any:
+        if not is_number(value := settings.get(name, default)):
+            raise misfit(name)
+        return float(value)
 
-        return Formula(compute, Trait.NONE)
+    def parts(read: Reader, box: Box, *keys: Key) -> list[Array]:
+        for key in keys:
+            _require_inside(box, read.view(key).shape)
+        return [read(key, box) for key in keys]
+
+    def adam(read: Reader, box: Box) -> Array:
+        betas, count = settings.get("betas"), number("step")
+        if not (isinstance(betas, list | tuple) and len(betas) == 2):
+            raise misfit("betas")
+        require(count >= 0 and all(is_number(beta) and 0 <= beta < 1 for beta in betas))
+        first, second = (1 - beta**count for beta in betas)
+        before, mean, square = parts(read, box, weight, state["exp_avg"], state["exp_avg_sq"])
+        change = mean / first / (np.sqrt(square) / math.sqrt(second) + number("eps"))
+        is_decoupled = (
+            settings.get("decoupled_weight_decay") or settings.get("optimizer") == "AdamW"
+        )
+        rate, decay = number("lr", 0), number("weight_decay", 0) if is_decoupled else 0.0
+        return np.asarray(before * (1 - rate * decay) - rate * change)
 
     def descent(read: Reader, box: Box) -> Array:
-        before = read(weight, box)
-        change = read(gradient, box) + decay * before
+        before, change = parts(read, box, weight, gradient)
+        change = change + number("weight_decay", 0) * before
         if "momentum_buffer" in state:
-            speed = read(state["momentum_buffer"], box)
-            change = change + settings["momentum"] * speed if settings["nesterov"] else speed
-        return before - rate * change
+            (speed,) = parts(read, box, state["momentum_buffer"])
+            change = change + number("momentum") * speed if settings.get("nesterov") else speed
+        return np.asarray(before - number("lr", 0) * change)
 
-    if "exp_avg_sq" in state:
-        is_decoupled = settings.get("decoupled_weight_decay") or settings["optimizer"] == "AdamW"
-        yield adam(decay if is_decoupled else 0.0)
-    else:
+    if "exp_avg_sq" not in state:
         yield Formula(descent, Trait.NONE)
+    elif "exp_avg" in state:
+        yield Formula(adam, Trait.NONE)

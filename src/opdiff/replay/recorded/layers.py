@@ -13,10 +13,13 @@ import numpy as np
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Shape
 from opdiff.core.optypes import Trait, traits
+from opdiff.replay.checks import require
 from opdiff.replay.compiled.elementwise import erf, sigmoid
 
 Weights = Mapping[str, Array]  # by role: "weight", "bias", "running_mean", "running_var"
+Shapes = Mapping[str, Shape]
 INPUT = "input"
+_NORM_ROLES = ("weight", "bias", "running_mean", "running_var")
 
 
 class Layer(Protocol):
@@ -25,6 +28,9 @@ class Layer(Protocol):
         """Whether each item of a batch is computed alone."""
 
     def traits(self, is_backward: bool) -> Trait: ...
+
+    def result_shape(self, x: Shape, weights: Shapes) -> Shape:
+        """Raises Declined unless an input and weights of these shapes fit the layer."""
 
     def forward(self, x: Array, weights: Weights) -> Array: ...
 
@@ -39,6 +45,12 @@ class Linear:
 
     def traits(self, is_backward: bool) -> Trait:
         return Trait.MATRIX
+
+    def result_shape(self, x: Shape, weights: Shapes) -> Shape:
+        kernel = weights["weight"][:: -1 if self.is_transposed else 1]
+        require(len(kernel) == 2 and x[-1:] == kernel[1:])
+        require(weights.get("bias", kernel[:1]) == kernel[:1])
+        return (*x[:-1], kernel[0])
 
     def forward(self, x: Array, weights: Weights) -> Array:
         return x @ self._matrix(weights["weight"]).T + weights.get("bias", 0)
@@ -61,12 +73,17 @@ class Embedding:
     def traits(self, is_backward: bool) -> Trait:
         return Trait.SUMS if is_backward else Trait.PICKS
 
+    def result_shape(self, x: Shape, weights: Shapes) -> Shape:
+        require(len(weights["weight"]) == 2)
+        return (*x, weights["weight"][1])
+
     def forward(self, x: Array, weights: Weights) -> Array:
-        return weights["weight"][x]
+        return weights["weight"][_rows(x, weights["weight"])]
 
     def backward(self, of: str, gradient: Array, x: Array, weights: Weights) -> Array:
+        require(of == "weight")
         total, counts = np.zeros(weights[of].shape, gradient.dtype), x != self.padding
-        np.add.at(total, x[counts], gradient[counts])
+        np.add.at(total, _rows(x[counts], total), gradient[counts])
         return total
 
 
@@ -82,6 +99,11 @@ class Window:
     def result_shape(self, extents: Shape) -> Shape:
         axes = zip(extents, self.size, self.stride, self.padding, self.dilation, strict=True)
         return tuple((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes)
+
+    def covering(self, extents: Shape) -> Shape:
+        """As `result_shape`, but raises Declined unless the window fits such an input."""
+        require(len(extents) == len(self.size) and min(self.result_shape(extents)) > 0)
+        return self.result_shape(extents)
 
     def padded(self, x: Array, value: float = 0) -> Array:
         return np.pad(x, [(0, 0), (0, 0), *((p, p) for p in self.padding)], constant_values=value)
@@ -108,6 +130,13 @@ class Convolution:
 
     def traits(self, is_backward: bool) -> Trait:
         return Trait.MATRIX
+
+    def result_shape(self, x: Shape, weights: Shapes) -> Shape:
+        kernel = weights["weight"]
+        require(len(x) == len(kernel) and kernel[2:] == self.window.size and 0 not in kernel)
+        require(not x[1] % kernel[1] and not kernel[0] % (x[1] // kernel[1]))
+        require(weights.get("bias", kernel[:1]) == kernel[:1])
+        return (x[0], kernel[0], *self.window.covering(x[2:]))
 
     def forward(self, x: Array, weights: Weights) -> Array:
         weight, padded = weights["weight"], self.window.padded(x)
@@ -147,6 +176,9 @@ class Pooling:
     def traits(self, is_backward: bool) -> Trait:
         return Trait.ROUTES if is_backward and not self.is_mean else Trait.GENTLE
 
+    def result_shape(self, x: Shape, weights: Shapes) -> Shape:
+        return (*x[:2], *self.window.covering(x[2:]))
+
     def forward(self, x: Array, weights: Weights) -> Array:
         return self._windows(x).mean(0) if self.is_mean else self._windows(x).max(0)
 
@@ -175,6 +207,13 @@ class Norm:
 
     def traits(self, is_backward: bool) -> Trait:
         return Trait.APPROXIMATED
+
+    def result_shape(self, x: Shape, weights: Shapes) -> Shape:
+        channels = x[-1:] if self.kind in ("layer", "rms") else x[1:2]
+        require(channels and not channels[0] % self.groups)
+        require(self.kind != "running" or "running_mean" in weights)
+        require(all(weights.get(role, channels) in (channels, (1,), ()) for role in _NORM_ROLES))
+        return x
 
     def forward(self, x: Array, weights: Weights) -> Array:
         normal, _ = self._normalised(x, weights)
@@ -228,6 +267,9 @@ class Activation:
             return traits(self.type)
         return traits(f"{self.type}Backward") if self.slope else Trait.APPROXIMATED
 
+    def result_shape(self, x: Shape, weights: Shapes) -> Shape:
+        return x
+
     def forward(self, x: Array, weights: Weights) -> Array:
         return self.function(x)
 
@@ -249,6 +291,13 @@ ACTIVATIONS = (
     Activation("Sigmoid", sigmoid),
     Activation("Tanh", np.tanh),
 )
+
+
+def _rows(indices: Array, table: Array) -> Array:
+    require(
+        indices.dtype.kind in "iu" and np.all((-len(table) <= indices) & (indices < len(table)))
+    )
+    return indices
 
 
 def _by_group(values: Array, groups: int) -> Array:

@@ -47,7 +47,7 @@ class CpuCall:
             args, kwargs = kernels.rounded((args, kwargs), draw, self.traits, [])
             try:
                 result = self._reference(*args, **kwargs)
-            except (RuntimeError, TypeError, IndexError) as error:
+            except (RuntimeError, IndexError) as error:  # how PyTorch refuses arguments
                 raise Declined(Message("declined.framework")) from error
             self._drawn[key] = kernels.outputs(self._function, args, kwargs, result)
         return self._drawn[key]

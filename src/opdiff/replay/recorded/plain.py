@@ -24,6 +24,7 @@ from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
 from opdiff.core.run import Run
 from opdiff.formats import calls
+from opdiff.replay.checks import require
 from opdiff.replay.protocol import Declined, Site
 from opdiff.replay.recorded import formulas
 from opdiff.replay.recorded.candidates import candidates
@@ -65,13 +66,8 @@ class PlainReplay(NamedTuple):
         return boxes.slabs(self.shape, _PART)
 
     def run(self, box: Box, rounding: Rounding = EXACT) -> Array:
-        try:
-            read = Reader(self.side, self.traits, rounding)
-            result = np.asarray(self.formula.compute(read, box))
-        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-            raise Declined(Message("declined.shapes")) from error
-        if result.shape != boxes.extents(box):
-            raise Declined(Message("declined.shapes"))
+        result = np.asarray(self.formula.compute(Reader(self.side, self.traits, rounding), box))
+        require(result.shape == boxes.extents(box))
         return result
 
     def contract(self, rounding: Rounding = EXACT) -> None:
@@ -199,6 +195,7 @@ class Plain(Tree):
     def _misfit(self, side: Run, result: Key, formula: Formula) -> float:
         try:
             shape = Reader(side).view(result).shape
+            require(0 not in shape)
             replay = PlainReplay(formula, shape, side, None)
             box = replay.sample((0,) * len(shape))
             return _distance(replay.run(box), Reader(side)(result, box))

@@ -184,6 +184,6 @@ class CompiledVariants:
 
     def _narrow_sum(self, block: int, step: float, parts: list[Array], exact: Array) -> Array:
         terms = self._terms(parts)
-        axes = np.ravel(self.call.parameter("axes", 1)) % terms.ndim
+        axes = np.array(self.call.parameter("axes", 1)) % terms.ndim
         total = narrow.narrow_sum(terms, axes, block, step).reshape(exact.shape)
         return total * exact.size / terms.size if self.call.op.type in _MEANS else total

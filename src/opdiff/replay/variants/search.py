@@ -26,7 +26,8 @@ from opdiff.replay.variants.variant import Dial, Variant
 
 _MOST_WORK = 1 << 29  # for one operator: a count, so that every machine gives the same answer
 _FITTING_STEPS = 24
-# A variant need not fit its operator's shapes or dtypes.
+# A variant is a deliberate mistake, and need not fit its operator's shapes or dtypes. One that
+# fails is only no explanation: the replay itself has run before, with no such net.
 _MISFITS = (Declined, OpdiffError, ValueError, TypeError, LookupError, ArithmeticError)
 
 
