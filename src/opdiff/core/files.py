@@ -145,7 +145,10 @@ def drafting_timed(folder: Path, pattern: str) -> Iterator[tuple[Path, Callable[
 
 
 def write_pieces(draft: Path, pieces: Iterable[bytes]) -> None:
-    with draft.open("wb") as file:
+    # Truncating makes ext4 write the file out as it is closed, so an empty draft is spared that.
+    with draft.open("ab") as file:
+        if file.tell():
+            file.truncate(0)
         file.writelines(pieces)
 
 
