@@ -27,7 +27,7 @@ def evidence_of(step: Step, result: Reading, standing: Standing) -> Evidence:
     # A summary that is past only the tolerance for a gain is left to `norms`.
     is_slight = result.stats.summarised and result.levels.error <= result.tolerance.error
     allowed, gradual = _bounds(step, result, bool(is_new) and not is_slight)
-    if result.divergence and not inherits and _is_unlike_noise(step, result):
+    if result.divergence and not inherits and is_unlike_noise(step, result):
         return Evidence("growth", math.inf)
     smallest = min(allowed.error, max(result.tolerance.error, gradual))
     return Evidence("growth", result.levels.over(allowed), smallest)
@@ -80,7 +80,7 @@ def _is_plain_product(step: Step, result: Reading) -> bool:
     return bool(traits(step.op.type) & Trait.MATRIX and is_telling and not is_more)
 
 
-def _is_unlike_noise(step: Step, result: Reading) -> bool:
+def is_unlike_noise(step: Step, result: Reading) -> bool:
     """Whether it has what no growth of noise makes: NaN, stuck values, or zeros for values."""
     stats, tolerance = result.stats, result.tolerance
     if stats.nonfinite_mismatches or is_stuck(stats, tolerance):
