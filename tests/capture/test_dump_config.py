@@ -15,6 +15,7 @@ from opdiff.tools.dump_config import check_dump_config, dump_config
 from tests.emulation.networks import demo
 from tests.support import DATA, needs_shared
 
+OUTPUT = ["tail/d", "trans_TransData_3", "trans_Cast_4"]  # which every list holds
 GRAPHS = sorted([*DATA.glob("graphs/*"), *DATA.glob("om/*")])
 
 
@@ -76,19 +77,25 @@ def test_the_default_dumps_everything_into_a_folder_that_exists(run, tmp_path):
 def test_layers_are_chosen_by_pattern_original_type_or_neighbourhood(
     run, tmp_path, choice, expected
 ):
-    assert list(dump_config(run / "graph.json", tmp_path, **choice).layers) == expected
+    assert list(dump_config(run / "graph.json", tmp_path, **choice).layers) == [
+        *(name for name in expected if name not in OUTPUT),
+        *OUTPUT,
+    ]
 
 
 def test_a_layer_is_listed_for_every_gear_and_the_largest_gives_the_size(tmp_path):
     demo(gears=(1, 4)).write_graph(graph := tmp_path / "graph.json")
     result = dump_config(graph, tmp_path, layers=["pool"], mode="output")
-    assert result.layers == ("pool_ascend_mbatch_batch_0", "pool_ascend_mbatch_batch_1")
-    assert result.size == (1, 4 * 32 * 16 * 16 * 2, 0)  # 24 channels are padded to 32
+    for name in ("pool", "scores"):  # the one that was chosen, and the output
+        assert {f"{name}_ascend_mbatch_batch_{gear}" for gear in (0, 1)} < set(result.layers)
+    always = dump_config(graph, tmp_path, layers=["scores"], mode="output").size
+    assert result.size.operators == always.operators + 1
+    assert result.size.nbytes - always.nbytes == 4 * 32 * 16 * 16 * 2  # 24 channels take 32
 
 
 def test_a_data_operator_brings_its_consumer(run, tmp_path):
     layers = dump_config(run / "graph.json", tmp_path, layers=["x"]).layers
-    assert layers[0] == "x" and len(layers) == 2
+    assert layers == ("x", "trans_Cast_0", *OUTPUT)
     assert not faults(tmp_path, run, dump_list=[{"model_name": "net", "layer": layers}])
 
 
@@ -124,7 +131,7 @@ def test_tensorflows_lines_run_and_keep_a_path_as_text(cli, run, tmp_path, monke
     tf = SimpleNamespace(compat=SimpleNamespace(as_bytes=str.encode))
     exec(cli("dump-config", run / "graph.json", *flags).out, {"config": config, "tf": tf})
     assert npu.parameter_map["dump_path"].s == path.encode()
-    assert npu.parameter_map["dump_layer"].s == b"tail/a tail/b"
+    assert npu.parameter_map["dump_layer"].s == " ".join(["tail/a", "tail/b", *OUTPUT]).encode()
     assert os.path.isdir(os.environ["DUMP_GRAPH_PATH"])
 
 

@@ -32,7 +32,8 @@ def test_a_series_says_that_a_step_lacks_dumps(tmp_path, kept):
         folder.mkdir(parents=True, exist_ok=True)
         (run.folder / "npu").rename(folder / str(step))
     series = opdiff.compare_series(tmp_path / "side0", tmp_path / "side1", tmp_path / "out")
-    assert ("dumps are missing" in series.summary) == (kept < 30)
+    assert series.verdict == ("inconclusive" if kept < 30 else "agree")
+    assert ("step 1, on rank 0. The dump lacks op29" in series.summary) == (kept < 30)
 
 
 @pytest.fixture(scope="module")

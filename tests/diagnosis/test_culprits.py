@@ -75,7 +75,8 @@ def test_a_gap_names_the_span_and_the_layers_to_dump(tmp_path, emulator):
     (culprit,) = result.culprits
     assert planted.op in culprit.span and "pool" not in culprit.span
     config = json.loads((tmp_path / "out" / "acl.json").read_text())["dump"]["dump_list"][0]
-    assert config == {"model_name": "demo", "layer": [*culprit.span, "conv4relu4"]}
+    assert config["model_name"] == "demo"
+    assert config["layer"][:-2] == [*culprit.span, "conv4relu4", "scores"]  # then two conversions
 
 
 @pytest.mark.parametrize("model", [False, True])

@@ -4,11 +4,18 @@ import numpy as np
 import pytest
 
 from opdiff.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from opdiff.diagnosis.outputs.reading import judge_arrays
+from opdiff.core.view import View
+from opdiff.diagnosis.outputs.judge import judge_output
+from opdiff.diagnosis.tolerance.settings import Settings
 
 RNG = np.random.default_rng(0)
 DATA = RNG.standard_normal((8, 32, 20, 20)).astype(np.float32)
 PRECISIONS = [FLOAT32, FLOAT16, BFLOAT16]
+
+
+def judge_arrays(actual, reference, dtype):
+    tolerance = Settings().tolerances()[dtype.name]
+    return judge_output([(View.of(actual), View.of(reference))], tolerance).spoiled
 
 
 def verdict(actual, reference, dtype):

@@ -96,7 +96,8 @@ def test_a_tie_decided_the_other_way_is_no_fault(tmp_path, kind, model):
     if kind == "TopK":
         net.nodes[-1].output.append(indices := "indices")
     outputs = [net.add("Gather", "lookup", normal(50, 8), indices)]
-    (emulator := emulator_of(net, outputs, x=close_scores())).write_run(tmp_path)
+    scores = np.vstack([close_scores(), 10 * normal(60, 50, seed=1).argsort().astype("f4")])
+    (emulator := emulator_of(net, outputs, x=scores)).write_run(tmp_path)
     result = compared(tmp_path, model)
     assert (result.verdict, excused(result)) == ("agree", [(emulator.operator("pick"), "tie")])
 

@@ -122,7 +122,7 @@ def test_a_long_gap_has_the_tolerance_however_few_products_it_holds(tmp_path, ki
     )
 
 
-@pytest.mark.parametrize(("is_output", "verdict"), [(False, "agree"), (True, "diverge")])
+@pytest.mark.parametrize(("is_output", "verdict"), [(False, "inconclusive"), (True, "diverge")])
 def test_without_a_graph_the_model_shows_that_the_dump_ends_before_a_product(
     tmp_path, is_output, verdict
 ):
@@ -133,14 +133,14 @@ def test_without_a_graph_the_model_shows_that_the_dump_ends_before_a_product(
     last = net.add("MatMul", "reader", net.add("Neg", "end", "x"), X)
     outputs = [last, *([net.add("Identity", "embedding", "end.out")] if is_output else [])]
     dumped = {"end": ("Custom", actual)}
-    assert without_a_graph(tmp_path, net, outputs, -values, dumped) == ("diverge", verdict)
+    assert without_a_graph(tmp_path, net, outputs, -values, dumped) == (verdict, verdict)
 
 
 def test_without_a_graph_the_model_shows_that_a_mask_goes_only_into_softmax(tmp_path):
     net, mask = Builder(), np.where(X > 1, -1e30, 0).astype(np.float32)
     last = net.add("Softmax", "weights", net.add("Add", "masked", "x", mask))
     dumped = {"x": ("Data", X), "masked": ("Add", np.maximum(X + mask, -65504))}
-    assert without_a_graph(tmp_path, net, [last], X, dumped) == ("diverge", "agree")
+    assert without_a_graph(tmp_path, net, [last], X, dumped) == ("diverge", "inconclusive")
 
 
 def test_without_a_graph_the_model_shows_the_products_in_a_gap(tmp_path):

@@ -53,6 +53,11 @@ def own(dtype, pattern, folder, size):
     return is_blamed(run.add("op", "Abs", ["x"], ((abs(X) + size * pattern).astype(dtype), abs(X))))
 
 
+def inner_int8_noise(folder, size):
+    run = HandMade(folder).add("op", "Custom", [], (X + size * NOISE, X))
+    return is_blamed(run.add("last", "Custom", ["op"], (X, X)), precision="int8")
+
+
 def growth_from(before, precision, folder, size):
     run = HandMade(folder).add("first", "Custom", [], (half(X + before * NOISE)[0], X))
     run.add("op", "Custom", ["first"], (half(X + size * NOISE)[0], X))
@@ -149,7 +154,7 @@ LIMITS = {
     "noise-in-float32": (partial(result_noise, "float32"), 0.0018, 0.0022),
     "noise-in-float16": (partial(result_noise, "float16"), 0.027, 0.033),
     "noise-in-bfloat16": (partial(result_noise, "bfloat16"), 0.135, 0.165),
-    "noise-in-int8": (partial(result_noise, "int8"), 0.36, 0.44),
+    "noise-in-int8": (inner_int8_noise, 0.36, 0.44),
     "gain": (result_gain, 0.0068, 0.0083),
     "gain-of-few-elements": (elements_that_show_a_gain, 15, 16),
     "element-amid-much-noise": (partial(element_amid, 0.01), 1.65, 1.95),

@@ -1,6 +1,5 @@
 """A replay that cannot be made has its reason. One that fails in another way stops the run."""
 
-
 import numpy as np
 import pytest
 

@@ -81,7 +81,7 @@ def emulate(
     `keep_dtype` is a list of your own, to be tried; a longer one is written if it is not enough.
     """
     from opdiff.diagnosis.outputs.kinds import checked_kinds
-    from opdiff.diagnosis.outputs.of_samples import judge_samples
+    from opdiff.diagnosis.outputs.of_samples import sampled_outputs
     from opdiff.emulation.emulator import Emulator
     from opdiff.emulation.foreign import ForeignModel, load
     from opdiff.emulation.planting import Fault
@@ -129,7 +129,7 @@ def emulate(
     if fed[1:] or kinds:
         runs = [(x.keeping(kept).run().outputs, x.expected) for x in map(compiled, fed)]
         results, expected = zip(*runs, strict=True)
-        narrow = judge_samples(loaded, results, expected, precision, kinds)
+        narrow = sampled_outputs(loaded, results, expected, precision, kinds)
         worst = narrow.worst_sample
     quantised, calibration, skip_file = None, None, None
     if int8:
@@ -146,7 +146,7 @@ def emulate(
         wanted = [Fault.parse(text, seed + index) for index, text in enumerate(faults)]
         device = compiled(feeds, calibration).keeping(kept) if calibration else emulator
         planted = device.write_run(out, wanted, dump or "all", layers or None).planted
-    found = predict(emulator, partial(agrees, model=model, weights=weights))
+    found = predict(emulator, partial(agrees, model=model, weights=weights, kinds=kinds), kinds)
     keep_file = None
     if found.keep:
         keep_file = output_folder(out) / keep_file_format.NAME

@@ -12,9 +12,11 @@ from opdiff.core.files import PathLike, output_folder, publish_timed
 from opdiff.core.messages import Message
 from opdiff.core.run import OpRecord
 from opdiff.core.tensor import Tensor, Unreadable
-from opdiff.diagnosis.outputs.reading import judge_alone
+from opdiff.diagnosis.outputs.judge import Output, judge_output
+from opdiff.diagnosis.tolerance.bits import shown_precision
 from opdiff.diagnosis.tolerance.settings import Settings
 from opdiff.formats.runs import read_file
+from opdiff.metrics.measure import measure
 from opdiff.pairing import lone_files, shapes
 from opdiff.pairing.lone_files import Which
 from opdiff.pairing.plan import Unpaired
@@ -48,7 +50,10 @@ def file_compare(
                 "single_op.files_unpaired", actual=actual, reference=reference, reason=why.reason
             )
         ) from None
-    stats, divergence = judge_alone(view, other, settings)
+    stats = measure(view, other)
+    allowed = settings.tolerances()[shown_precision(view, other, stats, infer=precision is None)]
+    named = Output([record.name for record in records])
+    divergence = judge_output([(view, other)], allowed, named, stats=stats).spoiled
     verdict: Verdict = "diverge" if divergence else "agree"
     if stats.is_void:
         verdict, remark = "inconclusive", Message("judge.only_nan")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +14,8 @@ from opdiff.core.run import Run
 from opdiff.diagnosis.culprits import PRECISION_CAUSES, Culprit, added_error, finding_of
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.judge import Judgement
-from opdiff.diagnosis.outputs.harm import Harm, does_harm
+from opdiff.diagnosis.outputs.harm import Harm
+from opdiff.diagnosis.outputs.suspects import does_harm, is_rounding
 from opdiff.diagnosis.ruling import Ruling
 from opdiff.diagnosis.standing import Standing
 
@@ -80,7 +81,7 @@ def _drift(peers: Sequence[Ruling]) -> str:
 
 def harmful(
     judgement: Judgement,
-    harms: Sequence[Harm],
+    harms: Collection[Harm],
     reference: Run,
     must_stay_wide: Callable[[], Sequence[str] | None],
 ) -> list[Culprit]:
@@ -92,11 +93,17 @@ def harmful(
     flow, found = judgement.flow, []
     for harm in harms:
         steepest, rounder = harm.steepest, harm.rounder
-        cause, evidence = name_harm(flow, steepest, reference)
-        if cause in PRECISION_CAUSES and (nodes := must_stay_wide()):
+        if harm.ties:
+            cause, evidence = "level_scores", harm.ties
+        else:
+            cause, evidence = name_harm(flow, steepest, reference)
+        if cause in PRECISION_CAUSES and not harm.ties and (nodes := must_stay_wide()):
             rounder = _confirmed_rounder(flow, harm, set(nodes), judgement.rulings.values())
         if rounder is not harm.rounder:
             cause, evidence = name_harm(flow, steepest := rounder, reference)
+        if cause == "cancellation" and not is_rounding(flow, steepest):
+            reason = Message("finding.not_rounding", op=steepest.step.op.name)
+            cause, evidence = "unknown", reason
         spoiled = Message("finding.spoiled", result=harm.result.op, reason=harm.reason)
         error = steepest.step.levels.error
         found.append(_culprit(flow, rounder, cause, sentences(evidence, spoiled), error))

@@ -64,6 +64,32 @@ DETECTION_FIELDS = 8
 # Two boxes are one detection from this intersection over union, as in PASCAL VOC.
 SAME_BOX = 0.5
 
+# A model's output, as its user reads it.
+# In tolerances: one column may be this much worse than the whole, as error is uneven.
+COLUMN_TOLERANCES = 4.0
+# A shorter column is small by chance too often to be judged, unless there are no more than this.
+COLUMN_LENGTH = 16
+# An output with no more columns holds a quantity in each, such as pressure or a box's width.
+QUANTITIES = 8
+# A quantity that is smaller than the others' rounding is lost from this relative error. Less may
+# be their noise, leaking in.
+WEAK_COLUMN_ERROR = 0.25
+# A fill value or a mean that is this many times the rest hides the rest's error.
+DWARFS = 4.0
+# The roundings that a network may add up in a quantity's mean. Samples may be nearly alike, so
+# their spread alone is no measure.
+ROUNDINGS_OF_A_MEAN = 14.0
+# Noise changes a few close decisions. More than this share of them spoils the results.
+CHANGED_DECISIONS = 0.1
+# A value whose error is this many times the median was changed by a choice, and not by noise.
+JUMP = 30.0
+# A sound operator is blamed for a spoiled result only if it holds this share of the result's error,
+HARM_SHARE = 0.25
+# and made that error: it is the first to round, or its inputs' error grew this many times.
+HARMFUL_GROWTH = 4.0
+# Shorter rows can have a length of 1 without being embeddings, as directions and rotations do.
+EMBEDDING_WIDTH = 16
+
 # A cause takes the place of a simpler one only if it leaves under this share of that one's error.
 BETTER = 0.75
 # Wrong values in more than this share of a tensor are error all over, and no region.

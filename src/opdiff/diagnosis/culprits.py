@@ -12,7 +12,14 @@ from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.ruling import Ruling
 from opdiff.diagnosis.tolerance.levels import bounded
 
-PRECISION_CAUSES = ("overflow", "hidden_overflow", "underflow", "cancellation", "constant")
+PRECISION_CAUSES = (
+    "overflow",
+    "hidden_overflow",
+    "underflow",
+    "cancellation",
+    "level_scores",
+    "constant",
+)
 
 
 class Culprit(NamedTuple):

@@ -9,6 +9,7 @@ from opdiff.core.graph import Port
 from opdiff.core.quality import LayerLoss, OutputQuality
 from opdiff.core.result import Finding
 from opdiff.diagnosis.flow import Flow
+from opdiff.diagnosis.outputs.locating import Located
 from opdiff.diagnosis.ruling import Ruling
 from opdiff.diagnosis.standing import Standings
 from opdiff.diagnosis.tolerance.hidden import Hidden
@@ -23,5 +24,6 @@ class Inquiry(NamedTuple):
     excused: Sequence[Finding]
     accused: Mapping[int, str]  # the rows that show a culprit or a spoiled result, with the reason
     blind_spot: Ruling | None
+    located: Located
     outputs: tuple[OutputQuality, ...]
     losses: tuple[LayerLoss, ...]

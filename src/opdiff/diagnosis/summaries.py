@@ -77,7 +77,11 @@ def doubt(rulings: Iterable[Ruling]) -> str | None:
     else:
         return None
     names = dict.fromkeys(x.op.attrs.get("reader", x.op.name) for x in suspects[:_SUSPECTS])
-    return sentences(reason, Message("summaries.look_closer", names=json.dumps(list(names))))
+    is_narrow = any(
+        x.reading and x.reading.tolerance.step > thresholds.FLOAT32_STEP for x in suspects
+    )
+    look_closer = Message("summaries.look_closer", names=json.dumps(list(names)))
+    return sentences(reason, look_closer, Message("summaries.or_float32") if is_narrow else "")
 
 
 def _drifted(readings: Sequence[Reading]) -> list[Reading]:

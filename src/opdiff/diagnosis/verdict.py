@@ -22,18 +22,21 @@ from opdiff.core.result import (
 )
 from opdiff.core.run import Run
 from opdiff.core.table import Table, field_of
+from opdiff.core.tensor import Tensor
 from opdiff.diagnosis import gaps, summaries
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.inquiry import Inquiry
 from opdiff.diagnosis.listing import coverage_of, op_results, tensor_results
+from opdiff.diagnosis.outputs.locating import Located
 from opdiff.diagnosis.ruling import CHOICES
 from opdiff.diagnosis.standing import Standing
 from opdiff.diagnosis.tolerance.settings import Settings
+from opdiff.formats import calls
 from opdiff.metrics.summarised import summary_of
 
 
 def concluded(
-    inquiry: Inquiry, runs: tuple[Run, Run], settings: Settings, has_model: bool
+    inquiry: Inquiry, runs: tuple[Run, Run], settings: Settings, has_model: bool, is_selected: bool
 ) -> Comparison:
     actual, reference, plan = *runs, inquiry.flow.plan
     tensors = tensor_results(inquiry)
@@ -42,13 +45,18 @@ def concluded(
 
     damage = gaps.damage_before(inquiry.culprits, tensors)
 
+    can_use_model = not has_model and _takes_model(actual)
+    give_model = Message("verdict.give_model") if can_use_model else ""
+
     verdict: Verdict
-    if summary := _divergence(inquiry, tensors, damage):
+    if summary := _divergence(inquiry, tensors, damage, give_model):
         verdict = "diverge"
-    elif summary := _obstacle(inquiry, tensors, coverage, runs, settings):
+    elif summary := _obstacle(inquiry, tensors, coverage, runs, settings, give_model):
         verdict = "inconclusive"
+    elif inquiry.located.lacking and not is_selected:
+        verdict, summary = "inconclusive", _lacking_outputs(inquiry.located)
     else:
-        verdict, summary = "agree", _agreement(inquiry, certainty, reference)
+        verdict, summary = "agree", _agreement(inquiry, certainty, reference, is_selected)
     return Comparison(
         verdict=verdict,
         summary=summary,
@@ -66,6 +74,14 @@ def concluded(
         outputs=inquiry.outputs,
         losses=inquiry.losses,
     )
+
+
+def _takes_model(actual: Run) -> bool:
+    """Whether --model can serve this run. It replays no statistics, and no PyTorch calls."""
+    first = actual.ops[0] if actual.ops else None
+    tensors = (*first.inputs.values(), *first.outputs.values()) if first else ()
+    has_statistics = any(isinstance(x, Tensor) and x.summary for x in tensors)
+    return not (has_statistics or (first and first.call) or actual.framework == calls.FRAMEWORK)
 
 
 def _certainty(inquiry: Inquiry, ops: Table[OpResult], reference: Run) -> Certainty:
@@ -98,7 +114,10 @@ def _certainty(inquiry: Inquiry, ops: Table[OpResult], reference: Run) -> Certai
 
 
 def _divergence(
-    inquiry: Inquiry, tensors: Table[TensorResult], damage: Sequence[TensorResult | None]
+    inquiry: Inquiry,
+    tensors: Table[TensorResult],
+    damage: Sequence[TensorResult | None],
+    give_model: str,
 ) -> str | None:
     if inquiry.culprits:
         first, more = inquiry.culprits[0], len(inquiry.culprits) - 1
@@ -109,7 +128,8 @@ def _divergence(
         return sentences(Message("verdict.diverges", op=first.op, title=first.title), others)
     if inquiry.accused:  # a spoiled result, for which no operator is to blame
         number, reason = next(iter(inquiry.accused.items()))
-        return Message("verdict.stray", tensor=tensors[number].name, reason=reason)
+        stray_result = Message("verdict.stray", tensor=tensors[number].name, reason=reason)
+        return sentences(stray_result, give_model)
     stray = next(tensors.where("status", "diverges"), None)
     return Message("verdict.stray", tensor=stray.name, reason=stray.reason) if stray else None
 
@@ -120,18 +140,21 @@ def _obstacle(
     coverage: Coverage,
     runs: tuple[Run, Run],
     settings: Settings,
+    give_model: str,
 ) -> str | None:
     """Why a run in which nothing diverges still cannot be said to agree."""
     flow, reference = inquiry.flow, runs[1]
+    look_closer = sentences(Message("verdict.dump_all"), give_model)
     if tensor := next(tensors.where("skip", "damaged", "shape_mismatch"), None):
         if (
             tensor.skip == "shape_mismatch"
             and traits(flow.graph.ops[tensor.op].type) & Trait.CHOOSES
         ):
-            return Message("verdict.blind", op=tensor.op, reason=Message("verdict.other_count"))
+            blind = Message("verdict.blind", op=tensor.op, reason=Message("verdict.other_count"))
+            return sentences(blind, look_closer)
         return Message("verdict.unreadable", tensor=tensor.name, reason=tensor.reason)
     if flow.plan.is_alone:
-        return Message("verdict.alone")
+        return sentences(Message("verdict.alone"), give_model)
     if not coverage.compared:
         ours = [name for name in flow.ports if name not in flow.plan.constants]
         return Message(
@@ -142,7 +165,8 @@ def _obstacle(
     if absent := flow.plan.absent:
         return Message("verdict.absent", names=absent)
     if (hiding := inquiry.blind_spot) and hiding.excuse:
-        return Message("verdict.blind", op=hiding.step.op.name, reason=hiding.excuse.evidence)
+        blind = Message("verdict.blind", op=hiding.step.op.name, reason=hiding.excuse.evidence)
+        return sentences(blind, look_closer)
     if coverage.share < settings.min_coverage:
         counts = coverage.compared, coverage.activations
         return Message(
@@ -150,7 +174,9 @@ def _obstacle(
         )
     if inquiry.hidden and inquiry.hidden.doubted:
         op, precision = inquiry.hidden.doubted, inquiry.hidden.precision
-        return Message("verdict.doubted_precision", op=op, precision=precision)
+        return sentences(
+            Message("verdict.doubted_precision", op=op, precision=precision), give_model
+        )
     other_bits = summaries.first_other_bits(flow)
     if doubt := summaries.shared_nan(flow) or summaries.doubt(inquiry.rulings.values()):
         return sentences(other_bits, doubt)
@@ -172,6 +198,14 @@ def _uncompared_output(inquiry: Inquiry, tensors: Table[TensorResult]) -> str | 
     return None
 
 
+def _lacking_outputs(located: Located) -> str:
+    names = located.lacking
+    said = Message(
+        "verdict.lacks_last" if located.is_guess else "verdict.lacks_outputs", names=names
+    )
+    return sentences(said, Message("verdict.dump_outputs"))
+
+
 def _unjudged_nan(flow: Flow) -> str | None:
     """No reference is needed to see that NaN is bad news."""
     lacking = {n for n, skip in enumerate(field_of(flow.rows, "skip")) if skip == "no_reference"}
@@ -182,18 +216,18 @@ def _unjudged_nan(flow: Flow) -> str | None:
     return None
 
 
-def _agreement(inquiry: Inquiry, certainty: Certainty, reference: Run) -> str:
+def _agreement(inquiry: Inquiry, certainty: Certainty, reference: Run, is_selected: bool) -> str:
     flow, plan = inquiry.flow, inquiry.flow.plan
-    has_outputs = bool(plan.outputs) and all(port in flow.witness for port in plan.outputs)
-    is_whole = has_outputs and not (plan.edges_guessed or plan.is_cut or certainty.unseen)
+    is_part = is_selected or plan.is_cut
+    has_outputs = bool(plan.outputs and inquiry.located.readings) and not plan.edges_guessed
+    is_whole = has_outputs and not (is_part or certainty.unseen)
     replayed = sum(certainty.checked.get(basis, 0) for basis in REPLAYED)
     weak = sum(certainty.checked.values()) - replayed
-    parts: list[str] = [
-        Message("verdict.model_agrees") if is_whole else Message("verdict.tensors_agree")
-    ]
+    headline = Message("verdict.model_agrees" if is_whole else "verdict.tensors_agree")
+    parts: list[str] = [Message("verdict.part_agrees") if is_part else headline]
     if choices := [each.op for each in inquiry.excused if each.cause in CHOICES]:
         parts.append(Message("verdict.choices", names=choices))
-    if certainty.unseen:
+    if certainty.unseen and not is_selected:
         parts.append(Message("verdict.unseen", count=len(certainty.unseen), names=certainty.unseen))
     parts.append(
         Message("verdict.evidence", replayed=replayed, weak=weak, unchecked=certainty.unchecked)

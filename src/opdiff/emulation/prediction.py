@@ -1,6 +1,6 @@
 """Where a narrow dtype breaks a model, and which few nodes mend it by staying in float32."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,8 @@ from opdiff.core.dtypes import DType
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits_of_any
-from opdiff.diagnosis.outputs.reading import judge_arrays
+from opdiff.core.quality import OutputKind
+from opdiff.diagnosis.outputs.of_samples import sampled_outputs
 from opdiff.emulation.emulator import Emulator
 from opdiff.emulation.fusion import VIEW
 from opdiff.emulation.kernel import Kernel
@@ -29,14 +30,16 @@ class Prediction(NamedTuple):
     runs: int
 
 
-def predict(emulator: Emulator, agrees: Judge | None = None) -> Prediction:
-    """`agrees` has the last word on a model in which a tie can change the outputs."""
+def predict(
+    emulator: Emulator, agrees: Judge | None = None, kinds: Mapping[str, OutputKind] | None = None
+) -> Prediction:
+    """Find the broken outputs and their cure. `agrees` has the last word where a tie can occur."""
     for name, expected in emulator.expected.items():
         if np.isnan(expected).any():
             raise OpdiffError(
                 Message("emulation.nan_in_float32", path=emulator.model.path, name=name)
             )
-    search = _Search(emulator, _MOST_RUNS, agrees)
+    search = _Search(emulator, _MOST_RUNS, agrees, kinds)
     broken = search.broken([])
     keep = search.mend([]) if broken else ()
     by_node = {k.originals[-1].name: why for k, why in search.hazards}
@@ -58,7 +61,14 @@ def nodes_by_type(emulator: Emulator) -> dict[str, list[str]]:
 
 
 class _Search:
-    def __init__(self, emulator: Emulator, most_runs: int, agrees: Judge | None = None) -> None:
+    def __init__(
+        self,
+        emulator: Emulator,
+        most_runs: int,
+        agrees: Judge | None = None,
+        kinds: Mapping[str, OutputKind] | None = None,
+    ) -> None:
+        self.kinds = kinds or {}
         self.emulator, self.runs, self.most_runs = emulator, 0, most_runs
         trace, wide = emulator.device.trace, set(emulator.keep)
         self.kernels = [
@@ -66,7 +76,7 @@ class _Search:
         ]
         whys = (next(_hazards(kernel, trace, emulator.precision), "") for kernel in self.kernels)
         self.hazards = [(k, why) for k, why in zip(self.kernels, whys, strict=True) if why]
-        self.agrees = agrees if any(_can_tie(x, trace) for x in self.kernels) else None
+        self.agrees = agrees if any(_can_tie(x, trace) for x in emulator.kernels) else None
         self.given: Sequence[str] = ()
 
     def mend(self, given: Collection[str]) -> tuple[str, ...]:
@@ -82,13 +92,8 @@ class _Search:
         self.runs += 1
         expected, precision = self.emulator.expected, self.emulator.precision
         emulator = self.emulator.keeping({*self.emulator.keep, *self.given, *_nodes(kept)})
-        reasons = {
-            name: judge_arrays(actual, expected[name], precision)
-            if actual.shape == expected[name].shape
-            else Message("emulation.shape_changes")
-            for name, actual in emulator.run().outputs.items()
-        }
-        found = {name: reason for name, reason in reasons.items() if reason}
+        results, model = emulator.run().outputs, emulator.model
+        found = sampled_outputs(model, [results], [expected], precision.name, self.kinds).broken
         return {} if found and self.agrees and self.agrees(emulator) else found
 
     def shrink(self, kept: list[Kernel]) -> list[Kernel]:

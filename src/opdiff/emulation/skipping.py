@@ -7,11 +7,9 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from opdiff.core import thresholds
 from opdiff.core.dtypes import Array
 from opdiff.core.quality import LayerLoss, OutputKind, OutputQuality
-from opdiff.diagnosis.outputs.of_samples import Findings, judge_samples
-from opdiff.diagnosis.outputs.reading import relative_error
+from opdiff.diagnosis.outputs.of_samples import SampledOutputs, relative_error, sampled_outputs
 from opdiff.emulation.quantisation import Calibration, Int8Layer, Range, quantise
 from opdiff.emulation.requantisation import PRODUCTS
 from opdiff.emulation.trace import Trace, evaluate
@@ -19,6 +17,7 @@ from opdiff.frameworks.onnx_model import OnnxModel
 from opdiff.frameworks.onnx_nodes import reads
 
 Values = Mapping[str, Array]
+_CLEAR_CURE = 0.25  # of the error, that the skipped layers should leave at most
 
 
 @dataclass(frozen=True)
@@ -35,17 +34,17 @@ class Int8Prediction:
 def predict_int8(
     model: OnnxModel, samples: Sequence[Values], kinds: Mapping[str, OutputKind]
 ) -> tuple[Int8Prediction, Calibration]:
-    """Only quantisation is emulated here. What float16 adds is another prediction."""
+    """Predict what int8 does to the outputs. What float16 adds is another prediction."""
     ranges: dict[str, Range] = {}
     expected = [_calibrated(model, sample, ranges) for sample in samples]
     mixer = _Mixer(model, samples[0], Calibration(ranges))
     names = list(mixer.layers)
-    tried: dict[frozenset[str], Findings] = {}
+    tried: dict[frozenset[str], SampledOutputs] = {}
 
-    def without(skipped: Collection[str]) -> Findings:
+    def without(skipped: Collection[str]) -> SampledOutputs:
         if (key := frozenset(skipped)) not in tried:
             results = [mixer.outputs(sample, set(names) - key) for sample in samples]
-            tried[key] = judge_samples(model, results, expected, "int8", kinds)
+            tried[key] = sampled_outputs(model, results, expected, "int8", kinds)
         return tried[key]
 
     full = without(())
@@ -66,7 +65,7 @@ def predict_int8(
     if full.broken:
         # A result that only just passes is a poor cure, unless a clear one takes most layers.
         half = (len(order) + 1) // 2
-        if (count := fewest(half, full.error / thresholds.CLEARLY)) > half:
+        if (count := fewest(half, full.error * _CLEAR_CURE)) > half:
             count = fewest(len(order), math.inf)
     skip = tuple(order[:count])
     after = without(skip)

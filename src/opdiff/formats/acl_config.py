@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from opdiff.core.graph import CONSTANT_TYPES, INPUT_TYPES, Graph, Op
+from opdiff.core.moves import moved_inputs
 
 MODES = ("all", "input", "output")
 MOST_STEPS = 100  # parts of "dump_step"
@@ -15,13 +16,27 @@ def runs_on_device(op: Op) -> bool:
 
 
 def layers_for(graph: Graph, wanted: Iterable[str]) -> list[str]:
-    """`wanted` in graph order, with a consumer of each Data operator, which is dumped only so."""
-    chosen = set(wanted)
+    """The operators to dump, in graph order: `wanted`, and those that make the model's outputs.
+
+    A dump without the outputs cannot agree. A Data operator is dumped only with a consumer.
+    """
+    chosen = {*wanted, *_output_makers(graph)}
     for op in graph.order:
         consumers = graph.consumers[op.name]
         if op.name in chosen and op.type in INPUT_TYPES and chosen.isdisjoint(consumers):
             chosen.update(consumers)
     return [op.name for op in graph.order if op.name in chosen]
+
+
+def _output_makers(graph: Graph) -> set[str]:
+    """Back to operators that compute, as a device may run no task for one that only moves."""
+    found = {port.op for port in graph.outputs}
+    # Only the first gear or branch is connected. The others end where nothing reads them.
+    found.update(op.name for op in graph.order if op.subgraph and not graph.consumers[op.name])
+    for op in reversed(graph.order):
+        if op.name in found:
+            found.update(port.op for port in moved_inputs(op))
+    return {name for name in found if name in graph.ops and runs_on_device(graph.ops[name])}
 
 
 def around(graph: Graph, suspects: Iterable[str], depth: int = 1) -> set[str]:

@@ -86,4 +86,5 @@ def diagnosed(
     plan = replace(planned.plan, notes=(*planned.plan.notes, *notes))
     build = build_of(options.toolchain, model if with_trials else None)
     with replaying(planned, options) as recorded:
-        return diagnose(plan, outcomes, runs, settings_of(options), model, local, build, recorded)
+        settings, is_selected = settings_of(options), bool(options.select or options.id_range)
+        return diagnose(plan, outcomes, runs, settings, model, local, build, recorded, is_selected)

@@ -17,9 +17,9 @@ from opdiff.diagnosis.evidence.replaying import Replayer
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.inquiry import Inquiry
 from opdiff.diagnosis.judge import Judgement, judge
-from opdiff.diagnosis.outputs.harm import Results
+from opdiff.diagnosis.outputs.harm import Outlook
 from opdiff.diagnosis.outputs.losses import Losses
-from opdiff.diagnosis.outputs.of_run import measured_outputs
+from opdiff.diagnosis.outputs.of_run import RunOutputs
 from opdiff.diagnosis.standing import Standing
 from opdiff.diagnosis.steps import walk
 from opdiff.diagnosis.tolerance.hidden import Hidden, hidden_precision
@@ -49,11 +49,13 @@ def diagnose(
     workers: Workers = Workers(),  # noqa: B008
     build: Build = Build(),  # noqa: B008
     recorded: Recorded | None = None,
+    is_selected: bool = False,
 ) -> Comparison:
+    """With `is_selected`, the user chose some operators, and the answer is about those alone."""
     with np.errstate(all="ignore"):  # NaN and overflow are what we are looking into
         judgement, hidden = _judged(plan, outcomes, settings, model, workers, recorded)
         inquiry = _explained(judgement, hidden, runs, settings, model, build)
-    return concluded(inquiry, runs, settings, has_model=model is not None)
+    return concluded(inquiry, runs, settings, model is not None, is_selected)
 
 
 def _judged(
@@ -90,10 +92,12 @@ def _explained(
     """The second question, whether the results are right. Then why not, and what to do."""
     (flow, rulings, _, standings), (actual, reference) = judgement, runs
     culprits = findings.faults(judgement, reference)
-    outputs = measured_outputs(flow, model, settings.output_kinds)
-    outlook = Results(judgement, model, outputs).outlook()
+    outputs = RunOutputs(flow, reference, model, settings.output_kinds)
+    outlook = Outlook(judgement, model, outputs)
     mending = Mending(flow, build, [each.finding for each in culprits])
-    culprits += findings.harmful(judgement, outlook.harms, reference, lambda: mending.confirmed)
+    culprits += findings.harmful(
+        judgement, outlook.harms.values(), reference, lambda: mending.confirmed
+    )
     listed = ranked(culprits, flow, model, rulings.values())
     losses = Losses(flow, rulings, model, is_traced=bool(outlook.lossy))
     costly = losses.costliest(outlook.lossy)
@@ -103,7 +107,7 @@ def _explained(
     blamed = amended(with_remedies(listed, flow.graph, mending), flow)
     excused = with_remedies(findings.excused(judgement), flow.graph)
     if actual.framework == calls.FRAMEWORK:
-        blamed, excused = advised(blamed, actual), advised(excused, actual)
+        blamed, excused = advised(blamed, actual, mending), advised(excused, actual, mending)
     return Inquiry(
         flow=flow,
         hidden=hidden,
@@ -113,6 +117,7 @@ def _explained(
         excused=excused,
         accused={each.row: each.finding.evidence for each in culprits} | outlook.spoiled,
         blind_spot=outlook.blind_spot,
-        outputs=tuple(each.quality for each in outputs.values() if each.quality),
+        located=outputs.located,
+        outputs=outputs.qualities,
         losses=tuple(losses.layers),
     )

@@ -10,9 +10,10 @@ from typing import Literal
 from opdiff.core.graph import Graph
 from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Finding, Remedy
+from opdiff.diagnosis.culprits import PRECISION_CAUSES
 from opdiff.formats import acl_config, amct, keep_dtype
 from opdiff.remedies import next_dump, toolchains
-from opdiff.remedies.mending import PRECISION_CAUSES, Mending, nodes_of
+from opdiff.remedies.mending import Mending, nodes_of
 
 Fix = Literal["precision", "arithmetic", "kernel", "fusion", "dump", "memory", "advice"]
 _ROWS: dict[Fix, str] = {
@@ -28,6 +29,14 @@ _ROWS: dict[Fix, str] = {
 # Each cause has its title in catalogue/cause.json, and its advice in catalogue/advice.json.
 CAUSES: dict[str, Fix] = {cause: fix for fix, causes in _ROWS.items() for cause in causes.split()}
 _WITHOUT_ADVICE = ("invalid_result", "unknown")
+# The advice that takes a cause's place where float32 is in use, and where nothing is quantised.
+_IN_FLOAT32 = {
+    **dict.fromkeys(("cancellation", "level_scores"), "ill_conditioned"),
+    **dict.fromkeys(("overflow", "underflow"), "out_of_range"),
+    "hidden_overflow": "narrow_inside",
+    "constant": "wide_constant",
+}
+_WITHOUT_CODES = {"clipping": "float_clipping", "quantisation_step": "float_step"}
 
 _DUMP = "acl.json"
 FILES = (
@@ -57,11 +66,23 @@ def with_remedies(
     for finding, fix in zip(findings, fixes, strict=True):
         remedy = shared[fix]
         uses[fix] += 1
-        own = "" if finding.cause in _WITHOUT_ADVICE else Message(f"advice.{finding.cause}")
+        own = advice_for(finding, mending)
         content = remedy.content if uses[fix] <= _WITH_CONTENT else None
         remedy = replace(remedy, advice=sentences(own, remedy.advice), content=content)
         done.append(replace(finding, remedy=remedy))
     return done
+
+
+def advice_for(finding: Finding, mending: Mending | None) -> str:
+    """The advice for its cause, unless that asks for what this run has, or cannot have."""
+    cause = finding.cause
+    if cause in _IN_FLOAT32 and mending and mending.is_wide(finding):
+        cause = _IN_FLOAT32[cause]
+    elif cause in _WITHOUT_CODES and mending and not mending.is_quantised:
+        cause = _WITHOUT_CODES[cause]
+    elif cause == "input" and mending and mending.has_statistics:  # which hold no inputs to capture
+        cause = "input_of_statistics"
+    return "" if cause in _WITHOUT_ADVICE else Message(f"advice.{cause}")
 
 
 def _fix(finding: Finding, graph: Graph, mending: Mending | None) -> Fix:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from opdiff.core.graph import Graph, Op
 from opdiff.core.result import Finding
+from opdiff.diagnosis.culprits import PRECISION_CAUSES
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.inserted import past_inserted
 from opdiff.formats import acl_config
 from opdiff.pairing.summarised import has_values
 
 _NARROW = ("float16", "bfloat16")
-PRECISION_CAUSES = ("overflow", "hidden_overflow", "underflow", "cancellation", "constant")
 
 
 class Trial(NamedTuple):
@@ -63,9 +63,24 @@ class Mending:
         suspects = nodes_of(self.suggested(filter(self.can_help, self._faults)))
         return self.build.confirm(Trial(self.precision, makes_inf, nodes_of(self.wide), suspects))
 
+    @cached_property
+    def is_quantised(self) -> bool:
+        precisions = (reading.tolerance.precision for reading in self.flow.readings.values())
+        return bool(self.flow.plan.quantised) or any(x in ("int8", "float8") for x in precisions)
+
+    @cached_property
+    def has_statistics(self) -> bool:
+        return any(reading.stats.summarised for reading in self.flow.readings.values())
+
+    def is_wide(self, finding: Finding) -> bool:
+        """Whether the culprit, and all that comes before it, already runs in float32 or better."""
+        readings = filter(None, map(self.flow.reading, self.flow.ports.get(finding.op, ())))
+        precisions = {reading.tolerance.precision for reading in readings}
+        return precisions <= {"exact", "float64", "float32"} if precisions else not self.precision
+
     def can_help(self, finding: Finding) -> bool:
         """Whether a wider type could cure it."""
-        if finding.cause not in PRECISION_CAUSES or not self.precision:
+        if finding.cause not in PRECISION_CAUSES or not self.precision or self.is_wide(finding):
             return False
         if finding.cause != "constant":
             return finding.op not in self.flow.plan.quantised
@@ -95,7 +110,7 @@ def nodes_of(ops: Iterable[Op]) -> list[str]:
 def _to_keep(finding: Finding, graph: Graph) -> list[str]:
     """A narrow tensor is only avoided if its producer and its consumers are both wide."""
     names = [*finding.span, finding.op]
-    if finding.cause in ("overflow", "underflow"):
+    if finding.cause in ("overflow", "underflow", "level_scores"):
         names += past_inserted(graph, finding.op, graph.consumers.__getitem__)
     if finding.cause in ("underflow", "cancellation") or graph.ops[finding.op].originals == ():
         names += past_inserted(graph, finding.op, lambda x: (y.op for y in graph.ops[x].inputs))

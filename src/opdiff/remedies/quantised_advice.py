@@ -39,14 +39,6 @@ def amended(culprits: Sequence[Finding], flow: Flow) -> list[Finding]:
     return done
 
 
-def fitted_scales(flow: Flow) -> list[str]:
-    codings = {
-        coding_of(flow.rows[flow.witness[x]].actual) for x in flow.plan.coded if x in flow.witness
-    }
-    count = sum(each is not None and each.provenance == "fitted" for each in codings)
-    return [Message("quantisation.fitted", count=count)] if count else []
-
-
 def _layers(flow: Flow, name: str) -> list[str]:
     """The layers whose weights it holds, or whose input it quantises."""
     graph = flow.graph

@@ -11,7 +11,8 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Finding, Remedy
 from opdiff.core.run import Run
 from opdiff.formats import calls
-from opdiff.remedies.advice import CAUSES
+from opdiff.remedies.advice import CAUSES, advice_for
+from opdiff.remedies.mending import Mending
 
 _BY_TYPE = {
     "Data": "batch",
@@ -32,11 +33,11 @@ _BY_CAUSE = {
 }
 
 
-def advised(findings: Sequence[Finding], actual: Run) -> list[Finding]:
-    return [replace(each, remedy=Remedy(_advice(each, actual))) for each in findings]
+def advised(findings: Sequence[Finding], actual: Run, mending: Mending) -> list[Finding]:
+    return [replace(each, remedy=Remedy(_advice(each, actual, mending))) for each in findings]
 
 
-def _advice(finding: Finding, actual: Run) -> str:
+def _advice(finding: Finding, actual: Run, mending: Mending) -> str:
     kind = _BY_CAUSE.get(finding.cause)
     if kind != "nothing":
         kind = _BY_TYPE.get(finding.op_type, kind)
@@ -48,4 +49,6 @@ def _advice(finding: Finding, actual: Run) -> str:
         kind = "between" if finding.op_type == BETWEEN_CALLS else "module"
     record = actual.find(finding.op)
     where = Message("recordings.source", line=record.source) if record and record.source else ""
+    if kind in ("precision", "underflow") and mending.is_wide(finding):
+        return sentences(advice_for(finding, mending), where)
     return sentences(Message(f"torch_advice.{kind}"), where if kind != "nothing" else "")

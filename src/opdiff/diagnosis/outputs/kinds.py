@@ -14,13 +14,14 @@ from opdiff.core.quality import OUTPUT_KINDS, OutputKind, OutputQuality, combine
 
 _SOFTMAXES = frozenset({"Softmax", "SoftmaxV2", "LogSoftmax", "LogSoftmaxV2"})
 _TOP = 5
+_FLOAT16_SPACING = float(np.finfo(np.float16).eps)
 _MOST_BOXES = 1 << 13  # in one image; matching them takes their number squared
 
 
 def checked_kinds(
     kinds: Mapping[str, str] | None, names: Iterable[str] | None = None
 ) -> dict[str, OutputKind]:
-    """`--output-kind`, whose names must be among `names`. The name "" means every output."""
+    """Check `--output-kind`, whose names must be among `names`. The name "" means every output."""
     known, found = None if names is None else list(names), {}
     for name, text in (kinds or {}).items():
         kind = next((each for each in OUTPUT_KINDS if each == text.strip().lower()), None)
@@ -34,7 +35,7 @@ def checked_kinds(
 
 
 def inferred_kind(reference: Array, types: Iterable[str], names: Iterable[str]) -> OutputKind:
-    """Only where it is plain. `types` are of the operator that made it."""
+    """An output's kind, where that is plain. `types` are of the operator that made it."""
     if reference.dtype.kind != "f" or not reference.size or not np.isfinite(reference).all():
         return "values"
     is_image = reference.ndim == 4 and min(reference.shape[1:]) > 1
@@ -46,8 +47,8 @@ def inferred_kind(reference: Array, types: Iterable[str], names: Iterable[str]) 
     is_named = any(name.lower().endswith("logits") for name in names)
     if is_named or not _SOFTMAXES.isdisjoint(types) or are_probabilities(rows, 1):
         return "scores"
-    is_unit = rows.shape[1] >= thresholds.TELLING and _is_one(np.linalg.norm(rows, axis=1))
-    return "embedding" if is_unit else "values"
+    is_wide = rows.shape[1] >= thresholds.EMBEDDING_WIDTH
+    return "embedding" if is_wide and _is_one(np.linalg.norm(rows, axis=1)) else "values"
 
 
 def are_probabilities(values: Array, axis: int) -> bool:
@@ -61,7 +62,7 @@ def _is_one(values: Array) -> bool:
 def quality_of(
     name: str, kind: OutputKind, actual: Array, reference: Array
 ) -> OutputQuality | None:
-    """None for plain values, or where the shapes do not allow the measure."""
+    """Measure what its users would. None for plain values, or for shapes that do not allow it."""
     if kind == "values" or (
         kind != "boxes" and (actual.shape != reference.shape or not actual.size)
     ):
@@ -85,17 +86,21 @@ def quality_of(
 
 
 def spoiled(quality: OutputQuality | None) -> str | None:
-    """Noise changes a few close decisions, and one may always change."""
-    if quality and quality.changed + quality.extra > max(thresholds.FLIPPED * quality.count, 1):
-        return quality.words
-    return None
+    """The quality in words, if too many decisions changed."""
+    is_spoiled = quality and are_many(quality.changed + quality.extra, quality.count)
+    return quality.words if quality and is_spoiled else None
+
+
+def are_many(changed: int, count: int) -> bool:
+    """Whether so many changed decisions spoil a result. One may always change."""
+    return changed > max(thresholds.CHANGED_DECISIONS * count, 1)
 
 
 _Counts = tuple[int, int, int, int, float | None]
 
 
 def _rows(values: Array) -> Array:
-    """Devices pad shapes with axes of size 1."""
+    """Rows along the last real axis. Devices pad shapes with axes of size 1."""
     return values.reshape(-1, next((n for n in values.shape[::-1] if n > 1), 1))
 
 
@@ -104,7 +109,7 @@ def _scores(actual: Array, reference: Array) -> _Counts:
     best = theirs.max(1)
     chosen = np.take_along_axis(theirs, ours.argmax(1)[:, None], 1)[:, 0]
     # Classes that float16 cannot tell apart are equally right.
-    changed = best - chosen > 2 * FLOAT16.roundoff * np.abs(best)
+    changed = best - chosen > _FLOAT16_SPACING * np.abs(best)
     deserved = np.take_along_axis(ours, theirs.argmax(1)[:, None], 1)
     outside = changed & ((ours >= deserved).sum(1) > _TOP)
     return len(ours), int(changed.sum()), int(outside.sum()), 0, None

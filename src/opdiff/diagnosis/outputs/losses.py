@@ -15,9 +15,9 @@ from opdiff.core.quality import LayerLoss
 from opdiff.diagnosis.culprits import Culprit, finding_of
 from opdiff.diagnosis.evidence.replaying import is_mostly_own
 from opdiff.diagnosis.flow import Flow, Reading
-from opdiff.diagnosis.outputs.harm import growth_at
+from opdiff.diagnosis.outputs.of_samples import relative_error
 from opdiff.diagnosis.outputs.propagation import propagated
-from opdiff.diagnosis.outputs.reading import relative_error
+from opdiff.diagnosis.outputs.suspects import growth_at
 from opdiff.diagnosis.ruling import Ruling
 from opdiff.diagnosis.tolerance.levels import capped
 

@@ -1,4 +1,4 @@
-"""A model's outputs over several samples in memory, judged as one result."""
+"""All of a model's outputs, over one or more samples in memory."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from opdiff.core.dtypes import Array
-from opdiff.core.messages import Message
-from opdiff.core.quality import OutputKind, OutputQuality, combined
+from opdiff.core.quality import OutputKind, OutputQuality
 from opdiff.core.view import View
-from opdiff.diagnosis.outputs import kinds
-from opdiff.diagnosis.outputs.reading import judge_result, judge_use, relative_error
+from opdiff.diagnosis.outputs.judge import Output, judge_output
+from opdiff.diagnosis.tolerance.levels import Levels
 from opdiff.diagnosis.tolerance.settings import Settings
 from opdiff.metrics.measure import measure
 
@@ -22,52 +21,45 @@ if TYPE_CHECKING:
 Samples = Sequence[Mapping[str, Array]]
 
 
-class Findings(NamedTuple):
-    broken: dict[str, str]
+class SampledOutputs(NamedTuple):
+    broken: dict[str, str]  # the spoiled outputs, and why
     outputs: tuple[OutputQuality, ...]
     error: float  # the largest of the outputs'
     worst_sample: int
 
 
-def judge_samples(
+def sampled_outputs(
     model: OnnxModel,
     results: Samples,
     expected: Samples,
     precision: str,
     stated: Mapping[str, OutputKind],
-) -> Findings:
-    tolerance = Settings().tolerances()[precision]
-    broken, qualities, error, badness = {}, [], 0.0, np.zeros(len(results))
+) -> SampledOutputs:
+    """Ask the judge about each output of `results`, which were computed in `precision`."""
+    tolerance = Settings(precision).tolerances()[precision]
+    broken, qualities, error, worst = {}, [], 0.0, (0.0, 0)
     for name in results[0]:
         pairs = [(a[name], b[name]) for a, b in zip(results, expected, strict=True)]
         maker = model.producers.get(name)
         types = [model.by_name[maker.op].op_type] if maker else []
-        kind = stated.get(name) or stated.get("")
-        read_as = kind or kinds.inferred_kind(pairs[0][1], types, [name])
-        each = {
-            n: x for n, pair in enumerate(pairs) if (x := kinds.quality_of(name, read_as, *pair))
-        }
-        quality = combined(list(each.values()), list(each)) if each else None
-        qualities += [quality] if quality else []
-        errors = [relative_error(*pair) for pair in pairs]
-        badness = np.maximum(
-            badness, [each[n].worst if n in each else x for n, x in enumerate(errors)]
-        )
-        if read_as == "boxes":  # their order and their number may differ
-            reason = kinds.spoiled(quality)
-        elif any(ours.shape != theirs.shape for ours, theirs in pairs):
-            reason, error = Message("emulation.shape_changes"), max(error, 1.0)
-        else:
-            actual, reference = (_joined(side) for side in zip(*pairs, strict=True))
-            views = View.of(actual), View.of(reference)
-            stats, error = measure(*views), max(error, relative_error(actual, reference))
-            reason = judge_use(reference, stats, quality, tolerance, bool(kind))
-            reason = reason or judge_result(*views, stats, tolerance)
-        if reason:
-            broken[name] = reason
-    return Findings(broken, tuple(qualities), error, int(badness.argmax()))
+        output = Output([name], types, stated.get(name) or stated.get(""))
+        views = [(View.of(ours), View.of(theirs)) for ours, theirs in pairs]
+        spoiled, quality, stats = judge_output(views, tolerance, output, with_quality=True)
+        if spoiled:
+            broken[name] = spoiled
+        if output.kind != "boxes":  # their order and their number may differ
+            error = max(error, min(Levels.of(stats).error, 1.0) if stats else 1.0)
+        if quality:
+            qualities.append(quality)
+            worst = max(worst, (quality.worst, -quality.worst_sample))
+        elif pairs[1:]:
+            worst = max(worst, *((relative_error(*pair), -n) for n, pair in enumerate(pairs)))
+    return SampledOutputs(broken, tuple(qualities), error, -worst[1])
 
 
-def _joined(arrays: Sequence[Array]) -> Array:
-    is_alike = len({each.shape[1:] for each in arrays}) == 1
-    return np.concatenate([np.atleast_1d(each) if is_alike else each.ravel() for each in arrays])
+def relative_error(actual: Array, reference: Array, most: float = 1.0) -> float:
+    """The error of two arrays: 1 for another shape, and `most` for NaN or inf."""
+    if np.shape(actual) != np.shape(reference):
+        return 1.0
+    stats = measure(View.of(np.asarray(actual)), View.of(np.asarray(reference)))
+    return min(Levels.of(stats).error, most)

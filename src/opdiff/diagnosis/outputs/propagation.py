@@ -9,7 +9,7 @@ from opdiff.core import boxes
 from opdiff.core.codes import coding_of
 from opdiff.core.errors import OpdiffError
 from opdiff.diagnosis.flow import Reading
-from opdiff.diagnosis.outputs.reading import relative_error
+from opdiff.diagnosis.outputs.of_samples import relative_error
 from opdiff.diagnosis.tolerance.levels import UNBOUNDED
 from opdiff.replay.own_error import OwnError
 from opdiff.replay.protocol import Declined
