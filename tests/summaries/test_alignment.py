@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from opdiff.core.errors import OpdiffError
-from opdiff.pairing.calls import screening
+from opdiff.pairing.calls import planning
 from tests.summaries.dumps import blamed, compared, network, one_call
 
 FIRST = "Module.{}layers.1.{}.Linear.forward.0"
@@ -111,14 +111,14 @@ def test_arguments_differ_only_in_what_they_mean(tmp_path, ours, theirs, differs
 def test_leaving_quiet_calls_out_changes_no_answer(tmp_path, monkeypatch, fault):
     sides = network(blocks=40, noise=1, **fault), network(blocks=40)
     whole = compared(tmp_path / "1", *sides)
-    monkeypatch.setattr(screening, "LISTED", 0)
+    monkeypatch.setattr(planning, "LISTED", 0)
     short = compared(tmp_path / "2", *sides)
     assert (short.verdict, blamed(short)) == (whole.verdict, blamed(whole))
     assert len(short.ops) < len(whole.ops) and "do not list them" in short.notes[-1]
 
 
 def test_new_memory_hides_no_later_fault_in_a_long_dump(tmp_path, monkeypatch):
-    monkeypatch.setattr(screening, "LISTED", 0)
+    monkeypatch.setattr(planning, "LISTED", 0)
     sides = network(blocks=9, inside=louder), network(blocks=9)
     for dump, junk in zip(sides, (7, 3), strict=True):
         dump.data = one_call(api="Torch.empty", result=np.full(99, junk, "f4")).data | dump.data

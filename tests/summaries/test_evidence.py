@@ -6,7 +6,7 @@ import pytest
 from opdiff.api.compare import compare, compare_any
 from opdiff.core.summaries import Summary
 from opdiff.metrics.summarised import gap_between
-from opdiff.pairing.calls import screening
+from opdiff.pairing.calls import planning
 from tests.summaries.dumps import Dump, blamed, compared, network, one_call
 
 X = np.random.default_rng(0).normal(size=(8, 64)).astype("f4")
@@ -70,11 +70,11 @@ def test_one_run_alone_never_agrees(tmp_path):
     ("value", "cause"),
     [(np.nan, "nan"), (np.inf, "overflow"), (-np.inf, "overflow"), (65504, "overflow")],
 )
-@pytest.mark.parametrize("listed", [0, screening.LISTED])
+@pytest.mark.parametrize("listed", [0, planning.LISTED])
 def test_one_run_alone_shows_where_a_wild_value_is_born(
     tmp_path, monkeypatch, value, cause, listed
 ):
-    monkeypatch.setattr(screening, "LISTED", listed)
+    monkeypatch.setattr(planning, "LISTED", listed)
     assert blamed(compare(network(inside=holding(value)).write(tmp_path))) == [(FAULTY, cause)]
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from opdiff.pairing.calls import screening
+from opdiff.pairing.calls import planning
 from tests.summaries.dumps import blamed, compared, layers
 
 STEP = 2**-8  # of bfloat16
@@ -19,13 +19,13 @@ def norm(floors, floor=STEP):
     return {"Norm": 1 - STEP - floors * floor}
 
 
-@pytest.mark.parametrize("listed", [0, screening.LISTED])
+@pytest.mark.parametrize("listed", [0, planning.LISTED])
 @pytest.mark.parametrize(
     ("floors", "verdict"),
     [(3.4, "agree"), (3.6, "inconclusive"), (4.9, "inconclusive"), (5.1, "diverge")],
 )
 def test_a_norm_is_a_suspect_then_a_culprit(tmp_path, monkeypatch, listed, floors, verdict):
-    monkeypatch.setattr(screening, "LISTED", listed)
+    monkeypatch.setattr(planning, "LISTED", listed)
     result = run(tmp_path, NOISY | {(25, "down"): norm(floors)})
     assert result.verdict == verdict
     assert ("layers.25.down" in result.summary) == (verdict != "agree")
@@ -47,10 +47,10 @@ def test_a_norm_that_a_few_huge_values_carry_may_move_with_them(tmp_path):
     assert run(tmp_path, NOISY | moved, peak=80).verdict == "agree"
 
 
-@pytest.mark.parametrize("listed", [0, screening.LISTED])
+@pytest.mark.parametrize("listed", [0, planning.LISTED])
 @pytest.mark.parametrize(("layer", "verdict"), [(15, "inconclusive"), (5, "diverge")])
 def test_no_blame_soon_after_huge_values_moved(tmp_path, monkeypatch, listed, layer, verdict):
-    monkeypatch.setattr(screening, "LISTED", listed)
+    monkeypatch.setattr(planning, "LISTED", listed)
     changes = NOISY | {(layer, "up"): {"Max": 1.03}, (25, "down"): norm(6)}
     assert run(tmp_path, changes, peak=80).verdict == verdict
 
@@ -101,12 +101,12 @@ def test_the_norm_of_a_few_tokens_may_move_further(tmp_path, floors, verdict):
     assert run(tmp_path, NOISY | {(25, "down"): norm(floors)}, rows=4).verdict == verdict
 
 
-@pytest.mark.parametrize("listed", [0, screening.LISTED])
+@pytest.mark.parametrize("listed", [0, planning.LISTED])
 @pytest.mark.parametrize(("top", "verdict"), [(0.88, "agree"), (0.8, "inconclusive")])
 def test_a_jump_that_is_too_small_to_blame_is_no_agreement(
     tmp_path, monkeypatch, listed, top, verdict
 ):
-    monkeypatch.setattr(screening, "LISTED", listed)
+    monkeypatch.setattr(planning, "LISTED", listed)
     result = run(tmp_path, {(25, "down"): {"Max": top}})
     assert result.verdict == verdict
     assert ("25.down.Linear.forward.0 is a suspect" in result.summary) == (verdict != "agree")

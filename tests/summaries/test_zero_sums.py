@@ -2,7 +2,7 @@
 
 import pytest
 
-from opdiff.pairing.calls import screening
+from opdiff.pairing.calls import planning
 from tests.summaries.dumps import compared, layers
 
 
@@ -18,14 +18,14 @@ def with_bias_gradients(*norms):
     return dump
 
 
-@pytest.mark.parametrize("listed", [0, screening.LISTED])
+@pytest.mark.parametrize("listed", [0, planning.LISTED])
 @pytest.mark.parametrize(
     ("ours", "culprit"), [((0.004,), None), ((0.5,), "0.up"), ((0.004, 1, 1, 1.1), "1.down")]
 )
 def test_a_gradient_that_sums_to_zero_is_no_fault_and_hides_none(
     tmp_path, monkeypatch, listed, ours, culprit
 ):
-    monkeypatch.setattr(screening, "LISTED", listed)
+    monkeypatch.setattr(planning, "LISTED", listed)
     result = compared(tmp_path, with_bias_gradients(*ours), with_bias_gradients(1e-7))
     assert result.verdict == ("diverge" if culprit else "agree")
     assert not culprit or f"{culprit}.Linear.parameters_grad" in result.culprits[0].op

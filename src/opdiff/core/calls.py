@@ -10,6 +10,8 @@ Phase = Literal["forward", "backward", "parameters_grad"]
 Scalar = bool | int | float | str
 
 BETWEEN_CALLS = "Functional"  # the type of the code that computes a call's input
+# An attribute of that code: the slots that only stand for results of calls that were left out.
+SCREENED = "screened"
 # Calls before a suspect that are suspects too: reordering values changes no summary of theirs.
 EARLIER = 3
 # The results before a call that show how noisy the run is there: about two layers of modules.

@@ -37,9 +37,10 @@ def read_and_plan(
 
 def _planned(ours: Run, theirs: Run, options: Options) -> Planned:
     if any(record.call for run in (ours, theirs) for record in run.ops[:1]):
+        from opdiff.diagnosis.screening import quiet_calls
         from opdiff.pairing.calls.planning import plan_calls
 
-        if planned := plan_calls(ours, theirs, options):
+        if planned := plan_calls(ours, theirs, options, quiet_calls):
             return planned
     if options.name_map:
         raise OpdiffError(Message("calls.map_unused"))

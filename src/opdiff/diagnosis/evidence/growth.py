@@ -41,6 +41,11 @@ def bound(step: Step, result: Reading, is_strict: bool) -> Levels:
     return _bounds(step, result, is_strict)[0]
 
 
+def least_growth() -> float:
+    """The share of its inputs' error that `bound` allows any operator, in any of its levels."""
+    return thresholds.GRADUAL_GROWTH / thresholds.PART
+
+
 def _bounds(step: Step, result: Reading, is_strict: bool) -> tuple[Levels, float]:
     """`bound`, and the error that it would allow if it were strict."""
     op, passed = step.op, step.inherited.times(_amplification(step, result))

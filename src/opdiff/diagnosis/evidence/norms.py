@@ -13,7 +13,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from opdiff.core import thresholds
-from opdiff.core.calls import EARLIER, NEARBY, is_gradient, unnumbered
+from opdiff.core.calls import EARLIER, NEARBY, SCREENED, is_gradient, unnumbered
 from opdiff.core.graph import CONSTANT_TYPES, Port
 from opdiff.core.layouts import Shape
 from opdiff.diagnosis.flow import Reading
@@ -33,11 +33,33 @@ class Shift(NamedTuple):
 
     @property
     def is_unusual(self) -> bool:
-        return self.own > thresholds.FLOORS * self.floor
+        return is_unusual(self.own, self.floor)
 
     @property
     def is_suspect(self) -> bool:
         return self.is_unusual or self.has_jumped
+
+
+class Peers:
+    """The largest own change of each call's norm, over the layers so far."""
+
+    def __init__(self) -> None:
+        self._worst: dict[object, float] = {}
+
+    def add(
+        self, port: Port, shape: Shape, change: float, apart: float, step: float
+    ) -> tuple[float, float]:
+        """This result's own change and, if it has one, the largest of its peers before it."""
+        if not (own := even_change(change, apart, step)):
+            return 0.0, 0.0
+        key = unnumbered(port.op), port.slot, shape
+        usual = self._worst.get(key, 0.0)
+        self._worst[key] = max(usual, own)
+        return own, usual
+
+
+def is_unusual(own: float, floor: float) -> bool:
+    return own > thresholds.FLOORS * floor
 
 
 def rise(step: Step) -> float:
@@ -63,7 +85,7 @@ def first_wrong(steps: Iterable[Step]) -> Shift | None:
 
 
 def _shifts(steps: Iterable[Step]) -> Iterator[Shift]:
-    worst: dict[object, float] = {}  # of each call's result, over the layers so far
+    peers = Peers()
     changes = deque([0.0], maxlen=EARLIER)
     extremes = deque([0.0] * (EARLIER + 1), maxlen=NEARBY + EARLIER)  # the latest first
     for result, reading in _results(steps):
@@ -71,11 +93,9 @@ def _shifts(steps: Iterable[Step]) -> Iterator[Shift]:
         stats, step = reading.stats, reading.tolerance.matrix_step
         change = abs((stats.gain or 0.0) - 1)
         apart = stats.max_abs_error / stats.reference.rms / math.sqrt(math.prod(reading.shape) or 1)
-        floor, most = step, math.inf
-        if own := even_change(change, apart, step):
-            peers = unnumbered(port.op), port.slot, reading.shape
-            usual = worst.get(peers, 0.0)
-            worst[peers], floor = max(usual, own), step + usual
+        own, usual = peers.add(port, reading.shape, change, apart, step)
+        floor, most = step + usual, math.inf
+        if own:
             if is_gradient(port.op):
                 # Its terms cancel, so that rounding alone can rescale it, and all that follows.
                 own = min(own, change - max(changes))
@@ -100,7 +120,9 @@ def _limit(shape: Shape) -> float:
 
 def _results(steps: Iterable[Step]) -> Iterator[tuple[Step, Reading]]:
     for step in steps:
-        reading = None if step.op.type in CONSTANT_TYPES else step.reading
+        # The screen has set these beside their true peers. Under this name they have none.
+        is_screened = step.port.slot in step.op.attrs.get(SCREENED, ())
+        reading = None if is_screened or step.op.type in CONSTANT_TYPES else step.reading
         if (
             reading
             and reading.stats.summarised

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from opdiff.core import limits
-from opdiff.core.calls import BETWEEN_CALLS, mirrored
+from opdiff.core.calls import BETWEEN_CALLS, SCREENED, mirrored
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Op, Port
 from opdiff.core.layouts import show
@@ -42,6 +42,7 @@ class Dataflow:
         self._within: dict[str | None, list[Port]] = {}  # what each open call's children gave
         self._unpaired: list[Port] = []  # since the last result that was compared
         self._uninitialised: set[object] = set()
+        self._screened: set[object] = set()  # the results of calls that were left out
         self._level = 0
 
     def add(self, record: OpRecord) -> None:
@@ -65,6 +66,11 @@ class Dataflow:
             self._within.setdefault(record.parent, []).extend(Port(name, k) for k in record.outputs)
         if len(self.rows) == self.first_rows[name]:
             self.rows.append(Row(name, None, 0, skip="internal", reason=Message("calls.no_result")))
+
+    def leave_out(self, record: OpRecord) -> None:
+        """In place of `add`, for a call that was found sound. Its twin has as many results."""
+        theirs = self._twins[record.name].outputs.values()
+        self._screened.update(map(_identity, record.outputs.values(), theirs))
 
     def add_absent(self, record: OpRecord) -> str:
         """A call that only the reference made. Returns its name here."""
@@ -122,7 +128,9 @@ class Dataflow:
     ) -> None:
         is_code = kind == BETWEEN_CALLS
         self._add_op(name, kind, self._unpaired if is_code else (), None)
-        self.ops[name] = self.ops[name]._replace(attrs={"reader": reader.name})
+        screened = [slot for slot, pair in tensors.items() if _identity(*pair) in self._screened]
+        attrs = {"reader": reader.name, SCREENED: screened}
+        self.ops[name] = self.ops[name]._replace(attrs=attrs)
         parent = reader.parent if is_code else reader.name
         self.records[name] = reader._replace(name=name, type=kind, parent=parent)
         for slot, (ours, theirs) in tensors.items():

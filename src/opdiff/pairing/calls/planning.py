@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -19,16 +19,19 @@ from opdiff.pairing.calls.alignment import Alignment, align
 from opdiff.pairing.calls.dataflow import Dataflow
 from opdiff.pairing.calls.mapping import as_told
 from opdiff.pairing.calls.records import call_of, calls_in, tensors
-from opdiff.pairing.calls.screening import LISTED, quiet_calls
 from opdiff.pairing.calls.tied import without_repeats
 from opdiff.pairing.calls.zero_sums import zero_sums
 from opdiff.pairing.plan import Difference, Plan
 from opdiff.pairing.planning import Planned, narrowed
 
+# From the calls, those that must stay, and whether the run is alone: those that are plainly sound.
+Screen = Callable[[Alignment, Collection[str], bool], set[str]]
+
+LISTED = 10_000  # calls up to which every one is in the reports
 _ASKED = 1000  # calls that say which dtype is the usual one
 
 
-def plan_calls(actual: Run, reference: Run, options: Options) -> Planned | None:
+def plan_calls(actual: Run, reference: Run, options: Options, screen: Screen) -> Planned | None:
     """None if one side is no record of calls, such as a folder of arrays."""
     ours, theirs = calls_in(actual), calls_in(reference)
     if not (ours and theirs):
@@ -41,10 +44,13 @@ def plan_calls(actual: Run, reference: Run, options: Options) -> Planned | None:
     flow = Dataflow(found, cancelled)
     after, others = _absent_calls(found), _other_arguments(found)
     named = {*others, *(port.op for port in cancelled)}
-    quiet = quiet_calls(found, named, os.path.samefile(actual.path, reference.path))
+    is_alone = os.path.samefile(actual.path, reference.path)
+    quiet = screen(found, named, is_alone) if len(found.ours) > LISTED else set()
     absent = {flow.add_absent(x): x for x in after.get(None, ())}
     for record in found.ours:
-        if record.name not in quiet:
+        if record.name in quiet:
+            flow.leave_out(record)
+        else:
             flow.add(record)
         for lone in after.get(record.name, ()):
             absent[flow.add_absent(lone)] = lone
