@@ -5,9 +5,6 @@ from collections import Counter
 
 from tests.support import ROOT
 
-# Not yet renamed. This set may only shrink.
-STILL_SHARED = {"Call", "Reading", "Results", "Search"}
-
 
 def test_no_two_classes_share_a_name():
     names = Counter(
@@ -17,4 +14,4 @@ def test_no_two_classes_share_a_name():
         if isinstance(node, ast.ClassDef)
     )
     assert "Comparison" in names
-    assert {name for name, count in names.items() if count > 1} <= STILL_SHARED
+    assert [name for name, count in names.items() if count > 1] == []

@@ -39,7 +39,7 @@ def predict(
             raise OpdiffError(
                 Message("emulation.nan_in_float32", path=emulator.model.path, name=name)
             )
-    search = _Search(emulator, _MOST_RUNS, agrees, kinds)
+    search = _PrecisionSearch(emulator, _MOST_RUNS, agrees, kinds)
     broken = search.broken([])
     keep = search.mend([]) if broken else ()
     by_node = {k.originals[-1].name: why for k, why in search.hazards}
@@ -48,7 +48,7 @@ def predict(
 
 def mend(emulator: Emulator, suspects: Collection[str], most_runs: int) -> tuple[str, ...]:
     """The suspects, and what more it takes to restore the outputs. Empty if those are right."""
-    search = _Search(emulator, most_runs)
+    search = _PrecisionSearch(emulator, most_runs)
     return search.mend(suspects) if search.broken([]) else ()
 
 
@@ -60,7 +60,7 @@ def nodes_by_type(emulator: Emulator) -> dict[str, list[str]]:
     return found
 
 
-class _Search:
+class _PrecisionSearch:
     def __init__(
         self,
         emulator: Emulator,

@@ -57,7 +57,7 @@ class _Swap(torch.autograd.Function):  # type: ignore[misc]
 
 
 @dataclass
-class _Call:
+class _OpenCall:
     name: str
     is_repeat: bool = False
     order: Array | None = None  # of our rows, that gives the device's
@@ -72,8 +72,8 @@ class _Forcing:
     ) -> None:
         self.kernels, self._device, self._report, self._undo = watcher, device, report, undo
         self._is_wrapped = any(unwrapped(record.name) != record.name for record in device.ops)
-        self._open: list[_Call] = []
-        self._done: dict[str, list[_Call]] = {}  # by module
+        self._open: list[_OpenCall] = []
+        self._done: dict[str, list[_OpenCall]] = {}  # by module
         self._counts: Counter[tuple[str, Callable[[str, int], str]]] = Counter()
         self._weights = {self._spelled(name): x for name, x in weights_of(model).items()}
         self._pending: set[str] = set()  # weights with a gradient that no total has taken in
@@ -157,8 +157,8 @@ class _Forcing:
             (name, x) for name, x in self._weights.items() if id(x) in own and x.grad is not None
         ]
 
-    def _new(self, module: str, tensors: list[Any]) -> _Call:
-        call = _Call(self._next(module, calls.forward_name))
+    def _new(self, module: str, tensors: list[Any]) -> _OpenCall:
+        call = _OpenCall(self._next(module, calls.forward_name))
         self._done.setdefault(module, []).append(call)
         if tensors and self._open and self.kernels.made_by(tensors[0]) & Trait.RANKS:
             recorded = self._recorded(Key(call.name, 0, "inputs"), tensors[0])
@@ -167,12 +167,12 @@ class _Forcing:
                 call.order = row_order([call.sorted_rows])
         return call
 
-    def _repeated(self, module: str, tensors: list[Any]) -> _Call | None:
+    def _repeated(self, module: str, tensors: list[Any]) -> _OpenCall | None:
         """Activation checkpointing computes a call again: the latest with these inputs."""
         if not (values.is_in_backward() and (earlier := self._done.get(module))):
             return None
 
-        def distance(call: _Call) -> float:
+        def distance(call: _OpenCall) -> float:
             recorded = self._recorded(Key(call.name, 0, "inputs"), tensors[0]) if tensors else None
             return np.inf if recorded is None else np.abs(recorded - _array(tensors[0])).sum()
 
@@ -210,7 +210,7 @@ class _Forcing:
         if tensor.requires_grad:
             self._undo.callback(tensor.register_hook(hook).remove)
 
-    def _gradient(self, ports: list[Port], key: Key, call: _Call | None, gradient: Any) -> Any:
+    def _gradient(self, ports: list[Port], key: Key, call: _OpenCall | None, gradient: Any) -> Any:
         """`ports` is emptied, as only the first backward pass to arrive was recorded."""
         if gradient is None or not ports:
             return None

@@ -39,7 +39,7 @@ class _Stored(NamedTuple):
     traits: Trait
 
 
-class _Results:
+class _ForcedResults:
     """What one forced run computed. It waits in a file, as there can be many such runs."""
 
     def __init__(self, path: Path) -> None:
@@ -92,7 +92,7 @@ class WithModel(Tree):
         super().__init__(actual, graph)
         self._run_forced = partial(run_forced, model, step, actual)
         self._paths = (scratch / f"draw{number}" for number in itertools.count())
-        self._results: dict[tuple[float, int], _Results] = {}
+        self._results: dict[tuple[float, int], _ForcedResults] = {}
         self._wanted: set[Port | None] = set()
 
     def traits_of(self, op: Op, slot: int) -> Trait:
@@ -112,14 +112,14 @@ class WithModel(Tree):
             raise Declined(Message("declined.opaque"))
         yield ForcedReplay(self, port, shape, found.traits)
 
-    def results(self, rounding: Rounding, wanted: Port | None = None) -> _Results:
+    def results(self, rounding: Rounding, wanted: Port | None = None) -> _ForcedResults:
         """Large weight gradients seldom need a draw, and would fill the disk with each."""
         key = rounding.step, rounding.number
         if key in self._results and wanted in self._results[key].left_out:
             self._results.pop(key).path.unlink()
             self._wanted.add(wanted)
         if key not in self._results:
-            results = self._results[key] = _Results(next(self._paths))
+            results = self._results[key] = _ForcedResults(next(self._paths))
 
             def report(port: Port, values: Array, traits: Trait) -> None:
                 is_bulk = rounding.step and values.size > _PART and not place_of(port.op)
@@ -135,5 +135,5 @@ class WithModel(Tree):
         return port in self._wanted or len(self._wanted) > _MOST_RERUNS
 
     @cached_property
-    def _exact(self) -> _Results:
+    def _exact(self) -> _ForcedResults:
         return self.results(EXACT)

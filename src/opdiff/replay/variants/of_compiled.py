@@ -39,7 +39,7 @@ class _Watched(dict[str, Any]):
         return self[name] if name in self else default  # noqa: SIM401
 
 
-class _Reading(Rounding):
+class _ChangedInputs(Rounding):
     """Shows each part of an input that a replay reads to `change`, which may replace it."""
 
     def __init__(self, rounding: Rounding, change: Callable[[int, Array], Array]) -> None:
@@ -104,7 +104,7 @@ class CompiledVariants:
     def _parts(self, box: Box, rounding: Rounding) -> list[Array]:
         """What the replay reads of its inputs, in order."""
         parts: dict[int, Array] = {}
-        self.replay.run(box, _Reading(rounding, parts.setdefault))
+        self.replay.run(box, _ChangedInputs(rounding, parts.setdefault))
         return list(parts.values())
 
     def _functions(self) -> Iterator[Variant]:
@@ -121,7 +121,7 @@ class CompiledVariants:
 
         def own(call: Call, box: Box) -> Array:
             parts: dict[int, Array] = {}
-            reading = call._replace(rounding=_Reading(call.rounding, parts.setdefault))
+            reading = call._replace(rounding=_ChangedInputs(call.rounding, parts.setdefault))
             exact = REPLAYS[call.op.type](reading, box)
             return function(list(parts.values()), exact)
 
@@ -154,7 +154,7 @@ class CompiledVariants:
         def change(count: int, values: Array) -> Array:
             return operands.misread(values, misreading) if count == number else values
 
-        return self.replay.run(box, _Reading(rounding, change))
+        return self.replay.run(box, _ChangedInputs(rounding, change))
 
     def _sums(self) -> Iterator[Variant]:
         kind = self.call.op.type
