@@ -83,6 +83,11 @@ def touched_rows(choice: Ruling, rows: int) -> Array | None:
     elif choice.step.traits & (Trait.RANKS | Trait.SUPPRESSES):
         return None  # two close values can change places, and leave no mark
     else:
-        errors = np.abs(ours.astype(float) - theirs)
-        touched = (errors > thresholds.JUMP * np.median(errors)).any(1)
+        touched = jumped(np.abs(ours.astype(float) - theirs)).any(1)
     return touched
+
+
+def jumped(errors: Array) -> Array:
+    """Which errors stand so far above the noise that a choice made them."""
+    found: Array = errors > thresholds.JUMP * np.median(errors)
+    return found
