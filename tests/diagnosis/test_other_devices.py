@@ -109,7 +109,10 @@ def test_dropout_that_drops_other_elements_is_random(tmp_path):
 def test_a_consumer_with_nothing_to_change_is_no_in_place_layer(tmp_path, kind):
     x = np.abs(normal(30, 30))
     run = Device(tmp_path, x=x).add("bad", "Custom", ["x"], (half(x * 2)[0], x))
-    assert blamed(run.add("next", kind, ["bad"], half(x)).compare())[0] == ("bad", "scale")
+    result = run.add("next", kind, ["bad"], half(x)).compare()
+    # Only a reader that can be replayed shows that it did not read those values.
+    first = (*result.culprits, *result.excused)[0]
+    assert (first.op, first.cause) == ("bad", "saved_elsewhere" if kind == "Relu" else "scale")
 
 
 def test_a_relu_that_flips_near_zero_does_not_condemn_the_gradients(tmp_path):

@@ -48,9 +48,19 @@ def is_blamed(run, **options):
     return "op" in [culprit.op for culprit in run.compare(jobs=1, **options).culprits]
 
 
-def own(dtype, pattern, folder, size):
+def with_own_error(dtype, pattern, folder, size):
     run = HandMade(folder).add("x", "Data", [], (X.astype(dtype), X))
-    return is_blamed(run.add("op", "Abs", ["x"], ((abs(X) + size * pattern).astype(dtype), abs(X))))
+    return run.add("op", "Abs", ["x"], ((abs(X) + size * pattern).astype(dtype), abs(X)))
+
+
+def own(*arguments):
+    """Whether it is past its floor, be it as a culprit or as unusual."""
+    result = with_own_error(*arguments).compare(jobs=1)
+    return bool(result.culprits or result.excused)
+
+
+def own_with_no_witness(folder, size):
+    return is_blamed(with_own_error("f2", NOISE, folder, size))
 
 
 def inner_int8_noise(folder, size):
@@ -148,6 +158,7 @@ def box_is_lost(folder, shift):
 # What is varied, the size at which it does not count yet, and the size at which it does.
 LIMITS = {
     "own-noise": (partial(own, "f2", NOISE), 0.001, 0.0015),
+    "own-noise-with-no-witness": (own_with_no_witness, 0.002, 0.0036),
     "own-bias": (partial(own, "f2", abs(X) * (normal(64, 64, seed=4) > 0.5)), 0.001, 0.0015),
     "own-element": (partial(own, "f2", ONE), 0.005, 0.007),
     "own-noise-in-float32": (partial(own, "f4", NOISE), 3.5e-5, 4.5e-5),

@@ -76,6 +76,13 @@ NODES = {
     "a scale in a fusion": (attention, attended(scale=0.125), "variant", "0.125, not 0.35"),
     "a spelled-out GELU": (spelled_gelu, X / (1 + np.exp(-1.702 * X)), "gelu_form", "FastGelu"),
 }
+# Only the last node is saved, and the others are a gap.
+SINGLED_OUT = {
+    "a mask in a fusion": "mask",
+    "its orientation": "mask",
+    "a scale in a fusion": "scale",
+    "a spelled-out GELU": "erf",
+}
 
 
 @pytest.mark.parametrize("case", NODES)
@@ -83,7 +90,7 @@ def test_the_change_that_gives_the_devices_result_is_named(tmp_path, case):
     build, wrong, cause, words = NODES[case]
     net = Builder()
     result = NpyDevice(tmp_path, net, [build(net)], X).save("op", f32(wrong)).compare()
-    assert blamed(result) == [("op", cause)]
+    assert blamed(result) == [(SINGLED_OUT.get(case, "op"), cause)]
     assert words in result.culprits[0].evidence
 
 

@@ -40,6 +40,6 @@ def extract(
                 result = compare_on(pool, actual, source, None, chosen)
             if not result.culprits:
                 raise OpdiffError(Message("extract.no_culprit", summary=result.summary))
-            op = result.culprits[0].op
+            op = result.tensor(result.culprits[0].tensor).op  # the culprit may lie in its gap
         planned = read_and_plan(actual, source, chosen)
         return save_reproducer(planned, op, load_model(planned.reference)[0], out)

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from opdiff.core import thresholds
+from opdiff.causes.witnesses import lean_alike
 from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Finding
 from opdiff.core.run import Run
@@ -53,22 +51,23 @@ def _wrong_operators(flow: Flow, rulings: Iterable[Ruling], reference: Run) -> l
     for name, ruling in worst.items():
         if name in pooled:
             continue
-        cause, evidence = name_cause(flow, ruling, reference, search=len(found) < _NAMED)
+        is_searched = len(found) < _NAMED
+        cause, evidence, _, node = name_cause(
+            flow, ruling.step, ruling.evidence, reference, is_searched
+        )
         if cause in ("biased_rounding", "offset", "scale") and _leans_alike(ruling, ruling):
             peers = [x for x in worst.values() if _leans_alike(x, ruling)]
             pooled.update(x.step.op.name for x in peers)
             evidence = sentences(evidence, _drift(peers))
-        found.append(_culprit(flow, ruling, cause, evidence, added_error(ruling)))
+        found.append(_culprit(flow, ruling, cause, evidence, added_error(ruling), node))
     return found
 
 
 def _leans_alike(ruling: Ruling, first: Ruling) -> bool:
     """Whether both are of one type, and round the same way. Such operators are one finding."""
     ours, theirs = ruling.own, first.own
-    if not (ours and theirs and ruling.step.op.type == first.step.op.type):
-        return False
-    is_slight = ours.error <= thresholds.FLOORS * ours.step
-    return is_slight and np.dot(ours.weight.leaning, theirs.weight.leaning) > 0
+    is_alike = ruling.step.op.type == first.step.op.type
+    return bool(is_alike and ours and theirs and lean_alike(ours, theirs))
 
 
 def _drift(peers: Sequence[Ruling]) -> str:
@@ -136,9 +135,14 @@ def excused(judgement: Judgement) -> list[Finding]:
     return list(found.values())
 
 
-def _culprit(flow: Flow, ruling: Ruling, cause: str, evidence: str, error: float) -> Culprit:
-    number = flow.witness[ruling.step.port]
-    if span := ruling.gap:
+def _culprit(
+    flow: Flow, ruling: Ruling, cause: str, evidence: str, error: float, node: str | None = None
+) -> Culprit:
+    """In a gap, the culprit is the operator whose `node` a test singled out, or else the gap."""
+    ops = (ruling.step.op, *map(flow.graph.ops.__getitem__, ruling.gap))
+    singled_out = next((op for op in ops if node in op.original_names), None)
+    if span := () if singled_out else ruling.gap:
         evidence = sentences(evidence, Message("finding.span", names=span))
-    found = finding_of(flow, ruling, cause, evidence, error)
-    return Culprit(replace(found, replayed=ruling.own is not None, span=span), number, ruling)
+    found = finding_of(flow, ruling, cause, evidence, error, singled_out)
+    found = replace(found, replayed=ruling.own is not None, span=span)
+    return Culprit(found, flow.witness[ruling.step.port], ruling)

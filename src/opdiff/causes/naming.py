@@ -24,7 +24,7 @@ from opdiff.diagnosis import summaries
 from opdiff.diagnosis.evidence import growth
 from opdiff.diagnosis.evidence.replaying import Replayer, focus
 from opdiff.diagnosis.flow import Flow, Reading
-from opdiff.diagnosis.ruling import Ruling
+from opdiff.diagnosis.ruling import Evidence, Ruling
 from opdiff.diagnosis.steps import Step
 from opdiff.diagnosis.tolerance.levels import capped, own_allowance
 from opdiff.diagnosis.tolerance.one_tensor import judge
@@ -35,46 +35,50 @@ _SYMPTOMS = (*regions.CAUSES, "nan", "dirty_padding")
 _MEANINGS = ("variant", "resize_mode", "epsilon", "gelu_form", "inputs_swapped")
 
 
-def name_cause(flow: Flow, ruling: Ruling, reference: Run, search: bool) -> tuple[str, str]:
-    """The cause and its evidence. Without `search`, no hypothesis is tried."""
-    step, own = ruling.step, ruling.own
+def name_cause(
+    flow: Flow, step: Step, evidence: Evidence, reference: Run, search: bool
+) -> Explanation:
+    """The cause of a wrong output, and its proof. Without `search`, no hypothesis is tried."""
+    own = evidence.own
+    if evidence.symptom:
+        return Explanation(*evidence.symptom[:2])
     if step.reading and step.reading.stats.summarised:
-        return summaries.cause_of(flow, step, ruling.evidence.shift)
+        return Explanation(*summaries.cause_of(flow, step, evidence.shift))
     found, place, reading, is_input = None, "", step.reading, step.traits & Trait.INPUT
     if flow.plan.is_cut and reading and not own and not is_input:
-        return "unchecked", reading.divergence or _growth(step)
+        return Explanation("unchecked", reading.divergence or _growth(step))
     if own and own.broken_rule:
-        return "invalid_result", own.broken_rule
+        return Explanation("invalid_result", own.broken_rule)
     with suppress(OpdiffError, Declined):
         if search:
-            found, place = _searched(flow, ruling, reference)
+            found, place = _searched(flow, step, own, reference)
     if own and own.misfits and not (found and own.weight.is_wrong):
         if search and (meaning := _other_meaning_compiled(step, own)):
             return meaning
         if _has_weights(flow, step):
-            return "constant", Message("finding.constant", more=found.evidence if found else "")
+            more = found.evidence if found else ""
+            return Explanation("constant", Message("finding.constant", more=more))
     if found:
-        return found.cause, found.evidence
+        return found
     if own and own.weight.is_wrong and own.error < math.inf:
-        evidence = _own_error(own)
+        said = _own_error(own)
     else:
-        evidence = (reading and reading.divergence) or _growth(step)
-    evidence = sentences(evidence, place)
-    if reading and _agrees_but_for_nan(reading):
-        return "nan", evidence
-    if is_input:
-        return "input", evidence
-    return "constant" if step.op.name in flow.plan.constants else "unknown", evidence
+        said = (reading and reading.divergence) or _growth(step)
+    cause = "constant" if step.op.name in flow.plan.constants else "unknown"
+    cause = "nan" if reading and _agrees_but_for_nan(reading) else "input" if is_input else cause
+    return Explanation(cause, sentences(said, place))
 
 
-def _searched(flow: Flow, ruling: Ruling, reference: Run) -> tuple[Explanation | None, str]:
+def _searched(
+    flow: Flow, step: Step, own: OwnError | None, reference: Run
+) -> tuple[Explanation | None, str]:
     """The best explanation or, failing that, where the error lies."""
-    step, reading = ruling.step, ruling.step.reading
+    reading = step.reading
     if reading and step.traits & Trait.INPUT:
         found = neighbours.other_input(flow, reading)
     else:
         found = neighbours.earlier_tensor(flow, step)
-    if found or not (probe := _probe(flow, ruling)):
+    if found or not (probe := _probe(flow, step, own)):
         return found, ""
     found = _tested_cause(flow, step, probe)
     if not (found or probe.own) and reading and step.inputs:
@@ -85,13 +89,13 @@ def _searched(flow: Flow, ruling: Ruling, reference: Run) -> tuple[Explanation |
     if is_vague and reading and not step.traits & Trait.INPUT:
         found = neighbours.constant_result(reading) or found
     # A replay has already tried the why.
-    if not found or found.cause == "not_written" or (found.cause in _SYMPTOMS and not ruling.own):
+    if not found or found.cause == "not_written" or (found.cause in _SYMPTOMS and not own):
         found = ranges.out_of_range(flow, step.port, reference) or found
     return found, "" if found else whereabouts(probe)
 
 
-def _other_meaning_compiled(step: Step, own: OwnError) -> tuple[str, str] | None:
-    """The device did as the compiled operator says, so the search is for what the reference did."""
+def _other_meaning_compiled(step: Step, own: OwnError) -> Explanation | None:
+    """What the reference computed, where the device did as the compiled operator says."""
     from opdiff.replay.variants.search import matches
 
     sound, reading = own.replay.on_reference(), step.reading
@@ -101,8 +105,8 @@ def _other_meaning_compiled(step: Step, own: OwnError) -> tuple[str, str] | None
     found = list(matches(sound, reading.row.reference, own.arithmetic, centre))
     if not found or found[-1].cause not in _MEANINGS:
         return None
-    cause, change, left = found[-1]
-    return cause, Message("evidence.compiled_otherwise", change=change, error=left)
+    cause, change, left, _ = found[-1]
+    return Explanation(cause, Message("evidence.compiled_otherwise", change=change, error=left))
 
 
 def _has_weights(flow: Flow, step: Step) -> bool:
@@ -115,7 +119,7 @@ def name_harm(flow: Flow, steepest: Ruling, reference: Run) -> tuple[str, str]:
     if step.reading and step.reading.stats.summarised:
         return summaries.cause_of(flow, step)
     with suppress(OpdiffError, Declined):
-        probe = _probe(flow, steepest) if step.diverges else None
+        probe = _probe(flow, step, steepest.own) if step.diverges else None
         # A sound float operator's result lies on a lattice only because its inputs cancelled.
         is_float = steepest.own and flow.own_tolerance(step.port).precision != "int8"
         lattice = [] if is_float else [values.coarse_step]
@@ -159,8 +163,7 @@ def _tested_cause(flow: Flow, step: Step, probe: Probe) -> Explanation | None:
     )
 
 
-def _probe(flow: Flow, ruling: Ruling) -> Probe | None:
-    step, own = ruling.step, ruling.own
+def _probe(flow: Flow, step: Step, own: OwnError | None) -> Probe | None:
     view, wrong = flow.rows[flow.witness[step.port]].actual, None
     if view is None or view.tensor.dtype.kind == "complex" or not (own or step.reading):
         return None

@@ -30,6 +30,7 @@ class Guess(NamedTuple):
     undoing: str  # completes "... leaves 0.02% error"
     predicted: Array | None  # what the device would hold if the guess were right
     left: float = 0.0  # in its place: the error that remains, in a replay that was accepted
+    node: str | None = None  # of the model, where changing that one alone explains the result
 
 
 @dataclass

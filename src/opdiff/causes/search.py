@@ -41,7 +41,8 @@ HYPOTHESES: tuple[Hypothesis, ...] = (
 class Explanation(NamedTuple):
     cause: str
     evidence: str
-    left: float
+    left: float = 0.0
+    node: str | None = None
 
 
 def explain(probe: Probe, hypotheses: Sequence[Hypothesis] = HYPOTHESES) -> Explanation | None:
@@ -74,4 +75,4 @@ def _tested(guess: Guess, probe: Probe, before: Levels) -> Explanation | None:
             return None
         left = after.error
     evidence = Message("evidence.leaves", undoing=guess.undoing, error=left)
-    return Explanation(guess.cause, evidence, left)
+    return Explanation(guess.cause, evidence, left, guess.node)

@@ -40,11 +40,13 @@ def _variants(probe: Probe, own: OwnError) -> Iterator[Guess]:
     from opdiff.replay.variants.search import matches
 
     stated = Message("evidence.against", error=own.error) if own.error < math.inf else ""
-    for cause, change, left in matches(own.replay, probe.view, own.arithmetic, own.weight.worst):
+    for cause, change, left, node in matches(
+        own.replay, probe.view, own.arithmetic, own.weight.worst
+    ):
         if cause == "variant" and probe.nan_maker and not stated:
             continue  # many changes let an input's NaN through, and `leak` says more
         undoing = sentences(stated, Message("evidence.replaying", change=change))
-        yield Guess(cause, undoing, None, left)
+        yield Guess(cause, undoing, None, left, node)
 
 
 def other_sampling(probe: Probe) -> Iterator[Guess]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from opdiff.core.graph import Op
 from opdiff.core.messages import Message
 from opdiff.core.result import Finding, Remedy
 from opdiff.diagnosis.evidence.replaying import is_mostly_own
@@ -39,10 +40,15 @@ def added_error(ruling: Ruling) -> float:
 
 
 def finding_of(
-    flow: Flow, ruling: Ruling, cause: str, evidence: str, error: float | None = None
+    flow: Flow,
+    ruling: Ruling,
+    cause: str,
+    evidence: str,
+    error: float | None = None,
+    op: Op | None = None,
 ) -> Finding:
-    """The finding, with no remedy yet."""
-    op = ruling.step.op
+    """The finding, with no remedy yet. `op` is the one to blame, if it is not the ruling's."""
+    op = op or ruling.step.op
     return Finding(
         op=op.name,
         op_type=op.type,

@@ -12,7 +12,7 @@ from opdiff.diagnosis.evidence import symptoms, tolerated
 from opdiff.diagnosis.evidence.gathering import Gatherer
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.rules import ruling_on
-from opdiff.diagnosis.ruling import CHOICES, ROUNDING, Ruling
+from opdiff.diagnosis.ruling import CHOICES, MISPLACED, ROUNDING, Ruling
 from opdiff.diagnosis.standing import Standing, Standings
 from opdiff.diagnosis.steps import Step
 
@@ -42,7 +42,7 @@ class _Hearing:
         self.rulings: dict[Port | None, Ruling] = {}
         self.standings = Standings(flow)
         self._wrong: set[str] = set()
-        self._misled: set[Port | None] = set()  # outputs whose reference is another tensor's
+        self._misled: set[Port | None] = set()  # outputs of which one side holds another tensor
         self._filtered: Step | None = None  # the last step from whose inputs those were taken
 
     def rule_on(self, step: Step) -> None:
@@ -92,7 +92,7 @@ class _Hearing:
             mark(ruling.gap, Standing.IN_WRONG_GAP)
         elif ruling.excused_as in CHOICES:
             mark([name], Standing.AFTER_CHOICE)
-        elif ruling.excused_as == "wrong_reference":
+        elif ruling.excused_as in MISPLACED:
             self._misled.add(ruling.step.port)
         is_changed = self.standings[name] & Standing.AFTER_CHOICE and ruling.step.diverges
         if is_changed and not _is_vouched_for(ruling):

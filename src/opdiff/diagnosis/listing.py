@@ -21,7 +21,7 @@ from opdiff.diagnosis.culprits import added_error
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.gaps import damaged_ports
 from opdiff.diagnosis.inquiry import Inquiry
-from opdiff.diagnosis.ruling import CHOICES, Ruling
+from opdiff.diagnosis.ruling import CHOICES, MISPLACED, Ruling
 from opdiff.diagnosis.standing import Standing, names_in
 from opdiff.diagnosis.tolerance.levels import bounded
 from opdiff.diagnosis.tolerance.settings import Tolerance
@@ -88,7 +88,7 @@ def _status(
         return "not_compared", row.skip, row.reason
     op, ruling = row.port.op if row.port else row.op, inquiry.rulings.get(row.port)
     excuse, is_blamed = ruling and ruling.excuse, inquiry.standings[op] & Standing.AFTER_FAULT
-    if excuse and excuse.cause in ("random", "wrong_reference"):
+    if excuse and excuse.cause in ("random", *MISPLACED):
         return "not_compared", "internal", excuse.evidence
     if excuse and not is_blamed and ruling and ruling.check == "sound":
         return "agrees", None, excuse.evidence
@@ -183,6 +183,9 @@ def op_results(inquiry: Inquiry, tensors: Table[TensorResult], actual: Run) -> T
     for ruling in list(worst.values()):
         if ruling.basis == "span" and ruling.check == "sound":
             worst |= {name: ruling for name in ruling.step.span if name not in worst}
+    for each in inquiry.culprits:  # a test may have singled it out, in the gap before a wrong one
+        if each.op not in worst and (shown := _ruling_shown_by(inquiry, each.op)):
+            worst[each.op] = shown
     order, ops = flow.graph.order, flow.graph.ops
     names = field_of(order, "name")
     found = list(map(worst.get, names))
@@ -207,6 +210,10 @@ def op_results(inquiry: Inquiry, tensors: Table[TensorResult], actual: Run) -> T
         "declined": [ruling and ruling.declined for ruling in found],
     }
     return Table(OpResult, columns)
+
+
+def _ruling_shown_by(inquiry: Inquiry, op: str) -> Ruling | None:
+    return next((x for x in inquiry.rulings.values() if x.check == "wrong" and op in x.gap), None)
 
 
 def _excess(ruling: Ruling | None) -> float | None:

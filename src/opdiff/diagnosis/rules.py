@@ -25,7 +25,11 @@ _WITHOUT_REPLAY = ("growth", "summary")
 
 
 def shown_by_files(step: Step, evidence: Evidence, standing: Standing) -> Ruling | None:
-    """Wrong: its input was overwritten, it got other arguments, or a lone run's NaN starts here."""
+    """Wrong: the files show a fault that needs no measuring.
+
+    Its inputs agree and its shape does not, an input was overwritten, a call got other arguments,
+    or NaN starts here in a run with no reference. The culprit's `cause` says which.
+    """
     return Ruling(step, "wrong", evidence) if evidence.symptom else None
 
 
@@ -70,6 +74,13 @@ def wrong_reference(step: Step, evidence: Evidence, standing: Standing) -> Rulin
     if evidence.own:
         return Ruling(step, "sound", evidence, excuse)
     return Ruling(step, "unchecked", excuse=excuse)
+
+
+def saved_elsewhere(step: Step, evidence: Evidence, standing: Standing) -> Ruling | None:
+    """Unchecked: its readers are right, so the device saved it before or after another step."""
+    if not evidence.other_point:
+        return None
+    return Ruling(step, "unchecked", excuse=Excuse("saved_elsewhere", evidence.other_point))
 
 
 def hidden_by_fault(step: Step, evidence: Evidence, standing: Standing) -> Ruling | None:
@@ -144,6 +155,17 @@ def gap_already_blamed(step: Step, evidence: Evidence, standing: Standing) -> Ru
     return Ruling(step, "unchecked") if is_with_gap and standing & Standing.IN_WRONG_GAP else None
 
 
+def unusual(step: Step, evidence: Evidence, standing: Standing) -> Ruling | None:
+    """Sound: it is only a little past its floor, no cause explains that, and no result is harmed.
+
+    Correct kernels do that, such as a Winograd convolution or a sum over many steps.
+    """
+    if not (evidence.is_unsupported and (own := evidence.own)):
+        return None
+    said = Message("excuse.unusual", error=own.error, floors=own.weight.floors)
+    return Ruling(step, "sound", evidence, Excuse("unusual", said))
+
+
 # It is wrong. The name says by which evidence.
 
 
@@ -175,6 +197,7 @@ RULES: tuple[Rule, ...] = (
     ranked_in_gap,
     random_numbers,
     wrong_reference,
+    saved_elsewhere,
     hidden_by_fault,
     hidden_by_choice,
     tie,
@@ -184,6 +207,7 @@ RULES: tuple[Rule, ...] = (
     unconfirmed_replay,
     gradient_of_fault,
     gap_already_blamed,
+    unusual,
     own_error,
     other_computation,
     error_grew,

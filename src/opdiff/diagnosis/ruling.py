@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from opdiff.diagnosis.evidence.norms import Shift
     from opdiff.replay.own_error import OwnError
 
-CHOICES = ("tie", "random")  # excuses after which the reference no longer says what is right
-MEANINGLESS = ("wrong_reference", "zero_sum")  # excuses whose error says nothing of the run
-ROUNDING = ("amplified", "zero_sum")  # excuses after which the next operators are still checked
+# Kinds of excuse, by what follows from them.
+MISPLACED = ("wrong_reference", "saved_elsewhere")  # one side holds another tensor
+CHOICES = ("tie", "random")  # the reference no longer says what is right
+MEANINGLESS = (*MISPLACED, "zero_sum")  # the error says nothing of the run
+ROUNDING = ("amplified", "zero_sum", "unusual")  # the next operators are still checked
 
 
 class Symptom(NamedTuple):
@@ -42,6 +44,8 @@ class Evidence(NamedTuple):
     has_tie: bool = False  # a close choice that went the other way would explain it
     draw: Draw | None = None
     mix_up: str | None = None  # the proof that its reference holds another tensor's values
+    other_point: str | None = None  # the proof that the device saved it at another point
+    is_unsupported: bool = False  # it is marginal, and has neither a cause nor harm beside it
     symptom: Symptom | None = None
     own: OwnError | None = None  # the figures of a replay
     shift: Shift | None = None  # the figures of a norm in a statistics dump, if it moved too far

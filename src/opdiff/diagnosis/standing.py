@@ -25,7 +25,7 @@ class Standing(IntFlag):
     IN_WRONG_GAP = auto()  # it reads undumped operators for which another was already blamed
     # These hold for one operator.
     INHERITS = auto()  # an input diverges for a reason other than rounding
-    WRONG_REFERENCE = auto()  # an input's reference holds another tensor's values
+    WRONG_REFERENCE = auto()  # one side of an input holds another tensor's values
     WRONG_FORWARD = auto()  # it is the gradient of code that was found wrong
 
 

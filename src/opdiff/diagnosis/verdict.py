@@ -125,6 +125,8 @@ def _divergence(
         if damage[0]:
             advice = Message("gaps.copy_again", op=damage[0].op)
             return sentences(Message("gaps.headline", op=first.op), advice, others)
+        if first.span:
+            return sentences(Message("gaps.diverges", op=first.op, title=first.title), others)
         return sentences(Message("verdict.diverges", op=first.op, title=first.title), others)
     if inquiry.accused:  # a spoiled result, for which no operator is to blame
         number, reason = next(iter(inquiry.accused.items()))

@@ -10,6 +10,7 @@ import numpy as np
 
 from opdiff.causes import findings
 from opdiff.causes.effects import ranked
+from opdiff.causes.witnesses import Witnesses
 from opdiff.core.result import Comparison
 from opdiff.core.run import Run
 from opdiff.diagnosis.evidence.gathering import Gatherer
@@ -53,7 +54,7 @@ def diagnose(
 ) -> Comparison:
     """With `is_selected`, the user chose some operators, and the answer is about those alone."""
     with np.errstate(all="ignore"):  # NaN and overflow are what we are looking into
-        judgement, hidden = _judged(plan, outcomes, settings, model, workers, recorded)
+        judgement, hidden = _judged(plan, outcomes, runs[1], settings, model, workers, recorded)
         inquiry = _explained(judgement, hidden, runs, settings, model, build)
     return concluded(inquiry, runs, settings, model is not None, is_selected)
 
@@ -61,6 +62,7 @@ def diagnose(
 def _judged(
     plan: Plan,
     outcomes: Sequence[Outcome],
+    reference: Run,
     settings: Settings,
     model: Model | None,
     workers: Workers,
@@ -76,9 +78,8 @@ def _judged(
         steps = walk(flow)
     if recorded:
         steps = [step.of_module(recorded.traits_of(step.op, step.port.slot)) for step in steps]
-    replayer = replayer_of(flow)
-    replayed = replayer.own_errors(steps)
-    return judge(flow, steps, Gatherer(flow, steps, replayed, replayer.declined, recorded)), hidden
+    gatherer = Gatherer(steps, replayer_of(flow), Witnesses(flow, reference).confirm)
+    return judge(flow, steps, gatherer), hidden
 
 
 def _explained(

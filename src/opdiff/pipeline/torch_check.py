@@ -133,8 +133,9 @@ def _result(checker: Checker, suspects: SavedSuspects) -> Comparison:
     )
     if found is None or found.verdict == "agree":
         summary = Message("check.agrees", count=replayed) if replayed else Message("check.nothing")
+        excused = found.excused if found else ()
         found = Comparison(
-            "agree" if replayed else "inconclusive", summary, (), (), (),
+            "agree" if replayed else "inconclusive", summary, (), excused, (),
             Coverage(len(ops), replayed, {}), "", "", None, (), (),
         )  # fmt: skip
     culprits = tuple(_with_reproducer(x, suspects) for x in found.culprits)

@@ -19,9 +19,9 @@ Fix = Literal["precision", "arithmetic", "kernel", "fusion", "dump", "memory", "
 _ROWS: dict[Fix, str] = {
     "advice": """input input_dtype inputs_swapped channel_order normalisation layout row_stride
         clipping quantisation_step resize_mode epsilon gelu_form unchecked amplified tie zero_sum
-        random wrong_reference statistics argument no_gradient""",
+        random wrong_reference saved_elsewhere unusual statistics argument no_gradient""",
     "kernel": """scale offset variant nan leak dirty_padding not_written tail range channel spikes
-        invalid_result unknown""",
+        invalid_result shape unknown""",
     "arithmetic": "accumulator biased_rounding",
     "precision": " ".join(PRECISION_CAUSES),
     "memory": "overwritten",

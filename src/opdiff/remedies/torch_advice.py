@@ -22,7 +22,7 @@ _BY_TYPE = {
     calls.UPDATE: "optimiser",
 }
 _BY_CAUSE = {
-    **dict.fromkeys(("amplified", "zero_sum", "tie"), "nothing"),
+    **dict.fromkeys(("amplified", "zero_sum", "tie", "unusual", "saved_elsewhere"), "nothing"),
     "random": "random",
     "epsilon": "settings",
     "gelu_form": "settings",

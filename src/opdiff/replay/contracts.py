@@ -24,6 +24,7 @@ class Ranking(NamedTuple):
     is_largest: bool = True
     is_sorted: bool = True
     holds_values: bool = False  # the result is the best scores themselves, in any order
+    takes_last: bool = False  # of equal scores, as the node demands
 
     def broken_by(self, indices: Array, slack: Array, step: float) -> str | None:
         shape = list(self.scores.shape)
@@ -47,6 +48,10 @@ class Ranking(NamedTuple):
         indices = indices.astype(np.intp)
         if not np.diff(np.sort(indices)).all():
             return Message("replay.index_twice")
+        if self.takes_last:
+            is_level = scores == np.take_along_axis(scores, indices, -1)
+            if (early := (is_level & (np.arange(extent) > indices)).any(-1)).any():
+                return Message("replay.not_last", wrong=early.sum(), count=early.size)
         picked = np.take_along_axis(scores + slack, indices, -1)
         picked = picked if self.is_sorted else -np.sort(-picked)
         rivals = slack - scores

@@ -163,7 +163,8 @@ def _shaped(result: Array, shape: Shape) -> Array:
 def _extreme(node: Node, given: list[Any]) -> Ranking:
     """TensorFlow gives the axis as an input."""
     axis = given[1].item() if given[1:] else node.attrs.get("axis", 0)
-    return Ranking(given[0], axis, node.type == "ArgMax")
+    takes_last = bool(node.attrs.get("select_last_index"))
+    return Ranking(given[0], axis, node.type == "ArgMax", takes_last=takes_last)
 
 
 def _top(node: Node, given: list[Any]) -> Ranking:

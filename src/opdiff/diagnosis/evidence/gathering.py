@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 
@@ -11,15 +12,23 @@ from opdiff.core import thresholds
 from opdiff.core.graph import Op, Port
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
-from opdiff.diagnosis.evidence import choices, draws, growth, norms, tolerated
+from opdiff.diagnosis.evidence import (
+    choices,
+    draws,
+    growth,
+    norms,
+    other_points,
+    rerouting,
+    shapes,
+    tolerated,
+)
 from opdiff.diagnosis.evidence.references import MixUps
-from opdiff.diagnosis.evidence.replaying import is_exact_copy
-from opdiff.diagnosis.flow import Flow, Reading
+from opdiff.diagnosis.evidence.replaying import Replayer, is_exact_copy
+from opdiff.diagnosis.flow import Reading
 from opdiff.diagnosis.ruling import Evidence
 from opdiff.diagnosis.standing import Standing
 from opdiff.diagnosis.steps import Step
 from opdiff.replay.own_error import OwnError
-from opdiff.replay.protocol import Recorded
 
 _EXACT_COPY = Evidence("operator", smallest_fault=0.0)
 
@@ -27,14 +36,16 @@ _EXACT_COPY = Evidence("operator", smallest_fault=0.0)
 class Gatherer:
     def __init__(
         self,
-        flow: Flow,
         steps: Sequence[Step],
-        replayed: Mapping[Port, OwnError],
-        declined: Mapping[Port, str],
-        recorded: Recorded | None,
+        replayer: Replayer,
+        has_witness: Callable[[Step, Evidence], bool],
     ) -> None:
-        self._flow, self._recorded = flow, recorded
-        self._replayed, self._declined = replayed, declined
+        """`has_witness` says whether a cause, or harm to the results, bears an accusation out."""
+        self._flow = flow = replayer.flow
+        self._recorded, self._has_model = replayer.recorded, replayer.model is not None
+        self._replayed, self._declined = replayer.own_errors(steps), replayer.declined
+        self._has_witness = has_witness
+        self._steps = steps
         self._mix_ups = MixUps(flow)
         self._shift = norms.first_wrong(steps)
         self._shown_later: dict[str, float] = {}  # the error after an operator with no reference
@@ -52,6 +63,8 @@ class Gatherer:
         if reading and reading.stats.summarised:
             return self._of_summary(step, reading, standing)
         declined = self._objection(step, own, standing) if own else self._declined.get(step.port)
+        if not reading and (symptom := shapes.other_shape(self._flow, step, self._has_model)):
+            return Evidence(excess=math.inf, symptom=symptom)
         if own and not declined:
             found = self._of_replay(step, own, standing)
         elif not reading:
@@ -60,9 +73,10 @@ class Gatherer:
             found = _EXACT_COPY
         else:
             found = self._without_replay(step, reading, standing)._replace(declined=declined)
-        is_own_error = found.own and found.own.weight.is_wrong
-        if reading and reading.divergence and not is_own_error:
-            return self._with_other_values(found, step, reading, standing)
+        if reading and reading.divergence:
+            found = self._with_other_values(found, step, reading, standing)
+        if found.excess > 1 and _is_marginal(found) and not found.other_point:
+            return found._replace(is_unsupported=not self._has_witness(step, found))
         return found
 
     def _objection(self, step: Step, own: OwnError, standing: Standing) -> str | None:
@@ -70,7 +84,7 @@ class Gatherer:
         if not (reading := step.reading):
             is_misled = own.replay.is_guess and standing & Standing.WRONG_REFERENCE
             return Message("objection.misled_guess") if is_misled else None
-        if own.weight.is_wrong and _was_fed_otherwise(step, reading, own):
+        if _was_fed_otherwise(step, own):
             return Message("objection.other_inputs")
         if not own.weight.is_wrong and not _accounts_for(step, reading, own):
             return Message("objection.unconfirmed_guess")
@@ -109,6 +123,11 @@ class Gatherer:
         may_tie = not standing & Standing.INHERITS and choices.may_have_chosen(step, reading)
         if may_tie and choices.is_likely_tie(self._flow, step, reading):
             return found._replace(has_tie=True, smallest_fault=None)
+        is_suspect = found.excess > 1 and not (
+            standing & Standing.INHERITS or reading.stats.summarised
+        )
+        if is_suspect and (forward := self.differentiated(step.op)):
+            return found._replace(has_tie=rerouting.is_rerouted(self._flow, step, reading, forward))
         return found
 
     def _of_summary(self, step: Step, reading: Reading, standing: Standing) -> Evidence:
@@ -123,13 +142,42 @@ class Gatherer:
     def _with_other_values(
         self, found: Evidence, step: Step, reading: Reading, standing: Standing
     ) -> Evidence:
-        """Add any sign that the reference was never meant to hold the device's values."""
-        if draw := draws.in_values(self._flow, step, reading, is_replayed=bool(found.own)):
-            return found._replace(draw=draw, smallest_fault=None)
-        if standing & Standing.INHERITS:
-            return found
-        mix_up = self._mix_ups.found(step.op, reading, bool(found.own and found.own.misfits))
-        return found._replace(mix_up=mix_up, smallest_fault=None) if mix_up else found
+        """Add any sign that the two sides were never meant to hold the same values."""
+        own = found.own
+        if not (own and own.weight.is_wrong):
+            if draw := draws.in_values(self._flow, step, reading, is_replayed=bool(own)):
+                return found._replace(draw=draw, smallest_fault=None)
+            is_new = not standing & Standing.INHERITS
+            if is_new and (
+                mix_up := self._mix_ups.found(step.op, reading, bool(own and own.misfits))
+            ):
+                return found._replace(mix_up=mix_up, smallest_fault=None)
+        if found.excess > 1 and not reading.stats.nonfinite_mismatches:
+            return found._replace(other_point=self._other_point(step.op.name, reading))
+        return found
+
+    def _other_point(self, op: str, reading: Reading) -> str | None:
+        """The proof that its readers were given other values than those that were saved."""
+        if later := other_points.later_values(self._flow, op, reading, self._mix_ups.readers):
+            return later
+        if reading.levels.error < thresholds.GROSS or not self._mix_ups.readers_agree(op):
+            return None
+        # A reader may only have hidden the error, as ReLU hides that of negative values.
+        for name in self._mix_ups.readers(op):
+            for port in self._flow.ports[name]:
+                step, own = self._by_port[port], self._replayed.get(port)
+                if not (own and _was_fed_otherwise(step, own)):
+                    return None
+        return Message("excuse.readers_right")
+
+    @cached_property
+    def _by_port(self) -> dict[Port, Step]:
+        return {step.port: step for step in self._steps}
+
+
+def _is_marginal(evidence: Evidence) -> bool:
+    own = evidence.own
+    return bool(own and own.weight.is_wrong and own.weight.floors < thresholds.CERTAIN_FLOORS)
 
 
 def _accounts_for(step: Step, reading: Reading, own: OwnError) -> bool:
@@ -139,11 +187,11 @@ def _accounts_for(step: Step, reading: Reading, own: OwnError) -> bool:
     return own.weight.has_tie and choices.is_within_choice(step, reading)
 
 
-def _was_fed_otherwise(step: Step, reading: Reading, own: OwnError) -> bool:
+def _was_fed_otherwise(step: Step, own: OwnError) -> bool:
     """Whether the result is too good to have come from the dumped inputs."""
-    stats = reading.stats
-    if stats.nonfinite_mismatches:
+    if not (step.reading and own.weight.is_wrong) or step.reading.stats.nonfinite_mismatches:
         return False
+    stats = step.reading.stats
     if any(each.stats.nonfinite_mismatches for each in step.inputs):
         return True
     from_reference = stats.rms_error**2 * stats.count

@@ -12,7 +12,7 @@ from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.diagnosis.evidence.replaying import focus
 from opdiff.diagnosis.flow import Flow, Reading
-from opdiff.diagnosis.inserted import past_inserted
+from opdiff.diagnosis.inserted import computing_readers
 from opdiff.diagnosis.tolerance.one_tensor import judge
 from opdiff.metrics.copies import same_bytes
 from opdiff.metrics.measure import measure, measure_arrays
@@ -27,8 +27,8 @@ class MixUps:
 
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
-        self._consumers = cache(partial(_computing_consumers, flow))
-        self._consumers_agree = cache(partial(_consumers_agree, flow))
+        self.readers = cache(partial(computing_readers, flow))
+        self.readers_agree = cache(partial(_consumers_agree, flow))
 
     def found(self, op: Op, result: Reading, is_replayed: bool) -> str | None:
         """The proof that this result's reference holds another tensor's values, if it does.
@@ -37,13 +37,13 @@ class MixUps:
         """
         if evidence := self.in_place(op, result):
             return evidence
-        if result.levels.error < thresholds.GROSS or not self._consumers_agree(op.name):
+        if result.levels.error < thresholds.GROSS or not self.readers_agree(op.name):
             return None
         swapped = _swapped(self._diverging, result)
         return swapped or (Message("excuse.contradicted") if is_replayed else None)
 
     def in_place(self, op: Op, result: Reading) -> str | None:
-        return _overwritten_in_place(self._flow, op, result, self._consumers)
+        return _overwritten_in_place(self._flow, op, result, self.readers)
 
     @cached_property
     def _diverging(self) -> list[Reading]:
@@ -54,24 +54,19 @@ def _consumers_agree(flow: Flow, producer: str) -> bool:
     """Whether the operators that compute on this one's results were all compared, and agree."""
     if not flow.graph.consumers[producer]:
         return False  # whatever merely runs next proves nothing
-    consumers = _computing_consumers(flow, producer)
+    consumers = computing_readers(flow, producer)
     ports = [port for name in consumers for port in flow.ports.get(name, [Port(name, 0)])]
     readings = list(map(flow.reading, ports))
     return bool(readings) and all(each and not each.divergence for each in readings)
 
 
-def _computing_consumers(flow: Flow, name: str) -> list[str]:
-    if flow.plan.edges_guessed and not flow.graph.consumers[name]:
-        return flow.followers(name)
-    ops, consumers = flow.graph.ops, flow.graph.consumers
-    reached = past_inserted(flow.graph, name, consumers.__getitem__)[1:]
-    return [x for x in reached if ops[x].originals != () or not consumers[x]]
-
-
 def _overwritten_in_place(
     flow: Flow, op: Op, result: Reading, consumers_of: Callable[[str], list[str]]
 ) -> str | None:
-    """Caffe's in-place layers, and TensorFlow's fusions, leave a later layer's values behind."""
+    """The proof that its reference holds a later layer's values.
+
+    Caffe's in-place layers, and TensorFlow's fusions, leave those behind.
+    """
     assert result.row.reference
     if not result.stats.reference.std or result.stats.nonfinite_mismatches:
         return None  # any two tensors of zeros are equal
@@ -89,13 +84,20 @@ def _overwritten_in_place(
             theirs = later.row.reference.tensor
             if theirs == ours or theirs.nbytes != ours.nbytes or not same_bytes(ours, [theirs])[0]:
                 return None
-            if later.divergence:
-                continue
             # Equal references prove nothing if the layers in between had nothing to change.
-            if not (is_altered or _agrees_once_rectified(result)):
+            has_changed = not later.divergence or not _has_same_bytes(later, result)
+            if (is_altered and has_changed) or _agrees_once_rectified(result):
+                return Message("excuse.in_place", other=later.row.origin)
+            if not later.divergence:
                 return None
-            return Message("excuse.in_place", other=later.row.origin)
     return None
+
+
+def _has_same_bytes(one: Reading, other: Reading) -> bool:
+    """Whether the device saved the same for both."""
+    assert one.row.actual and other.row.actual
+    ours, theirs = one.row.actual.tensor, other.row.actual.tensor
+    return ours.nbytes == theirs.nbytes and same_bytes(ours, [theirs])[0]
 
 
 def _agrees_once_rectified(result: Reading) -> bool:

@@ -35,6 +35,7 @@ class Fit(NamedTuple):
     cause: str
     change: str
     left: float  # the relative error that remains
+    node: str | None  # the one that was changed, if it was only one
 
 
 def matches(replay: Replay, view: View, known: Arithmetic, centre: Sequence[int]) -> Iterator[Fit]:
@@ -69,7 +70,7 @@ class _Search:
                 weight = weight_of(variant.replay, self.view, self.box, self.known)
                 if weight.judged and not weight.is_wrong:
                     least, left = distance, math.sqrt(weight.error / (weight.size or 1))
-                    yield Fit(variant.cause, variant.change, left)
+                    yield Fit(variant.cause, variant.change, left, _changed_node(variant.replay))
                     if weight.error <= weight.floor:
                         return
 
@@ -94,6 +95,11 @@ class _Search:
         value = best_fit(lambda x: self._errors(dial.turned_to(x)), dial.stated)
         said = Message("variant.number", name=dial.name, value=value, stated=dial.stated)
         return Variant(dial.cause, said, dial.turned_to(value))
+
+
+def _changed_node(replay: Replay) -> str | None:
+    edited = list(replay.edits) if isinstance(replay, NodesReplay) else []
+    return edited[0] if len(edited) == 1 else None
 
 
 def best_fit(errors: Callable[[float], Array], stated: float) -> float:
