@@ -5,6 +5,7 @@ import pytest
 
 import opdiff
 from opdiff.diagnosis.evidence.replaying import Replayer
+from opdiff.replay import integer_kernels
 from opdiff.replay.compiled import backend, guesses
 from tests.diagnosis.runs import HandMade, compared, demo_emulator, half, normal
 from tests.support import extra
@@ -103,3 +104,11 @@ def test_so_is_a_recorded_layer_that_fails(tmp_path, monkeypatch, error):
     monkeypatch.setattr(Linear, "forward", failing(error))
     with pytest.raises(error, match="planted"):
         opdiff.compare(tmp_path / "a", tmp_path / "b")
+
+
+@ERRORS
+def test_so_is_an_integer_kernel_that_fails(tmp_path, monkeypatch, error):
+    demo_emulator(int8=True).write_run(tmp_path)
+    monkeypatch.setattr(integer_kernels, "_restated", failing(error))
+    with pytest.raises(error, match="planted"):
+        compared(tmp_path)

@@ -24,6 +24,32 @@ TELLING = 16
 # back. So a value that is merely close to a kink or a threshold shows that it can cross it.
 MAGNIFIED = 4
 
+# The floor, and the replays around it.
+# A mean of n errors leans by chance, by up to this many floors over the root of n.
+CHANCE_BIAS = 1.5
+# No element's floor is under this share of the median noise: a few draws can be small by chance.
+LEAST_NOISE_SHARE = 0.5
+# Two opposite draws move a smooth result by opposite amounts. If their sum is over this share of
+# the larger move, the operator made a choice there.
+TIE_ASYMMETRY = 0.5
+# A draw that moves a Softmax by this share of its largest value has as good as changed its choice.
+SOFTMAX_JUMP = 0.25
+# An element that ties let range over this share of the result's size is hardly checked.
+LOOSE_RANGE = 0.25
+# The reference computes something other than a replay from this many floors. Its constants were
+# never rounded, so this is four times FLOORS.
+MISFIT_FLOORS = 14.0
+# Two boxes' overlap may be off by this many rounding steps, from its few sums and products.
+OVERLAP_STEPS = 3.5
+# Operators of one type show a common bias only if there are this many, if their mean bias is this
+# many standard errors, and if more than this share of them is then wrong.
+FEWEST_PEERS = 4
+PEERS_STANDARD_ERRORS = 3.0
+WRONG_PEERS_SHARE = 0.5
+# A slice is worth a second sample if its relative error is this many times its tensor's, beyond
+# chance. Even noise stays under it.
+ODD_SLICE = 1.2
+
 # The rounding step of float32 arithmetic. It is 256 times that of the dtype, because a sum of a
 # million terms in another order, or a fast exp, differs by that much.
 FLOAT32_STEP = 2.0**-16

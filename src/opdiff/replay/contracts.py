@@ -101,7 +101,7 @@ class Suppression(NamedTuple):
         for place in np.ndindex(self.scores.shape[:2]):
             kept = rows[(rows[:, :2] == place).all(1), 2]
             margin = slack[place] + step * abs(np.nan_to_num(self.least_score, neginf=0))
-            if broken := self._in_class(place, kept, margin, thresholds.FLOORS * step):
+            if broken := self._in_class(place, kept, margin, thresholds.OVERLAP_STEPS * step):
                 return broken
         return None
 

@@ -17,11 +17,14 @@ from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.optypes import Trait
 from opdiff.core.thresholds import MAGNIFIED, by_chance
 from opdiff.metrics.measure import MASK_LEVEL
-from opdiff.replay.rounding import SOFTMAX, Rounding, nearest
+from opdiff.replay.rounding import SOFTMAX, Rounding, nearest, typical_rounding
 
 # More draws are spent only while the operator still looks wrong, until each element has enough
 # of them to tell. They measure the floor better, and move no limit.
-FEW_DRAWS = math.isqrt(thresholds.TELLING)
+FEW_DRAWS, _MOST_DRAWS = 4, 16
+_PLAINLY_WRONG = 4 * thresholds.FLOORS  # which no further draw would explain
+_LEAST_FLOOR = 1e-15  # so that an exact result's floor can be divided by
+_NEAR_INT32_LIMIT = 1 << 30
 _DECIDES = Trait.CHOOSES | Trait.CONVERTS
 _Whole = tuple[float, float, float, float]
 _POOLED = 1 << 14  # elements, from all over, that give the figures of the whole
@@ -71,14 +74,17 @@ def weigh(
     traits: Trait,
     arithmetic: Arithmetic,
 ) -> Weight:
-    """`again` computes `expected` with a draw of rounding errors, or fails to."""
+    """Measures the error of `actual` in floors, drawing rounding errors while it looks wrong.
+
+    `again` computes `expected` with one draw, or gives None if it cannot.
+    """
     scales = _Scales(actual, expected, traits, arithmetic)
     weight, is_paired = scales.weight(), bool(traits & _DECIDES)
     if traits & Trait.MOVES and not is_paired:
         return weight
     drawn = 0
-    for wanted in (1, FEW_DRAWS, thresholds.TELLING):
-        is_plain = drawn > 1 and weight.floors > thresholds.CLEARLY * thresholds.FLOORS
+    for wanted in (1, FEW_DRAWS, _MOST_DRAWS):
+        is_plain = drawn > 1 and weight.floors > _PLAINLY_WRONG
         if not weight.is_wrong or (is_plain and scales.tied is None):
             break
         for draw in range(drawn, wanted):
@@ -90,10 +96,14 @@ def weigh(
 
 
 class _Scales:
-    """Values are kept in units of the result's size, up to 1, so that their squares fit."""
+    """Each element's error and floor, as the draws so far show them.
+
+    Values are kept in units of the result's size, up to 1, so that their squares fit.
+    """
 
     def __init__(self, actual: Array, expected: Array, traits: Trait, known: Arithmetic) -> None:
-        self.is_float, self.half = expected.dtype.kind == "f", known.step / 2
+        self.is_float, self.step = expected.dtype.kind == "f", known.step
+        self.typical = typical_rounding(known.step)
         wide = np.promote_types(expected.dtype, np.float32)
         if expected.dtype.kind == "i" and expected.itemsize >= 4:
             actual = np.where(_is_undefined(expected, known), expected, actual)
@@ -110,10 +120,11 @@ class _Scales:
         self.size, self.unit = size, min(size, 1.0) or 1.0
         self.error, self.expected = (actual - expected) / self.unit, expected / self.unit
         # No device computes such a function with fewer digits than float16 has.
-        near_one = min(self.half, FLOAT16.roundoff / 2) if traits & Trait.NEAR_ONE else 0.0
-        relative = max(self.half, known.unseen)
+        is_near_one = bool(traits & Trait.NEAR_ONE)
+        near_one = typical_rounding(min(known.step, FLOAT16.roundoff)) * is_near_one
+        relative = max(self.typical, known.unseen)
         absolute = max(relative * (size > 0), near_one / self.unit) * self.is_float
-        self.least = max(absolute, known.least / self.unit, 1e-15)
+        self.least = max(absolute, known.least / self.unit, _LEAST_FLOOR)
         self.stored = np.square(self.expected * (relative * self.is_float))
         self.is_biased = known.is_biased or bool(traits & Trait.APPROXIMATED)
         stride = actual.size // _POOLED + 1
@@ -131,18 +142,20 @@ class _Scales:
         self.floor = self._floor()
 
     def add(self, results: list[Array]) -> None:
-        """One draw, or two opposite ones. Where those do not mirror each other, it chose."""
+        """Takes in one draw, or two opposite ones. Where those are no mirror images, it chose."""
         results = [np.atleast_1d(x).astype(self.exact.dtype, copy=False) for x in results]
         moves = [(x - self.exact) / (MAGNIFIED * self.unit) for x in results]
         if not moves:
             return
         noise, is_lost = moves[0], ~np.isfinite(moves[0])
         if len(moves) == 2:
-            jumped = np.abs(noise + moves[1]) > np.maximum(*map(np.abs, moves)) / 2
+            larger = np.maximum(*map(np.abs, moves))
+            jumped = np.abs(noise + moves[1]) > thresholds.TIE_ASYMMETRY * larger
             self._tie(jumped, results)
             is_lost |= jumped
         elif self.is_softmax:  # of huge scores, it as good as chooses, in the whole row
-            jumped = MAGNIFIED * np.abs(noise) > thresholds.GROSS * np.abs(self.expected).max()
+            largest = np.abs(self.expected).max()
+            jumped = MAGNIFIED * np.abs(noise) > thresholds.SOFTMAX_JUMP * largest
             if jumped.any():
                 ends = [end(results[0], -1, keepdims=True) for end in (np.min, np.max)]
                 self._tie(jumped.any(-1, keepdims=True), ends)
@@ -152,7 +165,7 @@ class _Scales:
         self.biases.append(self._leaning(noise, self.floor))
 
     def _tie(self, jumped: Array, results: list[Array]) -> None:
-        """Such elements may hold anything that the draws gave, and anything between."""
+        """Lets the `jumped` elements hold anything that the draws gave, and anything between."""
         self.tied = jumped if self.tied is None else self.tied | jumped
         for result in results:
             self.low, self.high = np.fmin(self.low, result), np.fmax(self.high, result)
@@ -164,7 +177,7 @@ class _Scales:
             error = np.where(self.tied & (error != 0), beyond, error)
             is_excused = np.abs(self.error - error) > thresholds.FLOORS * floor
             has_tie = not self.is_softmax and bool(is_excused.any())
-            loose = int((self.high - self.low > thresholds.GROSS * self.size).sum())
+            loose = int((self.high - self.low > thresholds.LOOSE_RANGE * self.size).sum())
         wholes = list(self._wholes(error, floor))
         overall = max(rms / by_chance(count) for count, rms, *_ in wholes)
         ratios = error / floor
@@ -172,8 +185,11 @@ class _Scales:
         bias = self._bias(wholes, [])
         if bias > thresholds.FLOORS:
             # Equal values are all stored with the same error, and a function may err one way.
-            stored = np.nan_to_num(nearest(self.exact, 2 * self.half) - self.exact) / self.unit
-            leanings = [stored * (self.expected != 0), self.expected * (self.half * self.is_biased)]
+            stored = np.nan_to_num(nearest(self.exact, self.step) - self.exact) / self.unit
+            leanings = [
+                stored * (self.expected != 0),
+                self.expected * (self.typical * self.is_biased),
+            ]
             bias = self._bias(wholes, [self._leaning(x * self.is_float, floor) for x in leanings])
         floors = max(overall, local, bias)
         sums = [_dot(x, x) * self.unit**2 for x in (error, floor, self.expected)]
@@ -195,7 +211,8 @@ class _Scales:
             some, stored = self._some(noise), self._some(variance)
             if (usual := some[some > MAGNIFIED**2 * stored]).size:
                 usual.partition(usual.size // 2)
-                least = max(least, math.sqrt(usual[usual.size // 2]) / 2)
+                median = math.sqrt(usual[usual.size // 2])
+                least = max(least, thresholds.LEAST_NOISE_SHARE * median)
             variance = variance + noise
         floor = np.sqrt(variance)
         return np.maximum(floor, least, out=floor)
@@ -216,15 +233,22 @@ class _Scales:
         return [x for _, _, *biases in self._wholes(error, floor) for x in biases]
 
     def _bias(self, wholes: list[_Whole], allowed: list[list[float]]) -> float:
-        """A rounded constant errs one way everywhere, and the draws show how far."""
+        """The largest offset or gain, scaled so that it is wrong above FLOORS.
+
+        A rounded constant errs one way everywhere, so what the draws show of that is allowed.
+        """
         drawn = np.mean(np.square(self.biases), 0) if self.biases else np.zeros(4)
         floors = iter((drawn + np.square(allowed).sum(0)).tolist())
         least = self.one_sided / thresholds.FLOORS
         return max(
-            abs(bias) / math.hypot(least, (by_chance(count) - 1) / 2, math.sqrt(next(floors)))
+            abs(bias) / math.hypot(least, _chance_bias(count), math.sqrt(next(floors)))
             for count, _, *biases in wholes
             for bias in biases
         )
+
+
+def _chance_bias(count: float) -> float:
+    return thresholds.CHANCE_BIAS / math.sqrt(max(count, 1))
 
 
 def _set_aside(
@@ -254,8 +278,11 @@ def _set_aside(
 
 
 def _is_undefined(integers: Array, known: Arithmetic) -> Array:
-    """A conversion of inf gives the least integer, or anything else. Devices have 32 bits."""
-    is_huge = np.abs(integers.astype(np.float64)) > 1 << 30
+    """Where a conversion left the integers' range, so that any value may stand there.
+
+    NumPy gives the least integer for inf. Devices have 32 bits.
+    """
+    is_huge = np.abs(integers.astype(np.float64)) > _NEAR_INT32_LIMIT
     return is_huge if known.has_wrong_inputs else integers == np.iinfo(integers.dtype).min
 
 

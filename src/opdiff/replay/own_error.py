@@ -22,6 +22,8 @@ from opdiff.replay.floor import FEW_DRAWS, Arithmetic, Weight, weigh
 from opdiff.replay.protocol import Backend, Contract, Declined, Replay, Site
 from opdiff.replay.rounding import Rounding
 
+_FAR = 0.25  # a relative error from which a guess is tried last
+
 
 class Question(NamedTuple):
     site: Site
@@ -122,13 +124,15 @@ def _trusted(replay: Replay, question: Question) -> OwnError | Message:
         return found if misfit <= thresholds.FLOORS else Message("declined.not_the_reference")
     if found.weight.judged and question.has_grown and not replay.is_guess:
         misfit = _misfit(replay, question, question.centre)
-    # The reference's constants were never rounded, so this needs a clear margin.
-    misfits = (misfit or 0) > thresholds.CLEARLY * thresholds.FLOORS
+    misfits = (misfit or 0) > thresholds.MISFIT_FLOORS
     return found._replace(misfits=misfits, is_confirmed=misfit is not None or not replay.is_guess)
 
 
 def _near_ones_first(question: Question, replays: Iterator[Replay]) -> Iterator[Replay]:
-    """To reject a guess takes many draws. One that is far from the reference can wait for them."""
+    """The replays, with the guesses that are far from the reference last.
+
+    To reject a guess takes many draws, which are saved if a nearer one is trusted.
+    """
     far = []
     for replay in replays:
         if replay.is_guess and replay.basis == "operator" and _is_far(replay, question):
@@ -145,7 +149,7 @@ def _is_far(replay: Replay, question: Question) -> bool:
             box = sound.sample(question.centre)
             truth = reading.read(reference, box).astype(np.float32, copy=False)
             error = sound.run(box) - truth
-            return bool(np.vdot(error, error) > thresholds.GROSS**2 * np.vdot(truth, truth))
+            return bool(np.vdot(error, error) > _FAR**2 * np.vdot(truth, truth))
     return False
 
 
@@ -172,10 +176,11 @@ def _own_error(replay: Replay, question: Question) -> OwnError:
 
 
 def weight_of(replay: Replay, view: View, box: Box, known: Arithmetic) -> Weight:
+    """Weighs one part of the device's result against its replay. Raises Declined."""
     expected, actual = replay.run(box), reading.read(view, box)
 
     def typed(values: Array) -> Array:
-        """A Cast's truncation happens here. Whole numbers that are stored as floats stay exact."""
+        """In the result's dtype, as a Cast truncates. Integers stored as floats stay exact."""
         if actual.dtype.kind != "f" or values.dtype.kind == "f":
             return values.astype(actual.dtype, copy=False)
         return values.astype(view.tensor.dtype.decoded).astype(np.int64)
@@ -237,7 +242,10 @@ def _misfit(replay: Replay, question: Question, centre: Sequence[int]) -> float 
 
 
 def _stands_alone(found: OwnError, question: Question) -> bool:
-    """With no reference inputs, a stated meaning counts unless the device is nearer the truth."""
+    """Whether a replay may accuse, though the reference lacks the inputs to confirm it.
+
+    A stated meaning may, unless the device is nearer to the reference's result.
+    """
     replay, (view, reference, *_) = found.replay, question.site.result
     if replay.is_guess:
         return False

@@ -23,11 +23,11 @@ def leaning_together(
     `closer` examines one of them again, under the lower limit for an error of one sign.
     """
     leanings = np.array([own.weight.leaning for own in peers.values()])
-    if len(peers) <= thresholds.CHANCE:
+    if len(peers) < thresholds.FEWEST_PEERS:
         return {}
-    by_chance = thresholds.CHANCE * leanings.std(0, ddof=1) / math.sqrt(len(peers))
+    by_chance = thresholds.PEERS_STANDARD_ERRORS * leanings.std(0, ddof=1) / math.sqrt(len(peers))
     if not np.any(np.abs(leanings.mean(0)) > np.maximum(by_chance, thresholds.POOLED_FLOORS)):
         return {}
     again = {port: own if own.weight.is_wrong else closer(port) for port, own in peers.items()}
     wrong = {port: own for port, own in again.items() if own and own.weight.is_wrong}
-    return wrong if 2 * len(wrong) > len(peers) else {}
+    return wrong if len(wrong) > thresholds.WRONG_PEERS_SHARE * len(peers) else {}

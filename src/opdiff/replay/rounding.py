@@ -15,14 +15,22 @@ SOFTMAX = Trait.EXPONENTIAL | Trait.IGNORES_MASK
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
+def typical_rounding(step: float) -> float:
+    """The relative error of an average rounding, where that of the worst is `step`."""
+    return step / 2
+
+
 class Rounding:
-    """Draws 2k and 2k + 1 of a `paired` series are opposite, so that each tie goes both ways."""
+    """Moves values by one draw of rounding errors.
+
+    Draws 2k and 2k + 1 of a `paired` series are opposite, so that each tie goes both ways.
+    """
 
     def __init__(self, step: float = 0.0, draw: int = 0, paired: bool = False) -> None:
         self.step, self._paired = step, paired
         seed, is_opposite = divmod(draw, 2) if paired else (draw, 0)
         self.number = 2 * seed + is_opposite  # of the same draw in a paired series
-        self._size = step / 2 * MAGNIFIED * (-1 if is_opposite else 1)
+        self._size = typical_rounding(step) * MAGNIFIED * (-1 if is_opposite else 1)
         self._uses = itertools.count(seed << 16)
 
     def __call__(self, values: Array, reader: Trait, is_constant: bool = False) -> Array:
@@ -48,7 +56,7 @@ class Rounding:
 
 
 class Nearest(Rounding):
-    """No draw, but real rounding of what a matrix unit reads."""
+    """Really rounds what a matrix unit reads, in place of a draw."""
 
     def __call__(self, values: Array, reader: Trait, is_constant: bool = False) -> Array:
         is_rounded = reader & Trait.MATRIX and values.dtype.kind == "f"
@@ -71,7 +79,7 @@ def is_held(values: Array, step: float) -> Array:
 
 
 def _hashed(bits: Array, seed: int) -> Array:
-    """Two rounds of multiplying, which is several times faster than drawing random numbers."""
+    """Scrambles the bits by two products, several times faster than drawing random numbers."""
     key = ((seed + 1) * _GOLDEN % 2**64) ** 2 >> 48
     mixed = bits * np.uint32(key & 0xFFFFFFFF | 1)
     mixed ^= mixed >> 15

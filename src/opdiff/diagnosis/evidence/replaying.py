@@ -17,6 +17,7 @@ from opdiff.core.graph import Op, Port
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
 from opdiff.diagnosis.evidence import quantised
+from opdiff.diagnosis.evidence.odd_slices import second_looks
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.steps import Step
 from opdiff.engine.workers import Workers
@@ -40,6 +41,11 @@ _LARGE_RUN = 1 << 26  # elements, from which the model replays fewer items of a 
 _WORTH_A_PROCESS = 16  # operators
 _MODEL_RUNS = 32  # that the replays of overlapping gaps may add up to
 _LOOK = 1 << 12  # elements
+# These choose where and how much to replay. They move no limit.
+_USUAL_GROWTH = 2.0  # of an error, past which the replay is also tried on the reference's inputs
+_MOSTLY_OWN = 3.0  # times its inputs' error, from which a result's error is the operator's own
+_ALL_OVER = 0.25  # a typical element's error, from which no place is worse than another
+_LEADING_SLICE = 4.0  # tolerances, from which the worst slice places the first sample
 
 
 class Replayer:
@@ -56,7 +62,10 @@ class Replayer:
         self._rations: dict[Port, float] = {}  # the most that the model's replay may cost
 
     def own_errors(self, steps: Sequence[Step]) -> dict[Port, OwnError]:
-        """Every operator on a sample. Then the whole, wherever that could change the answer."""
+        """The own error of each step that can be replayed. `declined` has the others' reasons.
+
+        Each is replayed on a sample, and then whole wherever that could change the answer.
+        """
         computing = list(filter(self._computes, steps))
         self.declined = {x.port: reason for x in computing if (reason := self._obstacle(x))}
         steps = [step for step in computing if step.port not in self.declined]
@@ -66,6 +75,7 @@ class Replayer:
             found = self._examined(steps, False, self.workers)
         else:
             found = self._sampled_in_numpy(steps)
+        found |= self._wrong_in_odd_slices(steps, found)
         doubtful = self._doubtful([step for step in steps if step.port in found], found)
         found |= self._examined(doubtful, True, self.workers)
         self.declined = {port: x for port, x in self.declined.items() if port not in found}
@@ -113,8 +123,9 @@ class Replayer:
         return None
 
     def _rationed(self, model: Model, steps: list[Step]) -> dict[Port, float]:
-        """Each reader of an undumped trunk runs all of it again, as does each output of a node.
+        """The most that each step's replay may cost, for the steps that need a limit.
 
+        Each reader of an undumped trunk runs all of it again, as does each output of a node.
         Once that has used up a budget, the remaining steps share a second one equally.
         """
         unknown = self.flow.has_unknown_inputs
@@ -155,6 +166,20 @@ class Replayer:
         own = self._examine(step, False)
         return own if isinstance(own, Message) else own._replace(replay=Deferred.of(own.replay))
 
+    def _wrong_in_odd_slices(
+        self, steps: list[Step], found: dict[Port, OwnError]
+    ) -> dict[Port, OwnError]:
+        """The steps that were sound on their first sample, and are wrong on a second."""
+        acquitted = (
+            step
+            for step in steps
+            if (own := found.get(step.port)) and own.share < 1 and not own.weight.is_wrong
+        )
+        again = {x.port: self._examine(x, False, centre=at) for x, at in second_looks(acquitted)}
+        return {
+            port: x for port, x in again.items() if isinstance(x, OwnError) and x.weight.is_wrong
+        }
+
     def _pooled(self, steps: dict[Port, Step], found: dict[Port, OwnError]) -> dict[Port, OwnError]:
         by_type: dict[tuple[str, int], dict[Port, OwnError]] = {}
         for port, step in steps.items():
@@ -166,11 +191,14 @@ class Replayer:
             )
         return wrong
 
-    def _examine(self, step: Step, is_whole: bool, is_pooled: bool = False) -> OwnError | Message:
+    def _examine(
+        self, step: Step, is_whole: bool, is_pooled: bool = False, centre: tuple[int, ...] = ()
+    ) -> OwnError | Message:
         site, known = self.site(step), self._arithmetic(step)._replace(has_leaning_peers=is_pooled)
-        has_grown = step.levels.error > 2 * step.inherited.error + thresholds.FLOORS * known.step
+        explained = _USUAL_GROWTH * step.inherited.error + thresholds.FLOORS * known.step
+        has_grown = step.levels.error > explained
         has_grown |= step.diverges and not step.has_diverging_input
-        centre = focus(site.result.actual.shape, step.reading)
+        centre = centre or focus(site.result.actual.shape, step.reading)
         backends: list[Backend] = [self.recorded or Compiled()]
         if self.model:
             backends.insert(0, self.model)
@@ -178,6 +206,7 @@ class Replayer:
         return examine(Question(site, known, centre, is_whole, has_grown), backends)
 
     def _doubtful(self, steps: list[Step], found: dict[Port, OwnError]) -> list[Step]:
+        """The sampled steps that must be replayed whole."""
         flow = self.flow
         sampled = [step for step in steps if found[step.port].share < 1]
         wrong = {port for port, own in found.items() if own.weight.is_wrong}
@@ -274,7 +303,7 @@ def _is_beyond(reading: Reading) -> bool:
 
 
 def is_exact_copy(step: Step) -> bool:
-    """Measuring found that a change of layout holds just its input's values."""
+    """Whether it changes only the layout, and measuring found just its input's values."""
     if not (step.reading and len(step.inputs) == 1 and step.reading.stats is step.inputs[0].stats):
         return False
     return bool(step.traits & Trait.RESHAPES) and not step.span
@@ -282,7 +311,7 @@ def is_exact_copy(step: Step) -> bool:
 
 def is_mostly_own(step: Step) -> bool:
     """Whether the error against the reference is, near enough, the operator's own."""
-    return step.levels.error > thresholds.GRADUAL_GROWTH * step.inherited.error
+    return step.levels.error > _MOSTLY_OWN * step.inherited.error
 
 
 def focus(shape: tuple[int, ...], reading: Reading | None) -> tuple[int, ...]:
@@ -290,13 +319,10 @@ def focus(shape: tuple[int, ...], reading: Reading | None) -> tuple[int, ...]:
     if reading and reading.stats.first_nonfinite_mismatch is not None:
         return reading.stats.first_nonfinite_mismatch
     # Error all over is best seen from the start, where rearrangements begin.
-    if (
-        not (reading and reading.stats.worst_element)
-        or reading.stats.typical_error > thresholds.GROSS
-    ):
+    if not (reading and reading.stats.worst_element) or reading.stats.typical_error > _ALL_OVER:
         return (0,) * len(shape)
     place, part = list(reading.stats.worst_element.index), reading.stats.worst_dense_slice
-    allowed = thresholds.PART * reading.tolerance.error
+    allowed = _LEADING_SLICE * reading.tolerance.error
     if part and part.axis < len(place) and reading.levels.slice > allowed:
         place[part.axis] = part.index
     return tuple(place)
