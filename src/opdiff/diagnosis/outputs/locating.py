@@ -144,15 +144,16 @@ def _holders(
 def _in_files(flow: Flow, reference: Run) -> Located:
     """Without any dataflow, the reference's last tensors stand for the outputs."""
     by_name: dict[str, list[Reading]] = {}
-    for reading in flow.readings.values():
+    for reading in filter(None, map(flow.reading, flow.witness)):
         if (origin := reading.row.origin) and (record := reference.find(origin.op)):
-            is_output = reading.row.direction == "output"
-            by_name.setdefault(record.name, []).extend([reading] * is_output)
+            by_name.setdefault(record.name, []).append(reading)
     found, lacking = [], []
     for record in _last_records(reference):
+        # A fused operator may have its first node's name, and that node did run.
+        has_run = any(map(flow.reading, flow.ports.get(record.name, ())))
         if readings := by_name.get(record.name) or _copy_of(flow, record):
             found += readings
-        elif record.name not in by_name:
+        elif not has_run:
             lacking.append(record.name)
     return Located(found, lacking, is_guess=True)
 
