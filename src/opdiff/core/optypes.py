@@ -40,6 +40,7 @@ class Trait(IntFlag):
     CONVERTS = auto()  # in another dtype
     JOINS = auto()  # of several inputs, side by side
     RESAMPLES = auto()  # it resizes an image
+    KEEPS_VALUES = auto()  # by their size, it picks among its inputs' values, or changes a sign
 
     MATRIX = auto()  # it runs on a matrix unit, which may round float32 to 10 bits
     APPROXIMATED = auto()  # by a polynomial, a table or a reciprocal, so its error can be one-sided
@@ -222,6 +223,12 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
         Clip ClipByValue Eltwise GlobalAveragePool LeakyRelu LeakyReLU MaskedFill Max Maximum
         MaxPool MaxPool2d MaxPoolV3 Mean Min Minimum Neg Pooling ReduceMax ReduceMaxD ReduceMean
         ReduceMeanD ReduceMin ReduceMinD ReLU ReLU6 Relu Relu6 Select SelectV2 Sub Where""",
+    ),
+    (
+        _T.KEEPS_VALUES,
+        """Abs Clip ClipByValue GlobalMaxPool MaskedFill Max Maximum MaxPool MaxPool2d MaxPoolV3 Min
+        Minimum Neg ReduceMax ReduceMaxD ReduceMin ReduceMinD ReLU ReLU6 Relu Relu6 Select SelectV2
+        Where""",
     ),
     (_T.GENTLE, "AscendAntiQuant AscendQuant DequantizeLinear QuantizeLinear"),
     (_T.GENTLE | _T.SUMS, "BiasAddGrad CumSum Cumsum CumsumD ReduceSum ReduceSumD Sum"),

@@ -1,11 +1,16 @@
 """How coarse the arithmetic behind a tensor is. Tolerances follow from it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from opdiff.core.dtypes import DType
+if TYPE_CHECKING:  # flags are parsed before NumPy is imported
+    from opdiff.core.dtypes import DType
 
+TF32 = "tf32"  # float32, in which products keep only float16's digits of their factors
 # Finest first. "exact" is for integers that no float has touched.
-PRECISIONS = ("exact", "float64", "float32", "float16", "bfloat16", "int8", "float8")
+PRECISIONS = ("exact", "float64", "float32", TF32, "float16", "bfloat16", "int8", "float8")
 _RANK = {name: rank for rank, name in enumerate(PRECISIONS)}
 
 

@@ -119,6 +119,43 @@ HARMFUL_GROWTH = 4.0
 # Shorter rows can have a length of 1 without being embeddings, as directions and rotations do.
 EMBEDDING_WIDTH = 16
 
+# A precision or a habit that the files do not state needs this many operators that show it. One
+# alone is the suspect itself.
+WITNESSES = 2
+# Rounding makes noise, of which a gain or an offset is less than this share.
+NOISE_BIAS = 0.5
+# Half of the values that were rounded to a float type need its last bit. With fewer than this
+# share, they were rounded more coarsely, and only happen to fit it.
+LAST_BIT_SHARE = 0.25
+# A product whose factors were rounded to bfloat16 is at least this far off, and one in TF32 is not.
+BFLOAT16_PRODUCT = 8.5e-4
+# Values are dequantised codes if at least this many distinct ones lie on an even grid,
+LATTICE_LEVELS = 16
+# each within this share of a step.
+OFF_LATTICE = 1 / 16
+# Flushing float16's subnormal values does no harm in a tensor this many times their size.
+FLUSH_HARMLESS = 16.0
+
+# In tolerances: one slice of any tensor may be this far off, for its own size.
+SLICE = 8.0
+# Zeros stand in place of values if the largest such value is this many tolerances of the tensor,
+LOST_SIZE = 2.0
+# and they make this share of its error.
+LOST_SHARE = 0.5
+# An error is named as a gain if the gain is this many times all the rest of it.
+GAIN_ALONE = 3.0
+
+# Where both sides hold codes, a layer may be this many times as far off as the usual layer before.
+CODE_NOISE = 3.0
+# A fitted scale may be off by this many times the bias, or squared error, that its codes inherited.
+FIT_BEND = 2.0
+# A code this many times the usual distance from the fitted line is left out of the next fit.
+FIT_OUTLIER = 4.0
+# Codes hide a ReLU if their fitted zero lies within this share of their range from the least code,
+RELU_ZERO = 1 / 8
+# and this share of the reference's values lies further below that code than zero lies above it.
+RELU_CUT = 1 / 16
+
 # A cause takes the place of a simpler one only if it leaves under this share of that one's error.
 BETTER = 0.75
 # Wrong values in more than this share of a tensor are error all over, and no region.

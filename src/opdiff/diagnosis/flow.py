@@ -9,13 +9,14 @@ from operator import is_
 from typing import NamedTuple
 
 from opdiff.core.compact import make
-from opdiff.core.dtypes import Array
+from opdiff.core.dtypes import FLOAT16, FLOAT32, Array
 from opdiff.core.graph import OUTPUT_TYPE, Op, Port
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
-from opdiff.core.precision import coarsest, precision_of
+from opdiff.core.precision import TF32, coarsest, precision_of
 from opdiff.core.run import Run
 from opdiff.core.stats import Stats
+from opdiff.diagnosis.tolerance.bits import fits
 from opdiff.diagnosis.tolerance.code_noise import CodeNoise
 from opdiff.diagnosis.tolerance.levels import Levels, own_allowance
 from opdiff.diagnosis.tolerance.masks import Masks
@@ -123,7 +124,7 @@ class Flow:
         return not (is_given or is_idle) and op.type != OUTPUT_TYPE
 
     def stored_precision(self, port: Port) -> str:
-        """The coarsest of the dtypes that one operator reads and writes."""
+        """The coarsest of the types that one operator reads and writes, or was seen to use."""
         if port.op not in self._stored_precisions:
             self._stored_precisions[port.op] = self._stated_precision(self.graph.ops[port.op])
         view, stated = self.rows[self.witness[port]].actual, self._stored_precisions[port.op]
@@ -134,20 +135,39 @@ class Flow:
         views = (self.rows[number].actual for number in numbers if number is not None)
         dtypes = [view.tensor.dtype for view in views if view]
         dtypes += [info.dtype for info in op.outputs if info.dtype]
-        quantised = ["int8"] if op.name in self.plan.quantised else []
-        return coarsest([*map(precision_of, dtypes), *quantised])
+        plan = self.plan
+        unstated = "int8" if op.name in plan.quantised else plan.inferred.get(op.name, "exact")
+        return coarsest([*map(precision_of, dtypes), unstated])
 
     def own_tolerance(self, port: Port) -> Tolerance:
         """The tolerance for the arithmetic inside one operator.
 
-        Fusions and unseen conversions can hide a narrow type, so the coarsest upstream counts.
+        Where a fusion or a gap can hide a narrow type, the coarsest upstream counts.
         Quantisation is never hidden, and loosens only the operators that it touches.
         """
+        if finer := self.finer_tolerance(port):
+            return finer
         row = self.rows[self.witness[port]]
         if row.precision in _NARROW_FLOATS:
             return self.tolerances[row.precision]
         upstream = "float16" if row.precision in ("int8", "float8") else row.precision
         return self.tolerances[coarsest([upstream, self.stored_precision(port)])]
+
+    def finer_tolerance(self, port: Port) -> Tolerance | None:
+        """That of an operator that plainly computes in a wider type than some before it did."""
+        if not ((reading := self.reading(port)) and reading.is_float):
+            return None
+        view, upstream, op = reading.row.actual, reading.row.precision, self.graph.ops[port.op]
+        assert view
+        if upstream in (view.tensor.dtype.name, TF32) or upstream == self.stored_precision(port):
+            return None
+        is_many = len(set(op.original_names)) > 1 or op.is_multiop or place_of(op.name)
+        is_unseen = self.upstream(op).span or self.has_unknown_inputs(op) or not op.inputs
+        if is_many or is_unseen or reading.stats.summarised:
+            return None
+        if view.tensor.dtype is FLOAT32 and fits(view, reading.stats, FLOAT16):
+            return None  # it was widened only to be saved
+        return self.tolerances[self.stored_precision(port)]
 
     @cached_property
     def widest_tolerance(self) -> Tolerance:

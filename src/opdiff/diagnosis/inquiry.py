@@ -8,11 +8,11 @@ from typing import NamedTuple
 from opdiff.core.graph import Port
 from opdiff.core.quality import LayerLoss, OutputQuality
 from opdiff.core.result import Finding
+from opdiff.diagnosis.evidence.hidden import Hidden
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.outputs.locating import Located
 from opdiff.diagnosis.ruling import Ruling
 from opdiff.diagnosis.standing import Standings
-from opdiff.diagnosis.tolerance.hidden import Hidden
 
 
 class Inquiry(NamedTuple):

@@ -11,6 +11,7 @@ from opdiff.core.graph import Op, Port
 from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.diagnosis.flow import WIDE, Flow, Reading
 from opdiff.diagnosis.tolerance.levels import NO_ERROR, Levels
+from opdiff.diagnosis.tolerance.settings import Tolerance
 
 
 class _Intake(NamedTuple):
@@ -30,6 +31,7 @@ class Step(NamedTuple):
     inputs: Sequence[Reading] = ()
     intake: _Intake | None = _Intake()  # None for one input, which says it all
     products_in_span: int = 0
+    finer: Tolerance | None = None  # of its own arithmetic, where earlier operators' is coarser
     is_module: bool = False  # of PyTorch: its code may be any number of operators
 
     @property
@@ -96,9 +98,8 @@ def walk(flow: Flow) -> list[Step]:
             kind = kind & ~Trait.MOVES | Trait.MATRIX if products else kind
         for port in flow.ports[op.name]:
             reading = flow.reading(port)
-            steps.append(
-                make(Step, (op, port, reading, span, kind, inputs, intake, products, False))
-            )
+            facts = (op, port, reading, span, kind, inputs, intake, products)
+            steps.append(make(Step, (*facts, flow.finer_tolerance(port), False)))
             if reading and (flow.plan.edges_guessed or reading.stats.summarised):
                 earlier = [max([reading, *earlier], key=lambda x: (bool(x.divergence), x.levels))]
     return steps

@@ -56,6 +56,8 @@ def pair(
 
     twins = {} if reference_graph else Twins(actual, reference, guessed).among(records)
     constants = upstream.constants(graph)
+    if quantised and quantisation.shares_all_losses(graph, constants, reference):
+        quantised = set()
     maker = RowMaker(
         operators,
         Matcher(operators, origins, References(reference, reference_graph, graph), coded),

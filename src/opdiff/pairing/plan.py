@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from opdiff.core.graph import Graph, Port
@@ -68,3 +68,10 @@ class Plan:
     reference_graph: Graph | None = None  # that the reference was compiled to
     removed: tuple[str, ...] = ()  # the reference's nodes that no compiled operator stands for
     in_model: InModel | None = None  # where the edges are guessed
+    # By operator: the precision of its arithmetic, where the values show it and the dtypes do not.
+    inferred: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether no graph of the device's own says which conversions it made."""
+        return self.edges_guessed or not self.graph.name

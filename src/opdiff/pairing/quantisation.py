@@ -40,7 +40,7 @@ def holds_codes(run: Run, graph: Graph) -> bool:
 
 
 def stated_scale(op: Op) -> Scale | None:
-    """Of the codes that `op` makes. AscendQuant's `scale` is the inverse of the step."""
+    """The scale of the codes that `op` makes. AscendQuant's `scale` is the step's inverse."""
     prefix = "" if op.type == "AscendQuant" else "quant_"
     scale, offset = (op.attrs.get(prefix + name) for name in ("scale", "offset"))
     if not (isinstance(scale, float) and scale > 0 and isinstance(offset, int | float)):
@@ -192,6 +192,17 @@ def regions(
         layers = regions(rules, {})[1]
         touched |= {x.name for x in graph.ops.values() if not layers.isdisjoint(x.original_names)}
     return coded, touched
+
+
+def shares_all_losses(graph: Graph, constants: frozenset[str], reference: Run) -> bool:
+    """Whether only weights are quantised, and the reference was given the same ones.
+
+    Both sides then compute in floats from the same values, and no tolerance need be wider.
+    """
+    added = [op for op in graph.ops.values() if "uant" in "".join(_names(op))]
+    added = [op for op in added if any(map(is_added, _names(op)))]
+    are_weights = bool(added) and all(op.name in constants or not op.inputs for op in added)
+    return are_weights and (reference.is_quantised or all(reference.find(x.name) for x in added))
 
 
 def _names(op: Op) -> tuple[str, ...]:

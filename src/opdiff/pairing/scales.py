@@ -24,6 +24,7 @@ from opdiff.core.view import View
 from opdiff.formats.amct import read_record
 from opdiff.pairing import quantisation
 from opdiff.pairing.plan import Plan, Row
+from opdiff.pairing.upstream import loosened
 
 _FITTED = 1 << 16  # elements
 _ROUNDS = 3  # each leaves out what a fault has moved far from the last line
@@ -32,7 +33,7 @@ _CODES = Message("pairing.codes")
 
 
 def with_values(plan: Plan, reference: Run, record_file: PathLike | None) -> Plan:
-    """Rows that hold codes now show values."""
+    """The plan, in which the rows that hold codes show their values."""
     record = read_record(record_file) if record_file else {}
     if not (plan := _with_bare_codes(plan)).quantised:
         return plan
@@ -59,21 +60,26 @@ def with_values(plan: Plan, reference: Run, record_file: PathLike | None) -> Pla
 
 
 def _with_bare_codes(plan: Plan) -> Plan:
-    """With no graph to say so, a run is quantised if most of it answers floats with int8."""
-    if plan.quantised or not plan.edges_guessed:
+    """The plan with its codes marked, if most of a run with no graph answers floats with int8."""
+    if plan.quantised or not plan.is_bare:
         return plan
     paired = [x for x in plan.rows if x.direction == "output" and not x.skip]
+    paired = [x for x in paired if x.op not in plan.constants]
     coded = frozenset(
         x.port
         for x in paired
         if x.port and x.actual and x.actual.tensor.dtype.name in ("int8", "int16")
         if x.reference and x.reference.tensor.dtype.kind == "float"
     )
-    if len(coded) < 2 or 2 * len(coded) <= len(paired):
+    quantised = frozenset(port.op for port in coded)
+    if len(quantised) < thresholds.WITNESSES or len(coded) <= len(paired) - len(coded):
         return plan
-    after = next(place for place, row in enumerate(plan.rows) if row.port in coded)
-    rows = [*plan.rows[:after], *(row._replace(precision="int8") for row in plan.rows[after:])]
-    return replace(plan, rows=rows, coded=coded, quantised=frozenset(x.op for x in coded))
+    reached: set[str] = set()
+    for op in plan.graph.order:
+        follows = reached if plan.edges_guessed else any(x.op in reached for x in op.inputs)
+        if follows or op.name in quantised:
+            reached.add(op.name)
+    return replace(loosened(plan, reached, "int8"), coded=coded, quantised=quantised)
 
 
 def _source(graph: Graph, port: Port) -> Port:
@@ -144,7 +150,7 @@ def _samples(*views: View) -> Sequence[Array]:
 
 
 def _shared_scale(actual: View, reference: View, stated: Scale | None) -> Scale:
-    """Zero is the commonest code: after ReLU, and at the top of a bell."""
+    """The scale of codes on both sides. Zero is the commonest, after ReLU as in a bell curve."""
     ours, theirs = _samples(actual, reference)
     if not ours.size:
         return stated or Scale(1.0, 0.0)
@@ -158,12 +164,13 @@ def _shared_scale(actual: View, reference: View, stated: Scale | None) -> Scale:
 
 
 def _hides_relu(steps: Array, below_zero: float, count: int) -> bool:
-    """Noise bends the line where only positive values have a code, and leaves zero a little high.
+    """Whether only the reference's positive values have codes, so that the least code is zero.
 
-    Many values then lie far below the least code. After SiLU and the like, none do.
+    Noise then bends the fitted line, and leaves its zero a little high. But many values lie far
+    below the least code. After SiLU and the like, none do.
     """
-    is_near = 2 * thresholds.CLEARLY * below_zero < count
-    return bool(is_near and thresholds.TELLING * np.mean(steps < -2 * below_zero) > 1)
+    is_near = below_zero < thresholds.RELU_ZERO * count
+    return bool(is_near and np.mean(steps + below_zero < -below_zero) > thresholds.RELU_CUT)
 
 
 def _fitted(actual: View, reference: View) -> Scale:
@@ -187,5 +194,5 @@ def _fitted(actual: View, reference: View) -> Scale:
             zero = low
         if (moment := (ours - zero) @ theirs) > 0:
             found = Scale(float(theirs @ theirs / moment), float(zero))
-        inside &= off <= thresholds.CLEARLY * noise
+        inside &= off <= thresholds.FIT_OUTLIER * noise
     return found

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import cache
 
 from opdiff.core.dtypes import DType
 from opdiff.core.graph import CONSTANT_TYPES, OUTPUT_TYPE, Graph, TensorInfo
 from opdiff.core.optypes import Trait, traits
-from opdiff.core.precision import PRECISIONS, precision_of
+from opdiff.core.precision import PRECISIONS, coarsest, precision_of
 from opdiff.core.run import OpRecord
 from opdiff.core.tensor import Tensor, Unreadable
+from opdiff.pairing.plan import Plan, Row
 
 _INT8 = PRECISIONS.index("int8")
 
@@ -32,7 +34,7 @@ def constants(graph: Graph) -> frozenset[str]:
 
 @cache
 def coarseness(dtype: DType | None) -> int:
-    """A place in PRECISIONS."""
+    """The place of a dtype's precision in PRECISIONS."""
     return PRECISIONS.index(precision_of(dtype)) if dtype else 0
 
 
@@ -65,3 +67,13 @@ def coarseness_by_op(
         so_far = max(so_far, level)
         found[name] = so_far if guessed else level
     return found
+
+
+def loosened(plan: Plan, ops: Collection[str], precision: str) -> Plan:
+    """The plan, with the results of these operators at least as coarse as `precision`."""
+
+    def changed(row: Row) -> Row:
+        is_reached = (row.port.op if row.port else row.op) in ops
+        return row._replace(precision=coarsest((row.precision, precision))) if is_reached else row
+
+    return replace(plan, rows=list(map(changed, plan.rows)))

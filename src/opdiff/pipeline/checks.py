@@ -11,6 +11,7 @@ from opdiff.core.files import PathLike, check_writable
 from opdiff.core.graph import Graph
 from opdiff.core.messages import Message, sentences
 from opdiff.core.options import TOOLCHAINS, Keywords, Options
+from opdiff.diagnosis.outputs.kinds import checked_kinds
 from opdiff.diagnosis.tolerance.settings import Settings
 
 
@@ -64,6 +65,7 @@ def checked_options(
 
 
 def settings_of(options: Options) -> Settings:
+    checked_kinds(options.output_kinds)
     return Settings(
         options.precision, options.tolerance, options.min_coverage, options.output_kinds
     ).checked()

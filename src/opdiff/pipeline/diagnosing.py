@@ -14,6 +14,7 @@ from opdiff.causes.witnesses import Witnesses
 from opdiff.core.result import Comparison
 from opdiff.core.run import Run
 from opdiff.diagnosis.evidence.gathering import Gatherer
+from opdiff.diagnosis.evidence.hidden import Hidden, hidden_precision
 from opdiff.diagnosis.evidence.replaying import Replayer
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.inquiry import Inquiry
@@ -23,7 +24,6 @@ from opdiff.diagnosis.outputs.losses import Losses
 from opdiff.diagnosis.outputs.of_run import RunOutputs
 from opdiff.diagnosis.standing import Standing
 from opdiff.diagnosis.steps import walk
-from opdiff.diagnosis.tolerance.hidden import Hidden, hidden_precision
 from opdiff.diagnosis.tolerance.settings import Settings
 from opdiff.diagnosis.verdict import concluded
 from opdiff.engine.workers import Workers
@@ -74,7 +74,7 @@ def _judged(
     replayer_of = partial(Replayer, model=model, workers=workers, recorded=recorded)
     hidden = None if settings.precision else hidden_precision(steps, replayer_of(flow))
     if hidden:
-        flow = Flow(plan, outcomes, hidden.added_to(settings))
+        flow = Flow(hidden.added_to(plan), outcomes, settings)
         steps = walk(flow)
     if recorded:
         steps = [step.of_module(recorded.traits_of(step.op, step.port.slot)) for step in steps]

@@ -55,13 +55,14 @@ def _bounds(step: Step, result: Reading, is_strict: bool) -> tuple[Levels, float
     slack = thresholds.by_chance(result.stats.count) * math.sqrt(1 + len(step.span))
     growth *= slack
     is_copy = step.traits & Trait.MOVES and not result.stats.summarised  # it adds one rounding
-    least = (thresholds.GRADUAL_GROWTH if is_copy else thresholds.GROWTH) * result.tolerance.step
+    rounding = step.finer or result.tolerance
+    least = (thresholds.GRADUAL_GROWTH if is_copy else thresholds.GROWTH) * rounding.step
     least_bias = least
     if step.traits & Trait.MATRIX:
-        least = least_bias = max(least, thresholds.FLOORS * result.tolerance.matrix_step)
+        least = least_bias = max(least, thresholds.FLOORS * rounding.matrix_step)
         # Where large terms cancel, their rounding grows. But it has no gain, and no mean.
         if _is_plain_product(step, result):
-            least_bias = thresholds.FLOORS * result.tolerance.matrix_step
+            least_bias = thresholds.FLOORS * rounding.matrix_step
         if not result.divergence:
             # Each product of a gap may add as much. A long gap is a network, with its tolerance.
             tolerance, is_long = result.tolerance, len(step.span) >= thresholds.TELLING

@@ -17,7 +17,7 @@ _CODES = 255  # steps across an int8 tensor's range
 
 
 def _only_reads_codes(flow: Flow, step: Step) -> bool:
-    """Then nothing in it is rounded to a step."""
+    """Whether it reads codes and makes none, so that nothing in it is rounded to a step."""
     reads_codes = not flow.plan.coded.isdisjoint(step.op.inputs[:1])
     return reads_codes and not step.span and not quantises(step.op)
 
@@ -25,7 +25,10 @@ def _only_reads_codes(flow: Flow, step: Step) -> bool:
 def adapted(
     flow: Flow, step: Step, known: Arithmetic, backends: list[Backend]
 ) -> tuple[Arithmetic, list[Backend]]:
-    """`backends` are the model, if there is one, and the compiled operators."""
+    """The arithmetic and the back ends, as quantisation changes them for this operator.
+
+    `backends` are the model, if there is one, and the compiled operators.
+    """
     plan, reading = flow.plan, step.reading
     is_quantised = not plan.quantised.isdisjoint((step.op.name, *step.span))
     if not is_quantised and flow.own_tolerance(step.port).precision != "int8":
@@ -38,7 +41,8 @@ def adapted(
     codings = (coding, *(coding_of(each.row.actual) for each in step.inputs))
     if any(each and each.provenance == "fitted" for each in codings):
         # Error that the codes inherited has bent the fit, by about its square or its bias.
-        bent = 2 * min(max(step.inherited.error**2, step.inherited.bias), thresholds.GROSS)
+        inherited = max(step.inherited.error**2, step.inherited.bias)
+        bent = thresholds.FIT_BEND * min(inherited, thresholds.GROSS)
         known = known._replace(step=max(known.step, bent), is_biased=True)
     *models, compiled = backends
     if not plan.against_codes:

@@ -5,21 +5,16 @@ from __future__ import annotations
 import bisect
 import math
 
-import numpy as np
-
-from opdiff.core import boxes, thresholds
+from opdiff.core import thresholds
 from opdiff.core.codes import coding_of
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.stats import Stats
 from opdiff.diagnosis.tolerance.settings import Settings, Tolerance
 from opdiff.pairing.plan import Plan, Row
 
-_CODES = 256
-_READ = 1 << 14  # elements
-
 
 class CodeNoise:
-    """Ask it about the rows in the plan's order."""
+    """Fits int8's tolerance to each tensor. Ask it about the rows in the plan's order."""
 
     def __init__(self, plan: Plan, settings: Settings) -> None:
         self._is_tight = plan.against_codes and settings.tolerance is None
@@ -35,7 +30,7 @@ class CodeNoise:
             # Both sides have the same losses. They differ where float16 tips a code, and that
             # noise soon settles at a level that each network has for itself.
             level = self._errors[len(self._errors) // 2] if self._errors else 0.0
-            error = max(thresholds.GRADUAL_GROWTH * level, thresholds.FLOAT16_TOLERANCE)
+            error = max(thresholds.CODE_NOISE * level, thresholds.FLOAT16_TOLERANCE)
             error, step = min(error, usual.error), usual.step / thresholds.PART
             usual = usual._replace(error=error, step=step)
             if row.direction == "output" and stats.differing and stats.relative_error:
@@ -47,16 +42,3 @@ class CodeNoise:
             step = min(noise, 1) * thresholds.FLOORS / thresholds.GROWTH
             usual = usual._replace(step=max(usual.step, step), code_step=coding.scale.step)
         return usual
-
-
-def is_on_lattice(row: Row) -> bool:
-    """Whether the device's values are a whole number of steps apart, as dequantised ones are."""
-    assert row.actual
-    shape = row.actual.shape
-    values = np.unique(boxes.read(row.actual, boxes.sample(shape, [0] * len(shape), _READ)))
-    if not (thresholds.TELLING <= values.size <= _CODES and np.isfinite(values).all()):
-        return False
-    gaps = np.diff(values.astype(np.float64))
-    steps = gaps / np.median(gaps[gaps < 1.5 * gaps.min()])
-    is_even = np.abs(steps - np.rint(steps)).max() < 1 / thresholds.TELLING
-    return bool(is_even and steps.sum() < _CODES)

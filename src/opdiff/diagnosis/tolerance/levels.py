@@ -23,7 +23,7 @@ class Levels(NamedTuple):
 
     @staticmethod
     def of(stats: Stats, faint: float = 0.0) -> Levels:
-        """A slice's error below `faint` does not count."""
+        """The levels of a measured tensor. A slice's error below `faint` does not count."""
         if not stats.differing:
             return NO_ERROR
         reference, error = stats.reference, stats.relative_error
@@ -54,9 +54,8 @@ def own_allowance(floor: float) -> Levels:
     """What rounding alone may leave in a tensor, from its relative `floor`."""
     error = thresholds.FLOORS * floor
     peak = thresholds.by_chance(1) * error
-    return Levels(
-        error, error / 2, peak, max(thresholds.PART * peak, thresholds.GROSS / thresholds.PART)
-    )
+    part = max(thresholds.PART * peak, thresholds.GROSS / thresholds.PART)
+    return Levels(error, thresholds.NOISE_BIAS * error, peak, part)
 
 
 def capped(error: float) -> float:

@@ -57,11 +57,11 @@ def is_rescaled(stats: Stats, tolerance: Tolerance) -> bool:
 
 def _is_gain(error: float, gain: float, allowed: float) -> bool:
     off = abs(gain - 1)
-    return off > allowed and off > thresholds.GRADUAL_GROWTH * math.sqrt(max(error**2 - off**2, 0))
+    return off > allowed and off > thresholds.GAIN_ALONE * math.sqrt(max(error**2 - off**2, 0))
 
 
 def lost_values(stats: Stats, tolerance: Tolerance) -> str | None:
-    """Zeros in place of values. Noise makes none."""
+    """Where zeros stand in place of values, if they do. Noise makes none."""
     part, size = stats.worst_dense_slice, stats.reference.rms
     return _zeroed_slice(part, tolerance.faint(size)) or _lost(stats, tolerance, size)
 
@@ -73,8 +73,8 @@ def _zeroed_slice(part: Slice | None, faint: float) -> str | None:
 
 
 def _lost(stats: Stats, tolerance: Tolerance, size: float) -> str | None:
-    is_large = stats.lost_max > thresholds.PART / 2 * tolerance.error * size
-    if is_large and 2 * stats.lost_rms > stats.rms_error:
+    is_large = stats.lost_max > thresholds.LOST_SIZE * tolerance.error * size
+    if is_large and stats.lost_rms > thresholds.LOST_SHARE * stats.rms_error:
         return Message("judge.lost", largest=stats.lost_max)
     return None
 
@@ -88,7 +88,7 @@ def slice_error(part: Slice | None, faint: float) -> float:
 
 
 def _bias_allowed(stats: Stats, tolerance: Tolerance) -> float:
-    """The error of a few elements cannot be told from a bias."""
+    """The gain or offset that is allowed. In a few elements, it cannot be told from noise."""
     return tolerance.bias if stats.count >= thresholds.TELLING else tolerance.error
 
 
@@ -99,9 +99,9 @@ def _is_zeroed(part: Slice) -> bool:
 def _local_fault(
     stats: Stats, tolerance: Tolerance, part: Slice | None, faint: float
 ) -> str | None:
-    """Errors too few, or in values too small, to move the whole tensor's."""
+    """A slice or an element that is far off, although it hardly moves the whole tensor's error."""
     error, allowed = slice_error(part, faint), thresholds.PART * tolerance.error
-    if part and error > 2 * allowed:
+    if part and error > thresholds.SLICE * tolerance.error:
         return Message("judge.slice", index=part.index, axis=part.axis, error=error)
     peak = stats.peak_error
     towers = peak > allowed and peak > thresholds.TOWERS * stats.typical_error

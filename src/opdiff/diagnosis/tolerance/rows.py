@@ -18,7 +18,7 @@ Judged = tuple[Stats, Levels, str | None, Tolerance, bool]  # as in a `Reading`
 
 
 class RowJudge:
-    """Ask it about the rows in the plan's order."""
+    """Judges each row against its tolerance. Ask it about the rows in the plan's order."""
 
     def __init__(
         self, plan: Plan, tolerances: Mapping[str, Tolerance], noise: CodeNoise, masks: Masks
@@ -46,7 +46,7 @@ class RowJudge:
         return stats, levels, reason, tolerance, sides[0] == "float"
 
     def _holds_indices(self, row: Row) -> bool:
-        """Indices that are stored as floats are still indices."""
+        """Whether the row holds indices, even if they are stored as floats."""
         op = self._plan.graph.ops.get(row.port.op) if row.port else None
         if not (op and row.port and traits(op.type) & Trait.RANKS):
             return False
