@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
+from opdiff.causes.habits import NARROW_SUMS
 from opdiff.causes.witnesses import lean_alike
 from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Finding
@@ -48,19 +49,37 @@ def _wrong_operators(flow: Flow, rulings: Iterable[Ruling], reference: Run) -> l
 
     found: list[Culprit] = []
     pooled: set[str] = set()
+    with_sums = 0
     for name, ruling in worst.items():
         if name in pooled:
             continue
-        is_searched = len(found) < _NAMED
+        # Operators that share the device's narrow sums are one culprit, and use up no search.
+        if with_sums and (shared := _narrow_sums(flow, ruling)):
+            found.append(_culprit(flow, ruling, NARROW_SUMS, shared, added_error(ruling)))
+            with_sums += 1
+            continue
+        is_searched = len(found) - with_sums < _NAMED
         cause, evidence, _, node = name_cause(
             flow, ruling.step, ruling.evidence, reference, is_searched
         )
+        with_sums += cause == NARROW_SUMS
         if cause in ("biased_rounding", "offset", "scale") and _leans_alike(ruling, ruling):
             peers = [x for x in worst.values() if _leans_alike(x, ruling)]
             pooled.update(x.step.op.name for x in peers)
             evidence = sentences(evidence, _drift(peers))
         found.append(_culprit(flow, ruling, cause, evidence, added_error(ruling), node))
     return found
+
+
+def _narrow_sums(flow: Flow, ruling: Ruling) -> str | None:
+    """The evidence that 16-bit sums explain the operator's error, if they do."""
+    from opdiff.replay.variants.search import matches
+
+    own, view = ruling.own, flow.rows[flow.witness[ruling.step.port]].actual
+    if not (own and view):
+        return None
+    fit = next(matches(own.replay, view, own.arithmetic, own.weight.worst, only_sums=True), None)
+    return fit and Message("habit.sums_fit", change=fit.change, error=fit.left)
 
 
 def _leans_alike(ruling: Ruling, first: Ruling) -> bool:

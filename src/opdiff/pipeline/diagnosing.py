@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opdiff.causes import findings
+from opdiff.causes import findings, habits
 from opdiff.causes.effects import ranked
 from opdiff.causes.witnesses import Witnesses
+from opdiff.core.precision import TF32
 from opdiff.core.result import Comparison
 from opdiff.core.run import Run
 from opdiff.diagnosis.evidence.gathering import Gatherer
+from opdiff.diagnosis.evidence.habits import Adopted, adopted_habit
 from opdiff.diagnosis.evidence.hidden import Hidden, hidden_precision
 from opdiff.diagnosis.evidence.replaying import Replayer
 from opdiff.diagnosis.flow import Flow
@@ -54,8 +56,8 @@ def diagnose(
 ) -> Comparison:
     """With `is_selected`, the user chose some operators, and the answer is about those alone."""
     with np.errstate(all="ignore"):  # NaN and overflow are what we are looking into
-        judgement, hidden = _judged(plan, outcomes, runs[1], settings, model, workers, recorded)
-        inquiry = _explained(judgement, hidden, runs, settings, model, build)
+        judged = _judged(plan, outcomes, runs[1], settings, model, workers, recorded)
+        inquiry = _explained(*judged, runs, settings, model, build)
     return concluded(inquiry, runs, settings, model is not None, is_selected)
 
 
@@ -67,7 +69,7 @@ def _judged(
     model: Model | None,
     workers: Workers,
     recorded: Recorded | None,
-) -> tuple[Judgement, Hidden | None]:
+) -> tuple[Judgement, Hidden | None, Adopted | None]:
     """The first question: is an operator wrong?"""
     flow = Flow(plan, outcomes, settings)
     steps = walk(flow)
@@ -79,12 +81,19 @@ def _judged(
     if recorded:
         steps = [step.of_module(recorded.traits_of(step.op, step.port.slot)) for step in steps]
     gatherer = Gatherer(steps, replayer_of(flow), Witnesses(flow, reference).confirm)
-    return judge(flow, steps, gatherer), hidden
+    if adopted := None if recorded else adopted_habit(flow, steps, gatherer.replayed):
+        flow = Flow(adopted.added_to(flow.plan), outcomes, settings)
+        steps, replayer = walk(flow), replayer_of(flow, habit=adopted.habit)
+        gatherer = Gatherer(steps, replayer, Witnesses(flow, reference).confirm)
+        if hidden and hidden.precision == TF32:
+            hidden = None  # the constants explain why the products were that far off
+    return judge(flow, steps, gatherer), hidden, adopted
 
 
 def _explained(
     judgement: Judgement,
     hidden: Hidden | None,
+    adopted: Adopted | None,
     runs: tuple[Run, Run],
     settings: Settings,
     model: Model | None,
@@ -96,17 +105,21 @@ def _explained(
     outputs = RunOutputs(flow, reference, model, settings.output_kinds)
     outlook = Outlook(judgement, model, outputs)
     mending = Mending(flow, build, [each.finding for each in culprits])
-    culprits += findings.harmful(
-        judgement, outlook.harms.values(), reference, lambda: mending.confirmed
-    )
+    # A habit answers for the results that it reaches, in place of each operator that shows it.
+    reached = adopted.reached if adopted else ()
+    harms = [each for each in outlook.harms.values() if each.result.op not in reached]
+    lossy = [each for each in outlook.lossy if each[0].op not in reached]
+    spoiling, harmless = habits.of_constants(judgement, adopted, outlook.spoiled)
+    culprits += findings.harmful(judgement, harms, reference, lambda: mending.confirmed)
     listed = ranked(culprits, flow, model, rulings.values())
-    losses = Losses(flow, rulings, model, is_traced=bool(outlook.lossy))
-    costly = losses.costliest(outlook.lossy)
+    losses = Losses(flow, rulings, model, is_traced=bool(lossy))
+    costly = losses.costliest(lossy) + spoiling
     culprits, listed = culprits + costly, listed + [each.finding for each in costly]
     standings.mark((x for each in listed for x in (each.op, *each.span)), Standing.AFTER_FAULT)
 
     blamed = amended(with_remedies(listed, flow.graph, mending), flow)
-    excused = with_remedies(findings.excused(judgement), flow.graph)
+    blamed = habits.with_sums_as_one(blamed, flow)
+    excused = with_remedies(harmless + findings.excused(judgement), flow.graph)
     if actual.framework == calls.FRAMEWORK:
         blamed, excused = advised(blamed, actual, mending), advised(excused, actual, mending)
     return Inquiry(
@@ -120,5 +133,5 @@ def _explained(
         blind_spot=outlook.blind_spot,
         located=outputs.located,
         outputs=outputs.qualities,
-        losses=tuple(losses.layers),
+        losses=tuple(each for each in losses.layers if each.op not in reached),
     )

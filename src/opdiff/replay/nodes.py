@@ -50,6 +50,7 @@ class NodesReplay:
     has_span: bool = False
     is_in_large_run: bool = False
     edits: Mapping[str, Edit] = field(default_factory=dict)  # by node: they make it a variant
+    held: Callable[[Array, Node, Rounding], Array] | None = None  # constants, by a device's habit
     is_guess = False
 
     @property
@@ -101,7 +102,8 @@ class NodesReplay:
         if whole is None or not all(map(self.model.reference, self.dumped)):
             return None
         is_recounted = whole.size != math.prod(self.shape)
-        return replace(self, dumped={}, shape=whole.shape if is_recounted else self.shape)
+        shape = whole.shape if is_recounted else self.shape
+        return replace(self, dumped={}, shape=shape, held=None)
 
     def feeds(self, items: slice | None = None) -> dict[str, Array]:
         """What the nodes read, but for constants."""
@@ -128,23 +130,28 @@ class NodesReplay:
         """Node by node, so that each can round what it reads."""
         network, values = self.model.network, self.feeds(items)
 
-        def held(value: str) -> Array:
+        def given(value: str) -> Array:
             found = values[value] if value in values else network.constant(value)
             if found is None:
                 raise Declined(Message("declined.weights"))
             return found
 
+        def read(value: str, node: Node) -> Array:
+            found, is_fixed = given(value), self._is_fixed(value)
+            if self.held and is_fixed and value not in self.dumped:
+                found = self.held(found, node, rounding)
+            return rounding(found, traits(node.type), is_fixed)
+
         last_reader = {value: node for node in nodes for value in node.reads}
         try:
             for node in nodes:
-                kind = traits(node.type)
-                feeds = {x: rounding(held(x), kind, self._is_fixed(x)) for x in node.reads}
+                feeds = {x: read(x, node) for x in node.reads}
                 edit = self.edits.get(node.name)
                 values |= edit(node, feeds, self._run_one) if edit else self._run_one(node, feeds)
                 for value in node.reads:
                     if last_reader[value] is node and value not in wanted:
                         values.pop(value, None)
-            return {value: values[value] if value in values else held(value) for value in wanted}
+            return {value: given(value) for value in wanted}
         except OpdiffError as error:
             raise Declined(Message("declined.framework")) from error
 

@@ -63,6 +63,13 @@ class Nearest(Rounding):
         return nearest(values, self.step) if is_rounded else values
 
 
+class NearestWeights(Nearest):
+    """Real rounding of a matrix unit's constant factor alone."""
+
+    def __call__(self, values: Array, reader: Trait, is_constant: bool = False) -> Array:
+        return super().__call__(values, reader) if is_constant else values
+
+
 EXACT = Rounding()
 
 

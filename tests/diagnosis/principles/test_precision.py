@@ -1,12 +1,13 @@
 """Precision belongs to an operator, and is inferred only from evidence that others give."""
 
 import numpy as np
+import onnx
 import pytest
 
 import opdiff
 from opdiff.emulation.builder import Builder
 from opdiff.replay.rounding import nearest
-from tests.diagnosis.runs import TIME, HandMade, NpyDevice, blamed, half, normal
+from tests.diagnosis.runs import TIME, HandMade, NpyDevice, blamed, compared, half, model_of, normal
 
 X = normal(32, 48)
 WEIGHTS = [normal(48, 48, seed=n + 1, scale=0.15) for n in range(6)]
@@ -164,3 +165,24 @@ def test_a_quantised_folder_beside_a_capture(tmp_path, use_model, as_codes):
     assert healthy.verdict == "agree"
     faulty = quantised_folder(tmp_path / "faulty", as_codes, 2).compare(use_model=use_model)
     assert blamed(faulty)[0][0] == "tanh2"
+
+
+@pytest.mark.parametrize(("gain", "blame"), [(1, []), (1.004, ["aten.tanh"])])
+def test_check_judges_float32_as_such_after_a_bfloat16_tensor(gain, blame):
+    from tests.pytorch.models import Device, aten, torch
+
+    with Device(aten.tanh, lambda y: y * gain), opdiff.check() as run:
+        torch.from_numpy(X).bfloat16().sin().float().tanh()
+    assert [each.op_type for each in run.result.culprits] == blame
+
+
+def test_emulate_judges_a_node_that_is_kept_wide_in_float32(tmp_path):
+    net = Builder()
+    output = net.add("Sin", "wide", net.add("MatMul", "fc", "x", WEIGHTS[0]))
+    onnx.save(model_of(net, [output], {"x": X}), tmp_path / "model.onnx")
+    (tmp_path / "keep.cfg").write_text("wide\n")
+    options = {"inputs": {"x": X}, "keep_dtype": tmp_path / "keep.cfg", "dump": "all"}
+    opdiff.emulate(tmp_path / "model.onnx", tmp_path / "run", **options)
+    result = compared(tmp_path / "run")
+    floors = {x.op: x.floor for x in result.tensors if x.direction == "output"}
+    assert result.verdict == "agree" and floors["wide"] < floors["fc"] / 10

@@ -28,7 +28,7 @@ from opdiff.pairing.plan import Plan
 from opdiff.pairing.upstream import loosened
 from opdiff.replay.own_error import OwnError
 from opdiff.replay.protocol import Declined
-from opdiff.replay.rounding import EXACT, Nearest
+from opdiff.replay.rounding import EXACT, Nearest, NearestWeights
 
 T = TypeVar("T")
 _POLLED = 9  # operators that are asked; it bounds the cost
@@ -172,5 +172,7 @@ def _is_bfloat16(step: Step, own: OwnError) -> bool | None:
         before, after = size(actual - exact), size(actual - rounded)
         chance = thresholds.CHANCE * min(before, after) / math.sqrt(exact.size)
         if size(rounded - exact) > max(FLOAT16.roundoff * size(exact), chance):
-            return bool(after < before)
+            # Weights that were only stored in bfloat16 are a habit, and say nothing of the unit.
+            stored = own.replay.run(box, NearestWeights(BFLOAT16.roundoff))
+            return bool(after < before and after <= size(actual - stored))
     return None

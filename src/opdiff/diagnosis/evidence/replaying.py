@@ -27,6 +27,7 @@ from opdiff.pairing.weights import weight
 from opdiff.replay.compiled.backend import TYPES, Compiled
 from opdiff.replay.deferred import Deferred
 from opdiff.replay.floor import Arithmetic
+from opdiff.replay.habits import Habit, WithHabit
 from opdiff.replay.own_error import OwnError, Question, examine
 from opdiff.replay.pooling import leaning_together
 from opdiff.replay.protocol import Backend, Declined, Dumped, Recorded, Site
@@ -55,8 +56,9 @@ class Replayer:
         model: Model | None,
         workers: Workers = Workers(),  # noqa: B008
         recorded: Recorded | None = None,
+        habit: Habit | None = None,
     ) -> None:
-        self.flow, self.model, self.recorded = flow, model, recorded
+        self.flow, self.model, self.recorded, self.habit = flow, model, recorded, habit
         self.workers = Workers() if recorded else workers  # a user's step runs in the user's thread
         self.declined: dict[Port, str] = {}  # why `own_errors` has none for a computing step
         self._rations: dict[Port, float] = {}  # the most that the model's replay may cost
@@ -202,8 +204,16 @@ class Replayer:
         backends: list[Backend] = [self.recorded or Compiled()]
         if self.model:
             backends.insert(0, self.model)
-        known, backends = quantised.adapted(self.flow, step, known, backends)
-        return examine(Question(site, known, centre, is_whole, has_grown), backends)
+
+        def asked(backends: list[Backend]) -> OwnError | Message:
+            arithmetic, backends = quantised.adapted(self.flow, step, known, backends)
+            return examine(Question(site, arithmetic, centre, is_whole, has_grown), backends)
+
+        if not self.habit:
+            return asked(backends)
+        found = asked([WithHabit(backend, self.habit) for backend in backends])
+        # A device may leave some operators out of its habit.
+        return min(found, asked(backends), key=_wrongness) if any(_wrongness(found)) else found
 
     def _doubtful(self, steps: list[Step], found: dict[Port, OwnError]) -> list[Step]:
         """The sampled steps that must be replayed whole."""
@@ -288,6 +298,13 @@ class Replayer:
         rows = (self.flow.rows[number] for number in reversed(self.flow.witness.values()))
         dumped = filter(None, map(self._dumped, rows))
         return {each.origin: each for each in dumped if each.origin}
+
+
+def _wrongness(answer: OwnError | Message) -> tuple[bool, bool, float]:
+    """An order of answers: sound, then wrong by their error, then declined."""
+    if isinstance(answer, Message):
+        return True, True, 0.0
+    return False, answer.weight.is_wrong, answer.error if answer.weight.is_wrong else 0.0
 
 
 def _unless_declined(answer: OwnError | Message) -> OwnError | None:

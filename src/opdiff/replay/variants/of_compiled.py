@@ -84,7 +84,7 @@ class CompiledVariants:
         for name, value in self.attrs.items():
             if isinstance(value, float):
                 yield Dial(vocabulary.cause_of(name), name, value, partial(self._dialled, name))
-        yield from self._sums()
+        yield from self.of_sums()
 
     def _with(self, **changed: Any) -> CompiledReplay:
         return self.replay._replace(call=self.call._replace(**changed))
@@ -156,7 +156,8 @@ class CompiledVariants:
 
         return self.replay.run(box, _ChangedInputs(rounding, change))
 
-    def _sums(self) -> Iterator[Variant]:
+    def of_sums(self) -> Iterator[Variant]:
+        """Sums are kept in 16 bits."""
         kind = self.call.op.type
         if kind in MATMULS:
             compute, length = self._narrow_product, self._factors(self.parts)[0].shape[-1]

@@ -61,7 +61,11 @@ class NodeVariants:
         yield from self._exchanged()
         yield from self._other_pairing()
         yield from (dial for node in self._nodes() for dial in self._dials(node))
-        yield from (self._at(x, change) for x in self._nodes() for change in self._sums(x))
+        yield from self.of_sums()
+
+    def of_sums(self) -> Iterator[Variant]:
+        """Sums are kept in 16 bits."""
+        return (self._at(x, change) for x in self._nodes() for change in self._sums(x))
 
     def _noting(self, node: Node, feeds: Values, run: Run) -> Values:
         made = run(node, feeds)

@@ -38,11 +38,13 @@ class Fit(NamedTuple):
     node: str | None  # the one that was changed, if it was only one
 
 
-def matches(replay: Replay, view: View, known: Arithmetic, centre: Sequence[int]) -> Iterator[Fit]:
+def matches(
+    replay: Replay, view: View, known: Arithmetic, centre: Sequence[int], only_sums: bool = False
+) -> Iterator[Fit]:
     """The variants that give the values in `view`, each nearer than the one before."""
     with suppress(*_MISFITS):
         replay = replay.found() if isinstance(replay, Deferred) else replay
-        yield from _Search(replay, view, known, replay.sample(centre)).matches()
+        yield from _Search(replay, view, known, replay.sample(centre)).matches(only_sums)
 
 
 class _Search:
@@ -51,7 +53,7 @@ class _Search:
         self.actual = boxes.read(view, box).astype(np.float64)
         self.runs = 0
 
-    def matches(self) -> Iterator[Fit]:
+    def matches(self, only_sums: bool) -> Iterator[Fit]:
         source: NodeVariants | CompiledVariants
         if isinstance(self.replay, NodesReplay):
             source = NodeVariants(self.replay, self.box, self.known.step)
@@ -60,7 +62,7 @@ class _Search:
         else:
             return
         least = self._distance(self.replay)
-        for each in self._variants(source):
+        for each in source.of_sums() if only_sums else self._variants(source):
             if self.runs * source.work > _MOST_WORK:
                 return
             with suppress(*_MISFITS):
