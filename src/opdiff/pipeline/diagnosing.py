@@ -80,8 +80,9 @@ def _judged(
         steps = walk(flow)
     if recorded:
         steps = [step.of_module(recorded.traits_of(step.op, step.port.slot)) for step in steps]
-    gatherer = Gatherer(steps, replayer_of(flow), Witnesses(flow, reference).confirm)
-    if adopted := None if recorded else adopted_habit(flow, steps, gatherer.replayed):
+    replayer = replayer_of(flow)
+    gatherer = Gatherer(steps, replayer, Witnesses(flow, reference).confirm)
+    if adopted := None if recorded else adopted_habit(flow, steps, replayer.found):
         flow = Flow(adopted.added_to(flow.plan), outcomes, settings)
         steps, replayer = walk(flow), replayer_of(flow, habit=adopted.habit)
         gatherer = Gatherer(steps, replayer, Witnesses(flow, reference).confirm)

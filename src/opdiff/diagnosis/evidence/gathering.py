@@ -43,7 +43,7 @@ class Gatherer:
         """`has_witness` says whether a cause, or harm to the results, bears an accusation out."""
         self._flow = flow = replayer.flow
         self._recorded, self._has_model = replayer.recorded, replayer.model is not None
-        self.replayed, self._declined = replayer.own_errors(steps), replayer.declined
+        self._replayed, self._declined = replayer.own_errors(steps), replayer.declined
         self._has_witness = has_witness
         self._steps = steps
         self._mix_ups = MixUps(flow)
@@ -59,7 +59,7 @@ class Gatherer:
         return self._recorded.differentiated(op) if self._recorded else ()
 
     def evidence_of(self, step: Step, standing: Standing) -> Evidence:
-        reading, own = step.reading, self.replayed.get(step.port)
+        reading, own = step.reading, self._replayed.get(step.port)
         if reading and reading.stats.summarised:
             return self._of_summary(step, reading, standing)
         declined = self._objection(step, own, standing) if own else self._declined.get(step.port)
@@ -165,7 +165,7 @@ class Gatherer:
         # A reader may only have hidden the error, as ReLU hides that of negative values.
         for name in self._mix_ups.readers(op):
             for port in self._flow.ports[name]:
-                step, own = self._by_port[port], self.replayed.get(port)
+                step, own = self._by_port[port], self._replayed.get(port)
                 if not (own and _was_fed_otherwise(step, own)):
                     return None
         return Message("excuse.readers_right")

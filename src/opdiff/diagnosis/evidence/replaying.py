@@ -60,6 +60,7 @@ class Replayer:
     ) -> None:
         self.flow, self.model, self.recorded, self.habit = flow, model, recorded, habit
         self.workers = Workers() if recorded else workers  # a user's step runs in the user's thread
+        self.found: dict[Port, OwnError] = {}  # what `own_errors` gave
         self.declined: dict[Port, str] = {}  # why `own_errors` has none for a computing step
         self._rations: dict[Port, float] = {}  # the most that the model's replay may cost
 
@@ -81,7 +82,8 @@ class Replayer:
         doubtful = self._doubtful([step for step in steps if step.port in found], found)
         found |= self._examined(doubtful, True, self.workers)
         self.declined = {port: x for port, x in self.declined.items() if port not in found}
-        return found | self._pooled({x.port: x for x in steps if x.port in found}, found)
+        self.found = found | self._pooled({x.port: x for x in steps if x.port in found}, found)
+        return self.found
 
     def sample(self, step: Step) -> OwnError | None:
         if not self._computes(step) or self._obstacle(step):
