@@ -1,11 +1,13 @@
 """Double and halve each constant that decides a verdict, and show that a test then fails.
 
-    python -m benchmarks.thresholds
+    python -m benchmarks.thresholds [CONSTANT...] [--tests FILE...]
 
+All of them take long, so name those that you changed.
 Each change is made in the memory of one process, so no file is edited. The exit code is 1 if the
 tests pass in spite of a change.
 """
 
+import argparse
 import re
 import subprocess
 import sys
@@ -25,9 +27,9 @@ sys.exit(pytest.main(["-qx", "--tb=no", "-rf", "-p", "no:cacheprovider", *{tests
 """
 
 
-def first_failure(changes: dict[str, float]) -> str | None:
+def first_failure(changes: dict[str, float], tests: list[str]) -> str | None:
     done = subprocess.run(
-        [sys.executable, "-c", CHILD.format(changes=changes, tests=TESTS)],
+        [sys.executable, "-c", CHILD.format(changes=changes, tests=tests)],
         cwd=ROOT,
         capture_output=True,
         text=True,
@@ -41,13 +43,21 @@ def first_failure(changes: dict[str, float]) -> str | None:
 
 
 def main() -> int:
-    if failure := first_failure({}):
-        sys.exit(f"{failure} fails with no change. Run pytest {' '.join(TESTS)}")
-    constants = {name: value for name, value in vars(thresholds).items() if name.isupper()}
+    known = {name: value for name, value in vars(thresholds).items() if name.isupper()}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="CONSTANT", help="by default, all")
+    parser.add_argument("--tests", nargs="+", default=TESTS, help="by default, test_thresholds*.py")
+    args = parser.parse_args()
+    if unknown := [name for name in args.names if name not in known]:
+        parser.error(f"core/thresholds.py has no {', '.join(unknown)}")
+    if failure := first_failure({}, args.tests):
+        sys.exit(f"{failure} fails with no change. Run pytest {' '.join(args.tests)}")
+    constants = {name: known[name] for name in args.names or known}
     survivors = 0
     print("| Constant | Value | Doubled, this fails | Halved, this fails |\n|---|---|---|---|")
     for name, value in constants.items():
-        failures = [first_failure({name: type(value)(value * factor)}) for factor in (2, 0.5)]
+        changed = (type(value)(value * factor) for factor in (2, 0.5))
+        failures = [first_failure({name: each}, args.tests) for each in changed]
         survivors += failures.count(None)
         cells = " | ".join(failure or "NOTHING" for failure in failures)
         print(f"| {name} | {value:g} | {cells} |", flush=True)

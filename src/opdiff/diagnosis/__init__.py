@@ -1,1 +1,1 @@
-"""Statistics and dataflow to verdicts, culprits, causes and remedies."""
+"""Whether each operator is wrong, whether the results are right, and the verdict."""

@@ -1,9 +1,27 @@
 """Is an operator wrong? Every ruling comes from `RULES`, where the first rule that answers wins.
 
 A rule sees one output (`Step`), what was measured on it (`Evidence`), and what the earlier rulings
-left the reference worth (`Standing`). For each operator, `report.json` gives the `rule` that
-answered, and the `basis`, `excess` and `standing` that it saw. docs/reference/diagnosis.md lists
-the rules in this order.
+left the reference worth (`Standing`). docs/reference/diagnosis.md lists the rules in this order.
+
+The words:
+
+- A *replay* computes an operator again from the device's own inputs. Its *own error*
+  (`evidence.own`) is its distance from that, and its *floor* is what rounding alone would give.
+- A *gap* is the undumped operators between an output and the nearest compared tensors before it.
+- `basis` is how it was measured. `model`, `operator` and `span` are replays: of the original nodes,
+  of the compiled operator, and of a whole gap. With no replay, `growth` sets its error beside its
+  inputs' error, `summary` does so from statistics, and `tolerance` uses a fixed limit.
+- `excess` is its error over its *allowance*, the most that the basis lets a sound operator have.
+  Above 1 is too much. The allowance is not the tolerance that a finding quotes: it may be far less.
+- `standing` has `after_fault` if a culprit lies anywhere before it, and `inherits` if one of its
+  own inputs diverges for a reason other than rounding. standing.py has the other flags.
+- An *excused* output differs through no fault of its operator, which is sound or unchecked.
+
+For each operator, `report.json` gives its `check` (sound, wrong or unchecked), the `rule` that
+answered, and the `standing`. It gives `basis` and `excess` only if the ruling rests on them, so
+they are null where it is unchecked. `rule` is null where nothing was put to the rules, as for an
+operator with no dump. `state` is about the values, and `check` about the operator: one that
+computes rightly on a culprit's wrong values has the state `inherits`, and is sound.
 """
 
 from __future__ import annotations
@@ -86,7 +104,9 @@ def saved_elsewhere(step: Step, evidence: Evidence, standing: Standing) -> Rulin
 def hidden_by_fault(step: Step, evidence: Evidence, standing: Standing) -> Ruling | None:
     """Unchecked: it has no replay, and a culprit's error could grow here by any amount.
 
-    That is so in a module's unseen code, and where the error is gross, uneven, or in indices.
+    That is so in a PyTorch module's unseen code. It is also so if the error of its inputs is past
+    `GROSS`, is larger than the value at some element, or lies in indices; or if the operator
+    chooses, or gives a mask. The report does not say which: see its inputs' `stats`.
     """
     if evidence.basis == "growth" and standing & Standing.AFTER_FAULT:
         is_unbounded = standing & Standing.INHERITS and not growth.is_bounded(step)
@@ -181,7 +201,10 @@ def other_computation(step: Step, evidence: Evidence, standing: Standing) -> Rul
 
 
 def error_grew(step: Step, evidence: Evidence, standing: Standing) -> Ruling | None:
-    """Wrong: it has no replay, and more error than a sound operator makes of its inputs' error."""
+    """Wrong: it has no replay, and more error than a sound operator makes of its inputs' error.
+
+    After a gap, it is only the first to show the fault, which may lie in the culprit's `span`.
+    """
     return Ruling(step, "wrong", evidence) if step.inputs else None
 
 

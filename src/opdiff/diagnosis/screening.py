@@ -32,7 +32,10 @@ _UNWEIGHED = math.inf  # the excess of a tensor that only the whole diagnosis ca
 
 
 def quiet_calls(found: Alignment, named: Collection[str], is_alone: bool) -> set[str]:
-    """Never the last, the `named`, those with no twin, or those around or just before these."""
+    """The names of the calls that can be left out.
+
+    Never the last, the `named`, those with no twin, or those around or just before these.
+    """
     screen, parents = _Screen(is_alone), {record.name: record.parent for record in found.ours}
     quiet, named = set(parents), {*named, found.ours[-1].name}
     for place, record in enumerate(found.ours):
@@ -50,7 +53,10 @@ def quiet_calls(found: Alignment, named: Collection[str], is_alone: bool) -> set
 
 @cache
 def _is_sound(kind: str, exponent: int) -> bool:
-    """The ruling on an excess of 2 ** `exponent`. Rounded up so, one ruling serves many calls."""
+    """Whether the rules find a call of this type sound.
+
+    The ruling on an excess of 2 ** `exponent`. Rounded up so, one ruling serves many calls.
+    """
     step = Step(Op("", kind), Port("", 0), None, (), traits(kind))
     return rules.ruling_on(step, Evidence("summary", 2.0**exponent)).check == "sound"
 
@@ -122,12 +128,15 @@ class _Screen:
 
 
 def _least_step(dtype: DType) -> float:
-    """Settings, and coarser tensors before it, can only widen it."""
+    """The least rounding step of this dtype.
+
+    Settings, and coarser tensors before it, can only widen it.
+    """
     return Settings().tolerances()[precision_of(dtype)].matrix_step
 
 
 def _may_be_out_of_range(tensor: Tensor) -> bool:
-    """With no reference, that is all that can matter."""
+    """Whether it may overflow its dtype or float16. With no reference, only that can matter."""
     assert tensor.summary
     peak = max(tensor.summary.max or 0, -(tensor.summary.min or 0))
     return not peak < min(tensor.dtype.largest, FLOAT16.largest)

@@ -23,7 +23,10 @@ _SUSPECTS = 3
 
 
 def cause_of(flow: Flow, step: Step, shift: norms.Shift | None = None) -> tuple[str, str]:
-    """With no values, no hypothesis can be tested."""
+    """The cause and the evidence that statistics show.
+
+    With no values, no hypothesis can be tested.
+    """
     assert step.reading
     stats, shown = step.reading.stats, figures(step.reading.row)
     if stats.actual.nan > stats.reference.nan:
@@ -97,7 +100,10 @@ def _drifted(readings: Sequence[Reading]) -> list[Reading]:
 
 
 def shared_nan(flow: Flow) -> str | None:
-    """One NaN hides all of a tensor's statistics."""
+    """A note on the first tensor with NaN on both sides.
+
+    One NaN hides all of a tensor's statistics.
+    """
     for number, (stats, _, _) in enumerate(flow.outcomes):
         if stats and stats.summarised and stats.is_void:
             return Message("summaries.shared_nan", op=flow.rows[number].op)

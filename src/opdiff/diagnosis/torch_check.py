@@ -175,7 +175,7 @@ class Checker(TorchDispatchMode):  # type: ignore[misc]
                 yield slot, OwnError(replay, weight, 1.0, known), box
 
     def _arithmetic(self, call: CpuCall, tensors: list[Any]) -> Arithmetic:
-        """For the first of `tensors`, which the others went into."""
+        """The arithmetic of the first of `tensors`, which the others went into."""
         dtypes = [dtype for x in tensors if (dtype := values.dtype_of(x))]
         tolerance = self._tolerances[coarsest(map(precision_of, dtypes))]
         return tolerance.arithmetic(dtypes[0], call.traits)._replace(
@@ -186,7 +186,7 @@ class Checker(TorchDispatchMode):  # type: ignore[misc]
 
 
 def _evidence(errors: list[OwnError], is_exact: bool) -> Evidence:
-    """That of the call's worst result."""
+    """The evidence of the call's worst result."""
     worst = max(errors, key=lambda own: own.weight.floors, default=None)
     excess = worst.weight.floors / thresholds.FLOORS if worst else 0.0
     floors = [own.floor for own in errors if own.weight.size and not is_exact]
@@ -222,12 +222,12 @@ def _floats(tensors: Any) -> list[Any]:
 
 
 def _is_tame(tensor: Any) -> bool:
-    """It holds no NaN and no +inf. Masks hold -inf."""
+    """Whether it holds no NaN and no +inf. Masks hold -inf."""
     return bool(tensor.max() < math.inf)
 
 
 def _makes_nan(before: Arguments, outputs: list[Any]) -> bool:
-    """Or the inf from which NaN comes."""
+    """Whether the call makes a NaN, or the inf from which NaN comes."""
     if all(map(_is_tame, _floats(outputs))):
         return False
     inputs = _floats(values.tensors_in(before))

@@ -43,7 +43,10 @@ def are_spoiled(parts: Sequence[Reading]) -> bool:
 
 
 def _by_rows(output: Reading) -> Reading:
-    """A normalisation gives each token one gain, so a gain rests on the rows, not the elements."""
+    """The output, judged again with more room for a gain.
+
+    A normalisation gives each token one gain, so a gain rests on the rows, not the elements.
+    """
     if not (output.divergence and output.is_float):
         return output
     usual, rows = output.tolerance, math.prod(output.shape[:-1])

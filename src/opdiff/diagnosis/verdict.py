@@ -209,7 +209,10 @@ def _lacking_outputs(located: Located) -> str:
 
 
 def _unjudged_nan(flow: Flow) -> str | None:
-    """No reference is needed to see that NaN is bad news."""
+    """A sentence on the first tensor that holds NaN and has no reference.
+
+    No reference is needed to see that NaN is bad news.
+    """
     lacking = {n for n, skip in enumerate(field_of(flow.rows, "skip")) if skip == "no_reference"}
     for row in map(flow.rows.__getitem__, filter(lacking.__contains__, flow.witness.values())):
         view = row.actual

@@ -40,7 +40,10 @@ class Gatherer:
         replayer: Replayer,
         has_witness: Callable[[Step, Evidence], bool],
     ) -> None:
-        """`has_witness` says whether a cause, or harm to the results, bears an accusation out."""
+        """Replay the steps, ready to give the evidence on each.
+
+        `has_witness` says whether a cause, or harm to the results, bears an accusation out.
+        """
         self._flow = flow = replayer.flow
         self._recorded, self._has_model = replayer.recorded, replayer.model is not None
         self._replayed, self._declined = replayer.own_errors(steps), replayer.declined

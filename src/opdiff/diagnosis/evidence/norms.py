@@ -113,7 +113,10 @@ def _shifts(steps: Iterable[Step]) -> Iterator[Shift]:
 
 
 def _limit(shape: Shape) -> float:
-    """Noise gives each token a gain of its own, so a norm rests on the rows, not the elements."""
+    """The floors from which a norm of this shape is wrong.
+
+    Noise gives each token a gain of its own, so a norm rests on the rows, not the elements.
+    """
     rows = math.prod(shape[-2:-1])
     return max(thresholds.NORM_FLOORS, thresholds.FLOORS * thresholds.by_chance(rows))
 

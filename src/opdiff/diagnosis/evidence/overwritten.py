@@ -62,7 +62,10 @@ def overwritten_inputs(flow: Flow) -> Iterator[tuple[int, Symptom]]:
 
 
 def _is_same_tensor(written: View, changed_bytes: int) -> bool:
-    """Addresses are reused. Only varied values that are mostly still there prove the link."""
+    """Whether a reader at the same address really read this tensor.
+
+    Addresses are reused. Only varied values that are mostly still there prove the link.
+    """
     if changed_bytes > written.tensor.nbytes / 2:
         return False
     part = boxes.read(written, boxes.sample(written.shape, (0,) * len(written.shape), _SAMPLE))
@@ -70,7 +73,10 @@ def _is_same_tensor(written: View, changed_bytes: int) -> bool:
 
 
 def _is_in_place(copy: Tensor, results: _ByPlace) -> bool:
-    """A device dumps after the operator ran, so an input that is also its output has changed."""
+    """Whether the operator wrote one of its results over this input.
+
+    A device dumps after the operator ran, so an input that is also its output has changed.
+    """
     alike = results.get((copy.address, copy.nbytes), [])
     return bool(copy.address) and any(same_bytes(copy, alike))
 

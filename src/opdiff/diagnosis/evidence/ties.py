@@ -19,7 +19,10 @@ def is_valid_selection(flow: Flow, step: Step, result: Reading) -> bool:
 
 
 def _level_scores(result: Reading, scores: Reading) -> bool:
-    """Selected boxes, as indices into the scores: (batch, class, box) in ONNX, or the box alone."""
+    """Whether the boxes that each side selected have the same scores, within their error.
+
+    Selected boxes, as indices into the scores: (batch, class, box) in ONNX, or the box alone.
+    """
     rank = len(scores.shape)
     if not rank or (result.shape[-1:] != (rank,) and rank != 1):
         return False
@@ -39,7 +42,7 @@ def _level_scores(result: Reading, scores: Reading) -> bool:
 
 
 def _same_detections(result: Reading, outputs: list[Reading]) -> bool:
-    """The operator's outputs, side by side, hold the same detections in another order."""
+    """Whether the operator's outputs, side by side, hold the same detections in another order."""
     shape = layouts.squeezed(result.shape)
     if not shape:
         return False

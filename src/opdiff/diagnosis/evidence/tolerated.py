@@ -13,7 +13,10 @@ from opdiff.diagnosis.steps import Step
 
 
 def evidence_of(flow: Flow, step: Step) -> Evidence:
-    """An input may only be rounded, and a trained weight may drift. The rest has the tolerance."""
+    """The tensor's error over a fixed allowance.
+
+    An input may only be rounded, and a trained weight may drift. The rest has the tolerance.
+    """
     reading = step.reading
     assert reading
     levels, allowed = reading.levels, reading.tolerance.error

@@ -51,7 +51,7 @@ def _scores(choice: Ruling) -> Iterator[tuple[Array, Array, int]]:
 
 
 def _counted(result: Reading, ours: Array, theirs: Array, axis: int) -> Changes | None:
-    """None if the result cannot be indices along this axis."""
+    """Count the changed picks along one axis. None if they cannot be indices along it."""
     picks, shape = result.sides(), list(theirs.shape)
     extent, shape[axis] = shape[axis], picks[0].size * shape[axis] // max(theirs.size, 1)
     are_indices = all(((x >= 0) & (x < extent) & (x % 1 == 0)).all() for x in picks)

@@ -116,7 +116,7 @@ def _scores(actual: Array, reference: Array) -> _Counts:
 
 
 def _class_map(actual: Array, reference: Array) -> _Counts:
-    """Scores with the classes first, or the classes themselves."""
+    """Count the changed pixels, from scores with the classes first or from the classes."""
     if reference.ndim > 2 and len(reference) > 1:
         count, changed, *_ = _scores(*(x.reshape(len(x), -1).T for x in (actual, reference)))
         return count, changed, 0, 0, None
@@ -127,7 +127,10 @@ def _class_map(actual: Array, reference: Array) -> _Counts:
 
 
 def _boxes(actual: Array, reference: Array) -> _Counts:
-    """Rows of x1, y1, x2, y2, then perhaps a score and a class. Empty boxes are padding."""
+    """Count the boxes that the two sides do not share.
+
+    Rows of x1, y1, x2, y2, then perhaps a score and a class. Empty boxes are padding.
+    """
     sides = (x.reshape(-1, x.shape[-1]) for x in (actual, reference))
     ours, theirs = (x[(x[:, 2:4] > x[:, :2]).all(1)] for x in sides)
     if max(len(ours), len(theirs)) > _MOST_BOXES:

@@ -142,7 +142,7 @@ def _holders(
 
 
 def _in_files(flow: Flow, reference: Run) -> Located:
-    """Without any dataflow, the reference's last tensors stand for the outputs."""
+    """Locate the outputs as the reference's last tensors, where no dataflow is known."""
     by_name: dict[str, list[Reading]] = {}
     for reading in filter(None, map(flow.reading, flow.witness)):
         if (origin := reading.row.origin) and (record := reference.find(origin.op)):
@@ -159,7 +159,7 @@ def _in_files(flow: Flow, reference: Run) -> Located:
 
 
 def _last_records(reference: Run) -> list[OpRecord]:
-    """Those that ran last. Where the times do not tell, names do: `layer9` follows `layer8`."""
+    """The last records to run, by time or else by name: `layer9` follows `layer8`."""
     records = [record for record in reference.ops if record.outputs]
     latest = max((record.timestamp for record in records), default=0)
     last = [record for record in records if record.timestamp == latest]

@@ -37,7 +37,10 @@ class Losses:
         model: Model | None,
         is_traced: bool,
     ) -> None:
-        """With `is_traced` and a float model, each loss is run through to the outputs."""
+        """Measure what each quantised layer loses.
+
+        With `is_traced` and a float model, each loss is run through to the outputs.
+        """
         self.flow, self.model = flow, None if flow.plan.against_codes else model
         self._by_port = rulings
         found = [(_loss(flow, x), x) for x in rulings.values() if self._quantises(x)]
@@ -78,7 +81,10 @@ class Losses:
         return found
 
     def _behind(self, steepest: Ruling) -> str:
-        """A product only uncovers the coarse step of the codes that it reads."""
+        """The layer to blame for the error that grew at `steepest`.
+
+        A product only uncovers the coarse step of the codes that it reads.
+        """
         source = max(steepest.step.inputs, key=lambda each: each.levels, default=None)
         while (
             source

@@ -25,7 +25,7 @@ class RunOutputs:
     def __init__(
         self, flow: Flow, reference: Run, model: Model | None, stated: Mapping[str, str] | None
     ) -> None:
-        """`stated` are the kinds that the user gave, by name."""
+        """Locate the run's outputs. `stated` are the kinds that the user gave, by name."""
         self._flow, self._model = flow, model
         self.located = located_outputs(flow, reference, model)
         self.readings = {each.number: each for each in self.located.readings}
@@ -44,12 +44,12 @@ class RunOutputs:
         return self._assessment(result).spoiled
 
     def spoiled_beside(self, result: Reading, actual: View, expected: View) -> str | None:
-        """The same, for a part of it or for other expected values."""
+        """Why a part of an output is of no use beside these expected values, or None."""
         pair, output = (actual, expected), self._described(result)
         return judge_output([pair], self.tolerance(result), output).spoiled
 
     def tolerance(self, result: Reading) -> Tolerance:
-        """That of its precision. A tighter one only serves to find faults."""
+        """The tolerance of an output's precision. A tighter one only serves to find faults."""
         usual = self._flow.tolerances[result.row.precision]
         return result.tolerance if result.tolerance.error == usual.error else usual
 
