@@ -101,7 +101,11 @@ def _fix(finding: Finding, graph: Graph, mending: Mending | None) -> Fix:
 
 def _remedy(fix: Fix, findings: Sequence[Finding], graph: Graph, mending: Mending | None) -> Remedy:
     toolchain = (mending and mending.build.toolchain) or toolchains.toolchain_of(graph)
-    ops, report = [graph.ops[finding.op] for finding in findings], Message("remedy.report")
+    ops = [graph.ops[finding.op] for finding in findings]
+    # A reproducer needs the values.
+    report = Message(
+        "summaries.no_values" if mending and mending.has_statistics else "remedy.report"
+    )
     if fix == "precision" and mending:
         return _precision(toolchain, findings, mending)
     if fix == "arithmetic":

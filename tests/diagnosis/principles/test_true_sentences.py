@@ -96,3 +96,12 @@ def test_statistics_are_offered_no_flag_that_needs_values(tmp_path, has_values):
     assert ("--model" in opdiff.compare(good, good).summary) == has_values
     result = opdiff.compare(bad, good)
     assert result.culprits and (has_values or "--inputs-from" not in advice(result))
+
+
+def test_statistics_are_not_asked_for_a_reproducer(tmp_path):
+    emulator = demo_emulator()
+    emulator.write_run(tmp_path / "good")
+    emulator.write_run(tmp_path / "bad", [Fault("nan", "conv2")])
+    good, bad = (as_statistics(tmp_path / x / "npu", tmp_path / x / "s") for x in ("good", "bad"))
+    said = advice(opdiff.compare(bad, good, tmp_path / "good" / "graph.json"))
+    assert "Dump the tensors" in said and "opdiff extract" not in said

@@ -83,7 +83,7 @@ def touched_rows(choice: Ruling, rows: int) -> Array | None:
     elif choice.step.traits & (Trait.RANKS | Trait.SUPPRESSES):
         return None  # two close values can change places, and leave no mark
     else:
-        touched = jumped(np.abs(ours.astype(float) - theirs)).any(1)
+        touched = np.asarray(jumped(np.abs(ours.astype(float) - theirs)).any(1))
     return touched
 
 
