@@ -58,7 +58,7 @@ def test_flags_that_begin_alike_are_kept_apart(flags, expected):
 
 def test_exit_codes_tell_accuracy_for_opdiff_and_only_failure_for_msaccucmp(net, cli, tmp_path):
     net.data(dumped=False).op("a", "Abs", ["x"], [Y])
-    for reference, code in ((Y, 0), (X, 1), (Y[:, :2], 2)):
+    for reference, code in ((Y, 0), (X, 1), (Y.reshape(-1), 2)):
         flags = ["compare", *net.golden("a", reference).flags(), "-out", tmp_path / "a b+中"]
         assert [cli(*flags, prog=prog).code for prog in ("opdiff", "msaccucmp")] == [code, 0]
     assert len(list(tmp_path.glob("a b+中/result_*.csv"))) == 6

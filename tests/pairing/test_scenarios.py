@@ -28,7 +28,7 @@ def test_two_device_runs_pair_by_slot_and_list_what_only_one_has(net, other):
 def test_outputs_of_another_shape_keep_their_rows_though_the_inputs_match(net, other):
     net.data().op("a", "Abs", ["x"], [Y])
     result = net.compare(other.data().op("a", "Abs", ["x"], [Y[:, :2]]).npu, graph=False)
-    assert (result.verdict, paired(result)["a:output:0"]) == ("inconclusive", "shape_mismatch")
+    assert (result.verdict, paired(result)["a:output:0"]) == ("diverge", "shape_mismatch")
 
 
 @pytest.mark.parametrize("graph", [True, False])

@@ -78,7 +78,8 @@ def _status(
 ) -> tuple[Status, Skip | None, str]:
     """The one place where a tensor gets its status."""
     if number in inquiry.accused:
-        return "diverges", None, (reading and reading.divergence) or inquiry.accused[number]
+        skip = row.skip if row.skip == "shape_mismatch" else None
+        return "diverges", skip, (reading and reading.divergence) or inquiry.accused[number]
     if reading and not reading.divergence:
         remark = _remark(inquiry.flow, reading)
         if not (remark or row.reason or row.skip):
