@@ -33,7 +33,7 @@ class Witnesses:
         spoiled = self._spoiled_after.get(step.op.name)
         if spoiled is None or not evidence.own:
             return False
-        return thresholds.CLEARLY * evidence.own.error >= min(spoiled, 1)
+        return evidence.own.error >= thresholds.HARM_SHARE * min(spoiled, 1)
 
     def _has_cause(self, step: Step, evidence: Evidence) -> bool:
         from opdiff.causes.naming import name_cause  # a healthy run never loads the causes

@@ -1,9 +1,26 @@
 """Every number that decides a verdict, with its reason.
 
-`python -m benchmarks.thresholds` doubles and halves each, and shows that a test then fails.
+`python -m benchmarks.thresholds` doubles and halves each, and shows whether a test then fails.
 """
 
 import math
+
+# --- For any evidence ---
+
+# The error of a few elements can be this many times the usual by chance: see `by_chance`.
+CHANCE = 3.0
+# Fewer elements than this show no pattern.
+TELLING = 16
+# One figure is clearly beyond another, and not just by noise, if it is this many times as large.
+CLEARLY = 4.0
+# From this relative error, a tensor holds other values, and not the same ones with noise.
+GROSS = 0.25
+# A part is most of its whole from this share.
+MAJORITY = 0.5
+# A value whose error is this many times the median was changed by a choice, and not by noise.
+JUMP = 30.0
+
+# --- Own error against its floor ---
 
 # An operator is wrong if its own error is more than this many floors. On a GPU, healthy modules
 # stayed under 1.5 and the weakest planted fault stood at 4.3. The one real Ascend output that we
@@ -16,15 +33,15 @@ CERTAIN_FLOORS = 8.5
 ONE_SIDED_FLOORS = 1.0
 # The same, where most operators of its type err to that side too: their drift adds up.
 POOLED_FLOORS = 0.5
-# The error of a few elements can be this many times the usual by chance: see `by_chance`.
-CHANCE = 3.0
-# Fewer elements than this show no pattern.
-TELLING = 16
 # The draws that measure a floor are this much larger than real rounding, and their effect is scaled
 # back. So a value that is merely close to a kink or a threshold shows that it can cross it.
 MAGNIFIED = 4
 
-# The floor, and the replays around it.
+# --- The floor, and the replays around it ---
+
+# A replay with no reference is borne out by a later error that is up to this many times smaller.
+# Pooling and sums average an error away.
+FADING = 12.0
 # A mean of n errors leans by chance, by up to this many floors over the root of n.
 CHANCE_BIAS = 1.5
 # No element's floor is under this share of the median noise: a few draws can be small by chance.
@@ -50,6 +67,8 @@ WRONG_PEERS_SHARE = 0.5
 # chance. Even noise stays under it.
 ODD_SLICE = 1.2
 
+# --- Steps and tolerances ---
+
 # The rounding step of float32 arithmetic. It is 256 times that of the dtype, because a sum of a
 # million terms in another order, or a fast exp, differs by that much.
 FLOAT32_STEP = 2.0**-16
@@ -65,35 +84,89 @@ INT8_TOLERANCE = 0.4
 # That is for any tensor, as a healthy int8 ResNet-50 has inner ones that are 30% off. A model's
 # output may be as far off as in bfloat16, which also keeps 8 bits.
 INT8_RESULT_TOLERANCE = 0.15
-# In tolerances. A part of a result may be this much worse than the whole, as error is uneven. A
-# gain or an offset must be this much smaller, as rounding seldom adds up to one.
+# A part of a tensor may be this many times as far off as the whole, as error is uneven.
 PART = 4.0
+# A gain or an offset may be this share of the error allowed, as rounding seldom adds up to one.
+BIAS_SHARE = 0.25
 # In tolerances: one element's error, over its own size plus the tensor's. It grows where a
 # network has a few very large activations.
 PEAK = 30.0
 # An element whose error is this many times the typical one is no part of the noise.
 TOWERS = 200.0
 
-# Without replay: how much a sound operator can multiply its inputs' error. Convolutions reach 7,
-# where large weights cancel.
+
+# --- Growth of error, where there is no replay ---
+
+# How much a sound operator can multiply its inputs' error. Convolutions reach 7, where large
+# weights cancel.
 GROWTH = 12.0
 # The same, where the type bounds it, or the result has just left the tolerance.
 GRADUAL_GROWTH = 3.0
-# Past this relative error, a tensor no longer says how wrong its readers should be.
-GROSS = 0.25
-# Ties are rare. If rounding flips more than this share of a threshold's results, it does harm.
-FLIPPED = 0.1
-# One figure is clearly beyond another, and not just by noise, if it is this many times as large.
-CLEARLY = 4.0
+# An inherited gain or offset may grow this many times: a square doubles it.
+BIAS_GROWTH = 2.0
+# One element's error may grow this many times as much as the whole's, as nothing averages it.
+PEAK_GROWTH = 2.0
+# The rounding steps that an operator may add by itself, in the values that it keeps inside.
+OWN_ROUNDINGS = 12.0
+# The same, for one that only moves values, and so rounds once.
+COPY_ROUNDINGS = 3.0
+# In one element, those roundings may be this many times as large as in the whole.
+ROUNDING_PEAK = 12.0
+# A gap of this many operators is a network, and may use the whole tolerance.
+LONG_GAP = 16
+# From this many elements, a product's noise averages out of its gain and its mean.
+BIAS_ELEMENTS = 256
+# Zeros that make over this share of an error are no noise, which would move the other values too.
+ZEROS_ALONE = 11 / 12
 # A sum is zero by construction if it is this share of what unrelated terms would add up to.
 CANCELLED = 0.01
+
+# --- Ties and random numbers ---
+
+# Ties are rare. If they can change more than this share of a tensor, they are no excuse.
+FLIPPED = 0.1
+# Another choice picks among like values, so its largest is at most this many times the reference's.
+CHOICE_PEAK = 2.0
+# Ties explain an error if they leave under this share of its square.
+UNTIED_SHARE = 0.25
+# An error is a gain, which no choice makes, if no element's is this many times the typical one,
+EVEN_ERROR = 16.0
+# and the cosine is above this. Unrelated values also fit a gain, of about 0.
+GAIN_COSINE = 0.75
+# Another draw moves the values by more than this share of their size, and their mean and spread by
+# less.
+DRAW_CHANGE = 0.125
+# In tolerances: the share of an error that may be rounding, where zeros are all the rest of it.
+NOISE_BESIDE_ZEROS = 0.5
 # No detection has more fields: a box, a score, a class and their place in the batch. So a longer
 # axis counts detections.
 DETECTION_FIELDS = 8
-# Two boxes are one detection from this intersection over union, as in PASCAL VOC.
-SAME_BOX = 0.5
 
-# A model's output, as its user reads it.
+# --- Overwritten memory ---
+
+# Faint changes in more than this share of a tensor come from another step, and not a stray write.
+ALL_OVER = 0.125
+# A tensor is known by its values if it has more distinct ones than this. Masks look alike.
+VARIED_VALUES = 16
+
+# --- Statistics dumps ---
+
+# How far a norm in a statistics dump may be off, for each element. PyTorch's norm of 50 million
+# float32 values, on a CPU, is 0.4% too small; this allows 1.2%.
+NORM_DRIFT = 2.0**-32
+# A norm in a statistics dump is a suspect from FLOORS floors, and wrong from this many, or more
+# if it has few rows. In 262 healthy bfloat16 comparisons the worst stood at 4.4, and a later one
+# of six tokens at 7.
+NORM_FLOORS = 5.0
+# A gradient's norm may be off by this much: its terms cancel, so rounding alone can rescale it.
+GRADIENT_GAIN = 0.25
+# A few huge values that move pull the later norms along, by this share of their own change.
+EXTREME_PULL = 0.5
+# A wrong norm may have begun at a suspect among this many last results: about one layer.
+ONSET_CALLS = 16
+
+# --- A model's output, as its user reads it ---
+
 # In tolerances: one column may be this much worse than the whole, as error is uneven.
 COLUMN_TOLERANCES = 4.0
 # A shorter column is small by chance too often to be judged, unless there are no more than this.
@@ -110,14 +183,16 @@ DWARFS = 4.0
 ROUNDINGS_OF_A_MEAN = 14.0
 # Noise changes a few close decisions. More than this share of them spoils the results.
 CHANGED_DECISIONS = 0.1
-# A value whose error is this many times the median was changed by a choice, and not by noise.
-JUMP = 30.0
 # A sound operator is blamed for a spoiled result only if it holds this share of the result's error,
 HARM_SHARE = 0.25
 # and made that error: it is the first to round, or its inputs' error grew this many times.
 HARMFUL_GROWTH = 4.0
+# Two boxes are one detection from this intersection over union, as in PASCAL VOC.
+SAME_BOX = 0.5
 # Shorter rows can have a length of 1 without being embeddings, as directions and rotations do.
 EMBEDDING_WIDTH = 16
+
+# --- Hidden precision, and habits of a device ---
 
 # A precision or a habit that the files do not state needs this many operators that show it. One
 # alone is the suspect itself.
@@ -136,6 +211,8 @@ OFF_LATTICE = 1 / 16
 # Flushing float16's subnormal values does no harm in a tensor this many times their size.
 FLUSH_HARMLESS = 16.0
 
+# --- Faults in a part of a tensor ---
+
 # In tolerances: one slice of any tensor may be this far off, for its own size.
 SLICE = 8.0
 # Zeros stand in place of values if the largest such value is this many tolerances of the tensor,
@@ -144,6 +221,8 @@ LOST_SIZE = 2.0
 LOST_SHARE = 0.5
 # An error is named as a gain if the gain is this many times all the rest of it.
 GAIN_ALONE = 3.0
+
+# --- Quantised codes ---
 
 # Where both sides hold codes, a layer may be this many times as far off as the usual layer before.
 CODE_NOISE = 3.0
@@ -156,17 +235,12 @@ RELU_ZERO = 1 / 8
 # and this share of the reference's values lies further below that code than zero lies above it.
 RELU_CUT = 1 / 16
 
+# --- Causes ---
+
 # A cause takes the place of a simpler one only if it leaves under this share of that one's error.
 BETTER = 0.75
 # Wrong values in more than this share of a tensor are error all over, and no region.
 REGION = 0.6
-# How far a norm in a statistics dump may be off, for each element. PyTorch's norm of 50 million
-# float32 values, on a CPU, is 0.4% too small; this allows 1.2%.
-NORM_DRIFT = 2.0**-32
-# A norm in a statistics dump is a suspect from FLOORS floors, and wrong from this many, or more
-# if it has few rows. In 262 healthy bfloat16 comparisons the worst stood at 4.4, and a later one
-# of six tokens at 7.
-NORM_FLOORS = 5.0
 
 
 def by_chance(count: float) -> float:

@@ -178,7 +178,7 @@ class Flow:
     @cached_property
     def input_allowance(self) -> Levels:
         """The error that a model input may have: its rounding to any float type of the run."""
-        return own_allowance(2 * self.widest_tolerance.step)
+        return own_allowance(2 * self.widest_tolerance.step)  # each of the two sides may be rounded
 
     @cached_property
     def position(self) -> dict[str, int]:

@@ -102,7 +102,8 @@ def gap_between(ours: Summary, theirs: Summary, count: int, largest: float) -> G
         return Gap(None if apart else 0.0, count, *sides, 1.0, apart)
     peak = max(above / (abs(their_top) + size), below / (abs(their_low) + size))
     # Noise moves an extreme more than the norm, and the mean less.
-    error = max(abs(drift), abs(mean - their_mean) / size * thresholds.PART, peak / thresholds.PART)
+    offset = abs(mean - their_mean) / size
+    error = max(abs(drift), offset / thresholds.BIAS_SHARE, peak / thresholds.PART)
     if (reach := max(their_top, -their_low)) > size:
         count = max(int(count * (size / reach) ** 2), 1)
     return Gap(min(error, _HUGE), count, *sides, min(abs(1 + drift), _HUGE), apart)

@@ -46,7 +46,9 @@ def is_within_choice(step: Step, result: Reading) -> bool:
     if not result.is_float:
         return stats.differing <= max(limit * stats.count, 1)
     ours, theirs = stats.actual.peak, stats.reference.peak
-    return ours <= 2 * theirs and result.levels.error**2 <= max(limit, 1 / stats.count)
+    is_in_range = ours <= thresholds.CHOICE_PEAK * theirs
+    # A flip changes a value wholly, so the squared error is about the share that flipped.
+    return is_in_range and result.levels.error**2 <= max(limit, 1 / stats.count)
 
 
 def may_have_chosen(step: Step, reading: Reading) -> bool:
@@ -70,7 +72,7 @@ def has_chosen(step: Step, own: OwnError) -> bool:
     if not may_have_chosen(step._replace(traits=step.traits | own.replay.traits), reading):
         return False
     # In a fusion, other nodes may have amplified noise. A choice changes few values, and wholly.
-    is_sparse = reading.stats.peak_error > thresholds.PEAK * reading.stats.typical_error
+    is_sparse = reading.stats.peak_error > thresholds.JUMP * reading.stats.typical_error
     is_alone = traits(step.op.type) & Trait.CHOOSES and len(step.op.original_names) <= 1
     return bool(own.weight.has_tie or is_alone or is_sparse or not reading.is_float)
 
@@ -85,5 +87,5 @@ def may_be_other_order(step: Step, own: OwnError) -> bool:
     if not weight.is_wrong:  # a fault could hide among so many values that may be anything
         return weight.loose > thresholds.FLIPPED * weight.judged
     # It has more valid results than the draws gave, though they explain most of the error.
-    is_mostly_tied = thresholds.CLEARLY * weight.error < stats.rms_error**2 * stats.count
+    is_mostly_tied = weight.error < thresholds.UNTIED_SHARE * stats.rms_error**2 * stats.count
     return is_mostly_tied and not growth.is_unlike_choice(reading)

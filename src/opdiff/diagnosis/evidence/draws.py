@@ -46,10 +46,11 @@ def _has_same_spread(result: Reading) -> bool:
     """Whether many values changed, and the mean and the spread stayed as they were."""
     stats, ours, theirs = result.stats, result.stats.actual, result.stats.reference
     # The difference of two draws varies twice as much as one, and a spread twice as much as a mean.
-    slack = 2 * (thresholds.by_chance(stats.count) - 1) + thresholds.GROSS / 2
+    slack = 2 * (thresholds.by_chance(stats.count) - 1) + thresholds.DRAW_CHANGE
     shift = max(abs(ours.mean - theirs.mean), abs(ours.std - theirs.std) / 2)
     # Dropout scales up what it keeps, so zeros are never all of its difference.
-    only_loses = math.isclose(stats.lost_rms, stats.rms_error, rel_tol=result.tolerance.error / 2)
+    noise = thresholds.NOISE_BESIDE_ZEROS * result.tolerance.error
+    only_loses = math.isclose(stats.lost_rms, stats.rms_error, rel_tol=noise)
     if only_loses and stats.count >= thresholds.TELLING:
         return False
-    return shift <= slack * theirs.rms and stats.rms_error > thresholds.GROSS / 2 * theirs.std
+    return shift <= slack * theirs.rms and stats.rms_error > thresholds.DRAW_CHANGE * theirs.std

@@ -117,7 +117,7 @@ class Gatherer:
         is_plain = own.replay.basis != "operator" or own.replay.traits & Trait.MOVES
         if step.reading or is_plain or own.broken_rule:
             return True
-        return thresholds.GROWTH * self._shown_later.get(step.op.name, 0) > min(own.error, 1)
+        return thresholds.FADING * self._shown_later.get(step.op.name, 0) > min(own.error, 1)
 
     def _without_replay(self, step: Step, reading: Reading, standing: Standing) -> Evidence:
         if not step.inputs:
@@ -198,5 +198,5 @@ def _was_fed_otherwise(step: Step, own: OwnError) -> bool:
     if any(each.stats.nonfinite_mismatches for each in step.inputs):
         return True
     from_reference = stats.rms_error**2 * stats.count
-    is_nearer = own.weight.error > thresholds.CLEARLY**2 * from_reference
+    is_nearer = own.weight.error > thresholds.CLEARLY**2 * from_reference  # both are squares
     return is_nearer and not (own.broken_rule and stats.differing)

@@ -43,7 +43,7 @@ def bound(step: Step, result: Reading, is_strict: bool) -> Levels:
 
 def least_growth() -> float:
     """The share of its inputs' error that `bound` allows any operator, in any of its levels."""
-    return thresholds.GRADUAL_GROWTH / thresholds.PART
+    return thresholds.GRADUAL_GROWTH * thresholds.BIAS_SHARE
 
 
 def _bounds(step: Step, result: Reading, is_strict: bool) -> tuple[Levels, float]:
@@ -56,7 +56,7 @@ def _bounds(step: Step, result: Reading, is_strict: bool) -> tuple[Levels, float
     growth *= slack
     is_copy = step.traits & Trait.MOVES and not result.stats.summarised  # it adds one rounding
     rounding = step.finer or result.tolerance
-    least = (thresholds.GRADUAL_GROWTH if is_copy else thresholds.GROWTH) * rounding.step
+    least = (thresholds.COPY_ROUNDINGS if is_copy else thresholds.OWN_ROUNDINGS) * rounding.step
     least_bias = least
     if step.traits & Trait.MATRIX:
         least = least_bias = max(least, thresholds.FLOORS * rounding.matrix_step)
@@ -65,15 +65,17 @@ def _bounds(step: Step, result: Reading, is_strict: bool) -> tuple[Levels, float
             least_bias = thresholds.FLOORS * rounding.matrix_step
         if not result.divergence:
             # Each product of a gap may add as much. A long gap is a network, with its tolerance.
-            tolerance, is_long = result.tolerance, len(step.span) >= thresholds.TELLING
+            tolerance, is_long = result.tolerance, len(step.span) >= thresholds.LONG_GAP
             depth = math.inf if is_long else 1 + step.products_in_span
             least = max(least, min(depth * least, tolerance.error))
             least_bias = max(least_bias, min(depth * least_bias, tolerance.bias))
     error = max(growth * passed.error, least)
+    bias = growth * passed.error * thresholds.BIAS_SHARE + thresholds.BIAS_GROWTH * passed.bias
+    peak = thresholds.PEAK_GROWTH * growth * max(passed.error, passed.peak)
     allowed = Levels(
         error=error,
-        bias=max(growth * passed.error / thresholds.PART + 2 * passed.bias, least_bias),
-        peak=max(2 * growth * max(passed.error, passed.peak), thresholds.GROWTH * least),
+        bias=max(bias, least_bias),
+        peak=max(peak, thresholds.ROUNDING_PEAK * least),
         # A product spreads one element over a slice. A faint slice shows only the usual noise.
         slice=growth * max(passed.slice, passed.peak, error) if is_strict else math.inf,
     )
@@ -82,7 +84,7 @@ def _bounds(step: Step, result: Reading, is_strict: bool) -> tuple[Levels, float
 
 def _is_plain_product(step: Step, result: Reading) -> bool:
     is_more = step.span or step.products_in_span or step.traits & (Trait.APPROXIMATED | Trait.SUMS)
-    is_telling = result.stats.count >= thresholds.TELLING**2 and not result.stats.summarised
+    is_telling = result.stats.count >= thresholds.BIAS_ELEMENTS and not result.stats.summarised
     return bool(traits(step.op.type) & Trait.MATRIX and is_telling and not is_more)
 
 
@@ -95,15 +97,17 @@ def is_unlike_noise(step: Step, result: Reading) -> bool:
         return False
     # After ReLU, zeros stand for the values that the noise carried below zero.
     noise = bound(step, result, is_strict=True).peak * stats.reference.rms
-    return stats.lost_max > noise or stats.lost_rms > stats.rms_error * (1 - 1 / thresholds.GROWTH)
+    return stats.lost_max > noise or stats.lost_rms > stats.rms_error * thresholds.ZEROS_ALONE
 
 
 def is_unlike_choice(result: Reading) -> bool:
     """Whether it has what no other choice or random draw makes: NaN, or an even gain."""
     stats = result.stats
-    is_even = stats.typical_error * thresholds.TELLING > stats.peak_error
+    is_even = stats.typical_error * thresholds.EVEN_ERROR > stats.peak_error
     # Values that have nothing in common with the reference fit a gain near 0.
-    is_gain = is_rescaled(stats, result.tolerance) and abs(stats.cosine or 0) > 1 - thresholds.GROSS
+    is_gain = (
+        is_rescaled(stats, result.tolerance) and abs(stats.cosine or 0) > thresholds.GAIN_COSINE
+    )
     return bool(stats.nonfinite_mismatches) or (
         is_gain and is_even and stats.count >= thresholds.TELLING
     )
@@ -151,6 +155,7 @@ def _amplification(step: Step, result: Reading) -> float:
         errors.append(absolute)
     if kind & Trait.LOCATES:
         extent = max(n for each in (result, *step.inputs) for n in each.shape or (1,))
+        # The bound multiplies this by the growth again, and the extent is already the most.
         errors.append(inherited.error * extent / thresholds.GRADUAL_GROWTH)
     if kind & Trait.NORMALISES:
         errors += [x.stats.rms_error / (x.stats.reference.std or math.inf) for x in step.inputs[:1]]

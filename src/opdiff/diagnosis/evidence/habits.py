@@ -37,7 +37,7 @@ class Adopted(NamedTuple):
 
     @property
     def precision(self) -> str:
-        """The one whose accumulated error it may cause. Arithmetic stays as fine as it was."""
+        """The precision whose accumulated error it may cause. Arithmetic stays as it was."""
         if self.habit.weights:
             return "int8"
         return BFLOAT16.name if self.habit.constants is BFLOAT16 else TF32

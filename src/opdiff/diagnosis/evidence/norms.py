@@ -65,7 +65,8 @@ def is_unusual(own: float, floor: float) -> bool:
 def rise(step: Step) -> float:
     """Its estimate of error over the worst so far, or over one rounding on each side."""
     assert step.reading
-    return step.levels.error / max(step.inherited.error, 2 * step.reading.tolerance.matrix_step)
+    rounding = 2 * step.reading.tolerance.matrix_step  # there are two sides
+    return step.levels.error / max(step.inherited.error, rounding)
 
 
 def suspects(steps: Iterable[Step]) -> list[Shift]:
@@ -74,12 +75,13 @@ def suspects(steps: Iterable[Step]) -> list[Shift]:
 
 def first_wrong(steps: Iterable[Step]) -> Shift | None:
     """Where the first certain change began. What follows inherits it."""
-    recent: deque[Shift] = deque(maxlen=NEARBY // 2)
+    recent: deque[Shift] = deque(maxlen=thresholds.ONSET_CALLS)
     for shift in _shifts(steps):
         recent.append(shift)
         if shift.is_unusual and shift.own > shift.most:
             last = list(recent)[-1 - EARLIER :]
-            passed_on = [x for x in last if x.own > x.floor and 2 * x.change > shift.change]
+            least = thresholds.MAJORITY * shift.change
+            passed_on = [x for x in last if x.own > x.floor and x.change > least]
             return next(x for x in recent if x.is_suspect or x in passed_on)
     return None
 
@@ -99,12 +101,13 @@ def _shifts(steps: Iterable[Step]) -> Iterator[Shift]:
             if is_gradient(port.op):
                 # Its terms cancel, so that rounding alone can rescale it, and all that follows.
                 own = min(own, change - max(changes))
-                floor = max(floor, thresholds.GROSS / thresholds.NORM_FLOORS)
+                floor = max(floor, thresholds.GRADIENT_GAIN / thresholds.NORM_FLOORS)
                 most = thresholds.NORM_FLOORS * floor
             else:
                 # Where a few huge values move, so does all that is normalised by them. The last
                 # calls do not count, as their extremes may show this very fault.
-                noise = max(step, usual, max(islice(extremes, EARLIER, None)) / 2)
+                pulled = thresholds.EXTREME_PULL * max(islice(extremes, EARLIER, None))
+                noise = max(step, usual, pulled)
                 most = noise * _limit(reading.shape)
         changes.append(change)
         extremes.appendleft(apart)

@@ -47,7 +47,7 @@ def overwritten_inputs(flow: Flow) -> Iterator[tuple[int, Symptom]]:
         # Padding may hold anything. Faint differences all over come from two different steps.
         is_faint = judge(stats, flow.tolerances[source.precision]) is None
         if not stats.differing or (
-            is_faint and stats.differing > stats.count / thresholds.TELLING * 2
+            is_faint and stats.differing > thresholds.ALL_OVER * stats.count
         ):
             continue
         first, last = _changed_bytes(source.actual, row.actual)
@@ -66,10 +66,10 @@ def _is_same_tensor(written: View, changed_bytes: int) -> bool:
 
     Addresses are reused. Only varied values that are mostly still there prove the link.
     """
-    if changed_bytes > written.tensor.nbytes / 2:
+    if changed_bytes > thresholds.MAJORITY * written.tensor.nbytes:
         return False
     part = boxes.read(written, boxes.sample(written.shape, (0,) * len(written.shape), _SAMPLE))
-    return np.unique(part).size > thresholds.TELLING  # masks and counters look alike
+    return np.unique(part).size > thresholds.VARIED_VALUES  # masks and counters look alike
 
 
 def _is_in_place(copy: Tensor, results: _ByPlace) -> bool:

@@ -25,7 +25,9 @@ def _only_reads_codes(flow: Flow, step: Step) -> bool:
 def adapted(
     flow: Flow, step: Step, known: Arithmetic, backends: list[Backend]
 ) -> tuple[Arithmetic, list[Backend]]:
-    """The arithmetic and the back ends, as quantisation changes them for this operator.
+    """The arithmetic and the back ends with which to replay a step, if it is quantised.
+
+    The arithmetic and the back ends, as quantisation changes them for this operator.
 
     `backends` are the model, if there is one, and the compiled operators.
     """

@@ -24,7 +24,7 @@ def evidence_of(flow: Flow, step: Step) -> Evidence:
     if step.traits & Trait.INPUT:
         allowed, excess = flow.input_allowance.error, levels.over(flow.input_allowance)
     elif step.is_module and step.op.type in CONSTANT_TYPES:
-        drift = max(thresholds.GROWTH * reading.tolerance.step, thresholds.FLOAT32_TOLERANCE)
+        drift = max(thresholds.OWN_ROUNDINGS * reading.tolerance.step, thresholds.FLOAT32_TOLERANCE)
         excess = levels.error / drift
     elif not reading.divergence:
         excess = min(excess, 1.0)

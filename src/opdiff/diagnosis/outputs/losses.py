@@ -56,7 +56,7 @@ class Losses:
         self.layers = sorted(worst.values(), key=lambda x: (x.effect is None, -x.cost))
 
     def costliest(self, results: Sequence[tuple[Reading, str]]) -> list[Culprit]:
-        """The fewest layers before these spoiled results that bring half of the squared error."""
+        """The fewest layers before these spoiled results that bring most of the squared error."""
         if not results:
             return []
         before, (result, reason) = self.flow.ancestors(x.op for x, _ in results), results[0]
@@ -67,13 +67,14 @@ class Losses:
             rulings = (self._rulings[each.op] for each in layers)
             abrupt = {self._behind(x) for x in rulings if growth_at(x) > thresholds.GROWTH}
             layers = [each for each in layers if each.op in abrupt] or layers
-        left, found = sum(each.cost**2 for each in layers) / 2, []
+        left, found = thresholds.MAJORITY * sum(each.cost**2 for each in layers), []
         spoiled = Message("finding.spoiled", result=result.op, reason=reason)
         for loss in layers[:_NAMED]:
             if left <= 0:
                 break
             left -= loss.cost**2
             number = self.flow.witness[self._rulings[loss.op].step.port]
+            # Squared errors add up, so this asks which of the two parts is the larger.
             cause = CAUSES[2 * loss.clipping**2 <= loss.own**2]
             evidence = sentences(loss.words, spoiled)
             finding = finding_of(self.flow, self._rulings[loss.op], cause, evidence, loss.own)
@@ -118,6 +119,7 @@ def _loss(flow: Flow, ruling: Ruling) -> LayerLoss:
     values, clipping, rounding = reading.stats.reference, 0.0, 0.0
     if coding and values.rms:
         low, high = coding.ends
+        # Error that is spread evenly over one step has an rms of step / sqrt(12).
         rounding = min(coding.scale.step / math.sqrt(12) / values.rms, 1)
         if values.min < low - coding.scale.step or values.max > high + coding.scale.step:
             reference = reading.sides()[1]

@@ -37,8 +37,8 @@ class CodeNoise:
                 bisect.insort(self._errors, stats.relative_error)
         coding = coding_of(row.actual) or coding_of(row.reference)  # also after a lone dequantiser
         if coding and stats.reference.rms:
-            # Two roundings differ by this much. The bound on growth allows GROWTH steps.
+            # Two roundings differ by this much. The bound on growth allows OWN_ROUNDINGS steps.
             noise = coding.scale.step / math.sqrt(6) / stats.reference.rms
-            step = min(noise, 1) * thresholds.FLOORS / thresholds.GROWTH
+            step = min(noise, 1) * thresholds.FLOORS / thresholds.OWN_ROUNDINGS
             usual = usual._replace(step=max(usual.step, step), code_step=coding.scale.step)
         return usual

@@ -53,7 +53,9 @@ def _usual(precision: str) -> Tolerance:
         "int8": (t.INT8_TOLERANCE, t.INT8_STEP),
         "float8": (t.INT8_TOLERANCE, BY_NAME["float8_e5m2"].roundoff),
     }[precision]
-    return Tolerance("float32" if precision == TF32 else precision, error, error / t.PART, step)
+    return Tolerance(
+        "float32" if precision == TF32 else precision, error, error * t.BIAS_SHARE, step
+    )
 
 
 class Settings(NamedTuple):
