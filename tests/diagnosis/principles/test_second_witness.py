@@ -35,6 +35,16 @@ def test_much_noise_needs_no_witness(tmp_path):
     assert blamed(product(tmp_path, lambda y: y + 0.006 * NOISE).compare()) == [("op", "unknown")]
 
 
+def test_an_operator_that_only_moves_values_needs_no_witness(tmp_path):
+    noisy = half(X.T + normal(96, 64, seed=3) / 700)[0]
+    run = HandMade(tmp_path).add("x", "Data", [], half(X))
+    result = run.add(
+        "op", "TransposeD", ["x"], (noisy, X.T.copy()), attrs={"perm": [1, 0]}
+    ).compare()
+    assert blamed(result) == [("op", "unknown")]
+    assert 1 < result.ops[-1].excess < 2.4
+
+
 def test_a_cause_is_a_witness(tmp_path):
     result = product(tmp_path, lambda y: 1.0008 * y).compare()
     assert blamed(result) == [("op", "scale")]

@@ -78,7 +78,7 @@ class Gatherer:
             found = self._without_replay(step, reading, standing)._replace(declined=declined)
         if reading and reading.divergence:
             found = self._with_other_values(found, step, reading, standing)
-        if found.excess > 1 and _is_marginal(found) and not found.other_point:
+        if found.excess > 1 and _is_marginal(step, found) and not found.other_point:
             return found._replace(is_unsupported=not self._has_witness(step, found))
         return found
 
@@ -178,9 +178,16 @@ class Gatherer:
         return {step.port: step for step in self._steps}
 
 
-def _is_marginal(evidence: Evidence) -> bool:
+def _is_marginal(step: Step, evidence: Evidence) -> bool:
+    """Whether a sound kernel of another design might stand this far past the floor.
+
+    None can where values are only moved, or where the floor is the step of a quantised code.
+    """
     own = evidence.own
-    return bool(own and own.weight.is_wrong and own.weight.floors < thresholds.CERTAIN_FLOORS)
+    if not (own and own.weight.is_wrong) or own.replay.traits & Trait.MOVES:
+        return False
+    is_quantised = step.reading and step.reading.tolerance.code_step
+    return own.weight.floors < thresholds.CERTAIN_FLOORS and not is_quantised
 
 
 def _accounts_for(step: Step, reading: Reading, own: OwnError) -> bool:
