@@ -59,6 +59,13 @@ def own(*arguments):
     return bool(result.culprits or result.excused)
 
 
+def own_among_sound_peers(folder, count):
+    run = with_own_error("f2", NOISE, folder, 0.002)
+    for number in range(count):
+        run.add(f"peer{number}", "Abs", ["x"], half(abs(X)))
+    return is_blamed(run)
+
+
 def own_with_no_witness(folder, size):
     return is_blamed(with_own_error("f2", NOISE, folder, size))
 
@@ -159,6 +166,7 @@ def box_is_lost(folder, shift):
 LIMITS = {
     "own-noise": (partial(own, "f2", NOISE), 0.001, 0.0015),
     "own-noise-with-no-witness": (own_with_no_witness, 0.002, 0.0036),
+    "own-noise-among-sound-peers": (own_among_sound_peers, 11, 12),
     "own-bias": (partial(own, "f2", abs(X) * (normal(64, 64, seed=4) > 0.5)), 0.001, 0.0015),
     "own-element": (partial(own, "f2", ONE), 0.005, 0.007),
     "own-noise-in-float32": (partial(own, "f4", NOISE), 3.5e-5, 4.5e-5),

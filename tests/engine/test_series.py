@@ -229,7 +229,8 @@ def test_a_step_that_lacks_most_of_its_operators_is_named(trees, tmp_path):
     for path in sorted(actual.glob("*/3/*/2/1/*"))[1:]:
         path.unlink()
     series = opdiff.compare_series(actual, trees[1], tmp_path / "out", steps=[0, 1], ranks=[3])
-    assert "step 1 of rank 3" in series.notes[0] and "dumps are missing" in series.summary
+    assert [cell.verdict for cell in series.cells] == ["agree", "inconclusive"]
+    assert "step 1 of rank 3" in series.summary.lower()
 
 
 def test_in_a_long_series_pairs_that_agree_keep_only_their_json(trees, tmp_path, monkeypatch):

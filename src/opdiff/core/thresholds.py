@@ -29,6 +29,8 @@ FLOORS = 3.5
 # From this many floors, the error alone accuses. Below it, a cause or harm must bear it out. On a
 # GPU, healthy gradients of an LSTM reached 7.7, and planted noise with no cause began at 9.6.
 CERTAIN_FLOORS = 8.5
+# This many operators of one type that keep to their floor show that the device's kernel does.
+MANY_PEERS = 12
 # Error of one sign is a fault from this many floors. Rounding to the nearest value has no sign.
 ONE_SIDED_FLOORS = 1.0
 # The same, where most operators of its type err to that side too: their drift adds up.

@@ -178,7 +178,8 @@ def gap_already_blamed(step: Step, evidence: Evidence, standing: Standing) -> Ru
 def unusual(step: Step, evidence: Evidence, standing: Standing) -> Ruling | None:
     """Sound: it is only a little past its floor, no cause explains that, and no result is harmed.
 
-    Correct kernels do that, such as a Winograd convolution or a sum over many steps.
+    Correct kernels do that, such as a Winograd convolution or a sum over many steps. It does not
+    apply to the only one that does so, among many operators of its type.
     """
     if not (evidence.is_unsupported and (own := evidence.own)):
         return None

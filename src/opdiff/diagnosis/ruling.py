@@ -45,7 +45,7 @@ class Evidence(NamedTuple):
     draw: Draw | None = None
     mix_up: str | None = None  # the proof that its reference holds another tensor's values
     other_point: str | None = None  # the proof that the device saved it at another point
-    is_unsupported: bool = False  # it is marginal, and has neither a cause nor harm beside it
+    is_unsupported: bool = False  # it is marginal, and nothing else bears it out
     symptom: Symptom | None = None
     own: OwnError | None = None  # the figures of a replay
     shift: Shift | None = None  # the figures of a norm in a statistics dump, if it moved too far

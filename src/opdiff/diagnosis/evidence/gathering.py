@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import groupby
@@ -79,8 +80,25 @@ class Gatherer:
         if reading and reading.divergence:
             found = self._with_other_values(found, step, reading, standing)
         if found.excess > 1 and _is_marginal(step, found) and not found.other_point:
-            return found._replace(is_unsupported=not self._has_witness(step, found))
+            is_supported = self._stands_out(step, found) or self._has_witness(step, found)
+            return found._replace(is_unsupported=not is_supported)
         return found
+
+    def _stands_out(self, step: Step, evidence: Evidence) -> bool:
+        """Whether all of it is past its floor, while many others of its type show that floor right.
+
+        A module's type says too little of its code for that.
+        """
+        if step.is_module or not evidence.own or evidence.own.weight.overall <= thresholds.FLOORS:
+            return False
+        kind, counts = step.op.type, self._by_type
+        return counts[kind, True] == 1 and counts[kind, False] >= thresholds.MANY_PEERS
+
+    @cached_property
+    def _by_type(self) -> Counter[tuple[str, bool]]:
+        """How many replayed outputs of each type are past their floor, and how many are not."""
+        ops, owns = self._flow.graph.ops, self._replayed.items()
+        return Counter((ops[port.op].type, own.weight.is_wrong) for port, own in owns)
 
     def _objection(self, step: Step, own: OwnError, standing: Standing) -> str | None:
         """Why a replay that was made says nothing of this output."""
