@@ -230,7 +230,7 @@ def test_a_step_that_lacks_most_of_its_operators_is_named(trees, tmp_path):
         path.unlink()
     series = opdiff.compare_series(actual, trees[1], tmp_path / "out", steps=[0, 1], ranks=[3])
     assert [cell.verdict for cell in series.cells] == ["agree", "inconclusive"]
-    assert "step 1 of rank 3" in series.summary.lower()
+    assert "step 1, on rank 3. The dump lacks update" in series.summary
 
 
 def test_in_a_long_series_pairs_that_agree_keep_only_their_json(trees, tmp_path, monkeypatch):
