@@ -23,8 +23,8 @@ from opdiff.core.view import View
 from opdiff.formats.graphs import read_graph
 from opdiff.pairing.originals import as_in_model
 from opdiff.pairing.weights import weight
-from opdiff.replay.compiled.backend import Compiled
 from opdiff.replay.protocol import Declined, Dumped, Site
+from opdiff.replay.sources.compiled.backend import Compiled
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 EXECUTED = ("om/hh_om.om", "om/a3c_pong_model.om", "graphs/test.om.json")

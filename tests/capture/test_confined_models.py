@@ -9,7 +9,7 @@ from opdiff.core.run import ModelFiles
 from opdiff.frameworks import tensorflow_models
 from opdiff.frameworks.model_files import model_files
 from opdiff.frameworks.tensorflow_safety import disarm
-from opdiff.replay.loading import load_network
+from opdiff.replay.sources.loading import load_network
 from tests.support import extra
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from opdiff.emulation.builder import Builder
 from opdiff.emulation.planting import Fault
-from opdiff.replay.onnx_network import OnnxNetwork
+from opdiff.replay.runners.onnx_network import OnnxNetwork
 from tests.diagnosis.runs import HandMade, NpyDevice, blamed, compared, demo_emulator, half, normal
 from tests.diagnosis.small_runs import Device, gain, setting, softmax
 

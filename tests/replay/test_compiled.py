@@ -8,8 +8,8 @@ import pytest
 from opdiff.core import boxes
 from opdiff.core.graph import Op
 from opdiff.core.view import View
-from opdiff.replay.compiled.backend import TYPES, Compiled
 from opdiff.replay.protocol import Declined, Dumped, Site
+from opdiff.replay.sources.compiled.backend import TYPES, Compiled
 from tests.replay.cases import INDICES, VALUES
 
 

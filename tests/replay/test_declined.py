@@ -5,8 +5,8 @@ import pytest
 
 import opdiff
 from opdiff.diagnosis.evidence.replaying import Replayer
-from opdiff.replay import integer_kernels
-from opdiff.replay.compiled import backend, guesses
+from opdiff.replay.sources import integer_kernels
+from opdiff.replay.sources.compiled import backend, guesses
 from tests.diagnosis.runs import HandMade, compared, demo_emulator, half, normal
 from tests.support import extra
 
@@ -84,7 +84,7 @@ def test_so_is_a_guess_that_fails(negations, monkeypatch, error):
 
 @ERRORS
 def test_so_is_a_models_node_that_fails_on_a_thread(tmp_path, monkeypatch, error):
-    from opdiff.replay.onnx_network import OnnxNetwork
+    from opdiff.replay.runners.onnx_network import OnnxNetwork
 
     demo_emulator().write_run(tmp_path)
     monkeypatch.setattr(OnnxNetwork, "run", failing(error))
@@ -94,7 +94,7 @@ def test_so_is_a_models_node_that_fails_on_a_thread(tmp_path, monkeypatch, error
 
 @ERRORS
 def test_so_is_a_recorded_layer_that_fails(tmp_path, monkeypatch, error):
-    from opdiff.replay.recorded.layers import Linear
+    from opdiff.replay.runners.pytorch.layers import Linear
 
     torch = extra("torch")
     model = torch.nn.Sequential(torch.nn.Linear(16, 4))

@@ -15,8 +15,8 @@ from opdiff.emulation.foreign import load
 from opdiff.emulation.planting import Fault
 from opdiff.emulation.trace import evaluate
 from opdiff.formats import caffemodel
-from opdiff.replay.loading import load_network
-from opdiff.replay.model import Model
+from opdiff.replay.sources.loading import load_network
+from opdiff.replay.sources.model import Model
 from tests.capture import cnn
 from tests.capture.boards import TINY
 from tests.capture.runs import arrays, files

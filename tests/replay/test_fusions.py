@@ -7,8 +7,8 @@ import pytest
 from opdiff.core import boxes
 from opdiff.core.graph import Op
 from opdiff.core.view import View
-from opdiff.replay.compiled.backend import Compiled
 from opdiff.replay.protocol import Dumped, Site
+from opdiff.replay.sources.compiled.backend import Compiled
 from tests.replay.cases import ROW, X, Y, cases, drawn, torch
 from tests.replay.test_compiled import is_answer, is_right
 

@@ -11,13 +11,13 @@ from opdiff.core.graph import Op
 from opdiff.core.messages import Message
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
-from opdiff.replay.compiled import attributes
-from opdiff.replay.compiled.backend import Compiled
 from opdiff.replay.floor import Arithmetic
 from opdiff.replay.own_error import Question, examine
 from opdiff.replay.protocol import Declined, Dumped, Site
-from opdiff.replay.recorded.candidates import candidates
-from opdiff.replay.recorded.formulas import Key, LayerCall, Reader
+from opdiff.replay.runners.compiled import attributes
+from opdiff.replay.runners.pytorch.formulas import Key, LayerCall, Reader
+from opdiff.replay.sources.compiled.backend import Compiled
+from opdiff.replay.sources.recorded.candidates import candidates
 from tests.replay.cases import INDICES, VALUES
 
 ODD = [

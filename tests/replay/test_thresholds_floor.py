@@ -8,13 +8,13 @@ import pytest
 from opdiff.core.graph import Op
 from opdiff.core.optypes import Trait
 from opdiff.core.view import View
-from opdiff.replay.compiled.backend import Compiled
 from opdiff.replay.contracts import Suppression
 from opdiff.replay.floor import Arithmetic, weigh
 from opdiff.replay.own_error import Question, examine
 from opdiff.replay.pooling import leaning_together
 from opdiff.replay.protocol import Dumped, Site
 from opdiff.replay.rounding import SOFTMAX
+from opdiff.replay.sources.compiled.backend import Compiled
 
 STEP = 2.0**-11
 KNOWN, ONES = Arithmetic(STEP), np.ones((4, 64), "f4")

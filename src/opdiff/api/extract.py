@@ -13,7 +13,7 @@ from opdiff.engine.workers import workers
 from opdiff.pipeline.checks import checked_options
 from opdiff.pipeline.comparison import compare_on
 from opdiff.pipeline.sources import read_and_plan, reference_folder
-from opdiff.replay.loading import load_model
+from opdiff.replay.sources.loading import load_model
 from opdiff.tools.reproducer import Reproducer, save_reproducer
 
 if TYPE_CHECKING:

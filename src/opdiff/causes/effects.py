@@ -14,7 +14,7 @@ from opdiff.diagnosis.ruling import MEANINGLESS, Ruling
 from opdiff.diagnosis.tolerance.levels import UNBOUNDED, bounded
 
 if TYPE_CHECKING:
-    from opdiff.replay.model import Model
+    from opdiff.replay.sources.model import Model
 
 _TRACED = 20  # culprits; the rest are ranked by their own error, up to the outputs'
 

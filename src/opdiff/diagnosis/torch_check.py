@@ -29,8 +29,8 @@ from opdiff.frameworks.torch_places import CodePlace, Places
 from opdiff.replay.floor import Arithmetic, Weight
 from opdiff.replay.own_error import OwnError, weight_of
 from opdiff.replay.protocol import Declined
-from opdiff.replay.recorded import kernels
-from opdiff.replay.recorded.on_cpu import Arguments, CpuCall, CpuReplay
+from opdiff.replay.runners.pytorch import kernels
+from opdiff.replay.runners.pytorch.on_cpu import Arguments, CpuCall, CpuReplay
 
 # Their results hold whatever was in memory, or they only manage it.
 _IDLE = ("empty", "new_empty", "resize", "set", "record_stream", "_pin_memory", "lift_fresh")

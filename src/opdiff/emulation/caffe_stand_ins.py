@@ -10,7 +10,7 @@ import numpy as np
 from opdiff.core.dtypes import Array
 from opdiff.emulation.kernel import Layouts, Lowered
 from opdiff.emulation.stand_ins import ShapeOf, StandIn
-from opdiff.replay.network import Foreign, Node
+from opdiff.replay.runners.network import Foreign, Node
 
 _ROLES = {"Dropout": "Identity", "Flatten": "Flatten", "Reshape": "Flatten"}
 _TYPES = {"InnerProduct": "FullyConnection", "Softmax": "SoftmaxV2", "TanH": "Tanh"}

@@ -19,9 +19,9 @@ from opdiff.emulation.kernel import Lowered
 from opdiff.emulation.stand_ins import ShapeOf, StandIn
 from opdiff.frameworks.onnx_model import OnnxModel
 from opdiff.frameworks.onnx_nodes import outside_values
-from opdiff.replay.loading import load_network
-from opdiff.replay.network import Foreign, Network, Node
-from opdiff.replay.onnx_network import OnnxNetwork
+from opdiff.replay.runners.network import Foreign, Network, Node
+from opdiff.replay.runners.onnx_network import OnnxNetwork
+from opdiff.replay.sources.loading import load_network
 
 _DIALECTS = {"caffe": caffe_stand_ins.stand_in, "tensorflow": tensorflow_stand_ins.stand_in}
 _OPSET = 17

@@ -21,7 +21,7 @@ from opdiff.pipeline.diagnosing import diagnose
 from opdiff.pipeline.pytorch import replaying
 from opdiff.pipeline.reports import write_reports
 from opdiff.pipeline.sources import read_and_plan, reference_folder
-from opdiff.replay.loading import load_model
+from opdiff.replay.sources.loading import load_model
 from opdiff.report import writing
 
 

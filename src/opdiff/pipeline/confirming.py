@@ -12,7 +12,7 @@ from opdiff.core.errors import OpdiffError
 from opdiff.remedies.mending import Build, Trial
 
 if TYPE_CHECKING:
-    from opdiff.replay.model import Model
+    from opdiff.replay.sources.model import Model
 
 _MOST_RUNS = 40  # after which the list is still confirmed, but may be longer than it need be
 

@@ -40,7 +40,7 @@ from opdiff.remedies.torch_advice import advised
 from opdiff.replay.protocol import Recorded
 
 if TYPE_CHECKING:
-    from opdiff.replay.model import Model
+    from opdiff.replay.sources.model import Model
 
 
 def diagnose(

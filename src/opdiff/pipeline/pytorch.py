@@ -36,13 +36,13 @@ def replaying(planned: Planned, options: Options) -> Iterator[Recorded | None]:
     if plan.is_alone or not are_recordings(actual, reference):
         yield None
     elif options.step is None:
-        from opdiff.replay.recorded.plain import Plain
+        from opdiff.replay.sources.recorded.plain import Plain
 
         yield Plain(actual, reference, plan.graph)
     else:
         import tempfile
 
-        from opdiff.replay.recorded.with_model import WithModel
+        from opdiff.replay.sources.recorded.with_model import WithModel
 
         with tempfile.TemporaryDirectory(prefix="opdiff-") as scratch:
             yield WithModel(options.model, options.step, actual, plan.graph, Path(scratch))

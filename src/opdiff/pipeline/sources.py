@@ -48,7 +48,7 @@ def _planned(ours: Run, theirs: Run, options: Options) -> Planned:
         ours, theirs = _named_alike(ours, theirs)
     ours, theirs = made_alike(ours, _with_model(theirs, options))
     if theirs.model and not (theirs.graph or theirs.is_device):
-        from opdiff.replay.dataflow import with_model_dataflow
+        from opdiff.replay.sources.dataflow import with_model_dataflow
 
         theirs = with_model_dataflow(theirs)
     if not options.plugins:

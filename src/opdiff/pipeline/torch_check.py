@@ -31,8 +31,8 @@ from opdiff.pairing.measuring import measure_rows
 from opdiff.pairing.planning import plan_comparison
 from opdiff.pipeline.diagnosing import diagnose
 from opdiff.replay.protocol import Site
-from opdiff.replay.recorded import kernels
-from opdiff.replay.recorded.on_cpu import CpuCall, CpuReplay
+from opdiff.replay.runners.pytorch import kernels
+from opdiff.replay.runners.pytorch.on_cpu import CpuCall, CpuReplay
 
 _SIDES = ("actual", "reference")
 

@@ -12,13 +12,13 @@ from opdiff.core.dtypes import FLOAT16, Array, DType
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.thresholds import MAGNIFIED
 from opdiff.core.view import View
-from opdiff.replay.compiled.backend import CompiledReplay
-from opdiff.replay.compiled.implied import with_constants
 from opdiff.replay.deferred import Deferred
-from opdiff.replay.network import Node
-from opdiff.replay.nodes import NodesReplay
 from opdiff.replay.protocol import Backend, Replay, Site
 from opdiff.replay.rounding import Rounding, nearest
+from opdiff.replay.runners.network import Node
+from opdiff.replay.runners.nodes import NodesReplay
+from opdiff.replay.sources.compiled.backend import CompiledReplay
+from opdiff.replay.sources.compiled.implied import with_constants
 
 _LARGEST_CODE = 127
 _DIVISION_ERROR = 2.0**-22  # of a weight by its scale, in float32

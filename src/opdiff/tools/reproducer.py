@@ -23,7 +23,7 @@ from opdiff.pairing.planning import Planned
 from opdiff.replay.protocol import Declined
 
 if TYPE_CHECKING:
-    from opdiff.replay.model import Model
+    from opdiff.replay.sources.model import Model
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def _save(row: Row, folder: Path, name: str) -> dict[str, Any]:
 
 
 def _save_subgraph(flow: Flow, op: Op, model: Model, folder: Path) -> bool:
-    from opdiff.replay.onnx_network import OnnxNetwork
+    from opdiff.replay.runners.onnx_network import OnnxNetwork
 
     step = next(step for step in walk(flow) if step.op is op)
     if not isinstance(network := model.network, OnnxNetwork):

@@ -5,7 +5,7 @@ import pytest
 
 import opdiff
 from opdiff.emulation.builder import Builder
-from opdiff.replay.compiled.backend import TYPES
+from opdiff.replay.sources.compiled.backend import TYPES
 from tests.diagnosis.runs import HandMade, NpyDevice, blamed, demo_emulator, normal
 from tests.diagnosis.small_runs import SAMPLES, in_half
 

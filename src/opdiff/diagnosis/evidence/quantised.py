@@ -9,9 +9,9 @@ from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.steps import Step
 from opdiff.pairing.quantisation import quantises
 from opdiff.replay.floor import Arithmetic
-from opdiff.replay.integer_kernels import IntegerKernels
 from opdiff.replay.protocol import Backend
-from opdiff.replay.quantised import OnCodes, OnValues
+from opdiff.replay.sources.integer_kernels import IntegerKernels
+from opdiff.replay.sources.quantised import OnCodes, OnValues
 
 _CODES = 255  # steps across an int8 tensor's range
 

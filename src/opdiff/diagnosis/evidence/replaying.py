@@ -24,16 +24,16 @@ from opdiff.engine.workers import Workers
 from opdiff.pairing.plan import Row
 from opdiff.pairing.summarised import has_values
 from opdiff.pairing.weights import weight
-from opdiff.replay.compiled.backend import TYPES, Compiled
 from opdiff.replay.deferred import Deferred
 from opdiff.replay.floor import Arithmetic
 from opdiff.replay.habits import Habit, WithHabit
 from opdiff.replay.own_error import OwnError, Question, examine
 from opdiff.replay.pooling import leaning_together
 from opdiff.replay.protocol import Backend, Declined, Dumped, Recorded, Site
+from opdiff.replay.sources.compiled.backend import TYPES, Compiled
 
 if TYPE_CHECKING:
-    from opdiff.replay.model import Model
+    from opdiff.replay.sources.model import Model
 
 # After a culprit, the reference no longer shows where to look. This many elements are replayed
 # whole in NumPy; a larger run keeps to its samples, and the result says so.

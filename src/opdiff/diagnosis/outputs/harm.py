@@ -30,7 +30,7 @@ from opdiff.diagnosis.tolerance.one_tensor import judge
 from opdiff.replay.protocol import Declined
 
 if TYPE_CHECKING:
-    from opdiff.replay.model import Model
+    from opdiff.replay.sources.model import Model
 
 _NARROW = ("float16", "bfloat16")
 

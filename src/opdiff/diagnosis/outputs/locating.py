@@ -19,7 +19,7 @@ from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.formats.calls import place_of
 
 if TYPE_CHECKING:
-    from opdiff.replay.model import Model
+    from opdiff.replay.sources.model import Model
 
 _RESULT_NAME = re.compile(r"^(out|prob|pred|result|score)|logits?$|^y\d*$", re.IGNORECASE)
 _INPUT_NAME = re.compile(r"^(input|x\d*$)", re.IGNORECASE)

@@ -22,7 +22,7 @@ from opdiff.diagnosis.ruling import Ruling
 from opdiff.diagnosis.tolerance.levels import capped
 
 if TYPE_CHECKING:
-    from opdiff.replay.model import Model
+    from opdiff.replay.sources.model import Model
 
 CAUSES = ("clipping", "quantisation_step")
 _TRACED = 200  # layers, each of which costs a run of the rest of the model

@@ -16,7 +16,7 @@ from opdiff.diagnosis.outputs.locating import located_outputs
 from opdiff.diagnosis.tolerance.settings import Tolerance
 
 if TYPE_CHECKING:
-    from opdiff.replay.model import Model
+    from opdiff.replay.sources.model import Model
 
 _LARGEST = 1 << 22  # elements of an output whose quality is reported, as that reads it whole
 

@@ -15,7 +15,7 @@ from opdiff.replay.own_error import OwnError
 from opdiff.replay.protocol import Declined
 
 if TYPE_CHECKING:
-    from opdiff.replay.model import Model
+    from opdiff.replay.sources.model import Model
 
 
 def propagated(reading: Reading | None, own: OwnError | None, model: Model) -> float | None:

@@ -10,8 +10,8 @@ import numpy as np
 from opdiff.core.dtypes import Array
 from opdiff.core.optypes import Trait, traits
 from opdiff.replay import narrow
-from opdiff.replay.network import Node
-from opdiff.replay.nodes import Edit, Run, Values
+from opdiff.replay.runners.network import Node
+from opdiff.replay.runners.nodes import Edit, Run, Values
 
 
 def as_node(other: Node) -> Edit:

@@ -14,10 +14,10 @@ from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.replay import narrow
-from opdiff.replay.compiled.backend import REPLAYS, CompiledReplay
-from opdiff.replay.compiled.call import Call, Inputs
-from opdiff.replay.compiled.products import MATMULS
 from opdiff.replay.rounding import EXACT, Rounding
+from opdiff.replay.runners.compiled.call import Call, Inputs
+from opdiff.replay.runners.compiled.products import MATMULS
+from opdiff.replay.sources.compiled.backend import REPLAYS, CompiledReplay
 from opdiff.replay.variants import operands, vocabulary
 from opdiff.replay.variants.variant import BLOCKS, STEP_WORK, Dial, Variant
 

@@ -17,8 +17,8 @@ from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.replay import narrow
-from opdiff.replay.network import Node, outside_values
-from opdiff.replay.nodes import Edit, NodesReplay, Run, Values
+from opdiff.replay.runners.network import Node, outside_values
+from opdiff.replay.runners.nodes import Edit, NodesReplay, Run, Values
 from opdiff.replay.variants import edits, operands, vocabulary
 from opdiff.replay.variants.variant import BLOCKS, STEP_WORK, Dial, Variant
 

@@ -14,12 +14,12 @@ from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
 from opdiff.core.view import View
-from opdiff.replay.compiled.backend import CompiledReplay
 from opdiff.replay.deferred import Deferred
 from opdiff.replay.floor import Arithmetic
-from opdiff.replay.nodes import NodesReplay
 from opdiff.replay.own_error import weight_of
 from opdiff.replay.protocol import Declined, Replay
+from opdiff.replay.runners.nodes import NodesReplay
+from opdiff.replay.sources.compiled.backend import CompiledReplay
 from opdiff.replay.variants.of_compiled import CompiledVariants
 from opdiff.replay.variants.of_nodes import NodeVariants
 from opdiff.replay.variants.variant import Dial, Variant

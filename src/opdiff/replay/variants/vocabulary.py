@@ -11,7 +11,7 @@ import numpy as np
 
 from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message
-from opdiff.replay.compiled.elementwise import sigmoid
+from opdiff.replay.runners.compiled.elementwise import sigmoid
 
 _AXES = frozenset(
     "axes axis begin_norm_axis concat_dim dim dimension split_dim".split()  # noqa: SIM905

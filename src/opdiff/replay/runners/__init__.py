@@ -1,0 +1,1 @@
+"""What computes a replay: NumPy kernels, or a framework."""

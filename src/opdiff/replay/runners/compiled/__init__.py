@@ -1,0 +1,1 @@
+"""The NumPy kernels of compiled operators. Each computes a box of its result."""

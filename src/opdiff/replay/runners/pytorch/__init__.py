@@ -1,0 +1,1 @@
+"""What computes the layers, modules and operators of PyTorch."""

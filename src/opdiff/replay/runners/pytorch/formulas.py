@@ -1,0 +1,180 @@
+"""A recorded tensor as a function of other recorded tensors, which either run can feed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from opdiff.core import boxes
+from opdiff.core.boxes import Box
+from opdiff.core.dtypes import Array
+from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait
+from opdiff.core.run import Run
+from opdiff.core.tensor import Tensor
+from opdiff.core.view import View
+from opdiff.replay.checks import require
+from opdiff.replay.protocol import Declined
+from opdiff.replay.rounding import EXACT, Rounding
+from opdiff.replay.runners.compiled.attributes import is_number, misfit
+from opdiff.replay.runners.pytorch.layers import INPUT, Embedding, Layer, Linear
+
+_ALL = slice(None)
+
+
+class Key(NamedTuple):
+    op: str
+    slot: int = 0
+    direction: Literal["inputs", "outputs"] = "outputs"
+
+    def tensor(self, run: Run) -> Tensor | None:
+        record = run.find(self.op)
+        found = getattr(record, self.direction).get(self.slot) if record else None
+        return found if isinstance(found, Tensor) else None
+
+
+class Reader(NamedTuple):
+    run: Run
+    traits: Trait = Trait.NONE
+    rounding: Rounding = EXACT
+
+    def __call__(self, key: Key, cuts: Sequence[slice] = (), shape: Shape | None = None) -> Array:
+        """`cuts` are of the first axes, once the tensor has that `shape`."""
+        view = self.view(key)
+        require(shape is None or math.prod(shape) == math.prod(view.shape))
+        view = view if shape is None else view.reshaped(shape)
+        box = tuple(
+            slice(*cut.indices(n)[:2])
+            for cut, n in zip((*cuts, *[_ALL] * len(view.shape)), view.shape, strict=False)
+        )
+        return self.rounding(boxes.read(view, box), self.traits)
+
+    def view(self, key: Key) -> View:
+        if (tensor := key.tensor(self.run)) is None:
+            raise Declined(Message("declined.input"))
+        return View(tensor, tensor.recipe())
+
+
+class Formula(NamedTuple):
+    compute: Callable[[Reader, Box], Array]
+    traits: Trait
+
+
+class LayerCall(NamedTuple):
+    """One call of a known layer."""
+
+    layer: Layer
+    x: Key
+    weights: Mapping[str, Key]
+    gradient: Key  # of its result
+
+    def formula(self, of: str | None = None) -> Formula:
+        """Its result or, with `of`, the gradient of its input or of a weight."""
+
+        def compute(read: Reader, box: Box) -> Array:
+            _require_inside(box, self._shape(read, of))
+            if isinstance(self.layer, Linear):
+                return self._product(read, box, of, self.layer.is_transposed)
+            is_cut = self.layer.is_itemwise and of in (None, INPUT) and len(box) > 1
+            items = box[:is_cut]
+            x, weights = read(self.x, items), {k: read(x) for k, x in self.weights.items()}
+            if of is None:
+                return self.layer.forward(x, weights)[(_ALL,) * is_cut + box[is_cut:]]
+            whole = self.layer.backward(of, read(self.gradient, items), x, weights)
+            return whole[(_ALL,) * is_cut + box[is_cut:]]
+
+        return Formula(compute, self.layer.traits(of is not None))
+
+    def _shape(self, read: Reader, of: str | None) -> Shape:
+        """The shape of what `formula` computes. Raises Declined if a tensor does not fit."""
+        x, weights = read.view(self.x), {k: read.view(key).shape for k, key in self.weights.items()}
+        require(all(read.view(key).tensor.dtype.kind != "complex" for key in self.weights.values()))
+        kind = x.tensor.dtype.kind
+        require(0 not in x.shape and (kind == "float") != isinstance(self.layer, Embedding))
+        result = self.layer.result_shape(x.shape, weights)
+        if of is None:
+            return result
+        gradient = read.view(self.gradient)
+        require(gradient.shape == result and gradient.tensor.dtype.kind == "float")
+        return x.shape if of == INPUT else weights[of]
+
+    def _product(self, read: Reader, box: Box, of: str | None, is_transposed: bool) -> Array:
+        """Only the rows and columns that the box needs, as these weights can be very large."""
+        order, leading = -1 if is_transposed else 1, (_ALL,) * (len(read.view(self.x).shape) - 1)
+        weight = self.weights["weight"]
+        if of is None:
+            weights = {"weight": read(weight, (box[-1], _ALL)[::order])}
+            if "bias" in self.weights:
+                weights["bias"] = read(self.weights["bias"], box[-1:])
+            return self.layer.forward(read(self.x, box[:-1]), weights)
+        if of == INPUT:
+            weights = {"weight": read(weight, (_ALL, box[-1])[::order])}
+            return self.layer.backward(of, read(self.gradient, box[:-1]), np.empty(0), weights)
+        require(len(box) == (1 if of == "bias" else 2))
+        results, sources = (*box, slice(0, 1)) if of == "bias" else box[::order]
+        gradient, x = read(self.gradient, (*leading, results)), read(self.x, (*leading, sources))
+        return self.layer.backward(of, gradient, x, {})
+
+
+def _require_inside(box: Box, shape: Shape) -> None:
+    require(len(box) == len(shape))
+    require(all(x.start < x.stop <= n for x, n in zip(box, shape, strict=True)))
+
+
+def combined(keys: Sequence[Key], shape: Shape, join: Callable[[Array, Array], Array]) -> Formula:
+    return Formula(lambda read, box: reduce(join, (read(x, box, shape) for x in keys)), Trait.NONE)
+
+
+def summed(parts: Sequence[Formula]) -> Formula:
+    return Formula(
+        lambda read, box: reduce(np.add, (part.compute(read, box) for part in parts)),
+        reduce(Trait.__or__, (part.traits for part in parts)),
+    )
+
+
+def updates(
+    weight: Key, gradient: Key, state: Mapping[str, Key], settings: Mapping[str, Any]
+) -> Iterator[Formula]:
+    """A weight after Adam, AdamW or SGD, from the optimiser's state after that step."""
+
+    def number(name: str, default: float | None = None) -> Any:
+        if not is_number(value := settings.get(name, default)):
+            raise misfit(name)
+        return float(value)
+
+    def parts(read: Reader, box: Box, *keys: Key) -> list[Array]:
+        for key in keys:
+            _require_inside(box, read.view(key).shape)
+        return [read(key, box) for key in keys]
+
+    def adam(read: Reader, box: Box) -> Array:
+        betas, count = settings.get("betas"), number("step")
+        if not (isinstance(betas, list | tuple) and len(betas) == 2):
+            raise misfit("betas")
+        require(count >= 0 and all(is_number(beta) and 0 <= beta < 1 for beta in betas))
+        first, second = (1 - beta**count for beta in betas)
+        before, mean, square = parts(read, box, weight, state["exp_avg"], state["exp_avg_sq"])
+        change = mean / first / (np.sqrt(square) / math.sqrt(second) + number("eps"))
+        is_decoupled = (
+            settings.get("decoupled_weight_decay") or settings.get("optimizer") == "AdamW"
+        )
+        rate, decay = number("lr", 0), number("weight_decay", 0) if is_decoupled else 0.0
+        return np.asarray(before * (1 - rate * decay) - rate * change)
+
+    def descent(read: Reader, box: Box) -> Array:
+        before, change = parts(read, box, weight, gradient)
+        change = change + number("weight_decay", 0) * before
+        if "momentum_buffer" in state:
+            (speed,) = parts(read, box, state["momentum_buffer"])
+            change = change + number("momentum") * speed if settings.get("nesterov") else speed
+        return np.asarray(before - number("lr", 0) * change)
+
+    if "exp_avg_sq" not in state:
+        yield Formula(descent, Trait.NONE)
+    elif "exp_avg" in state:
+        yield Formula(adam, Trait.NONE)

@@ -1,0 +1,127 @@
+"""One call of one PyTorch operator, computed again on the CPU in float32."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from opdiff.core import boxes
+from opdiff.core.boxes import Box
+from opdiff.core.dtypes import Array
+from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait
+from opdiff.frameworks import torch_values as values
+from opdiff.replay.protocol import Declined
+from opdiff.replay.rounding import EXACT, Rounding
+from opdiff.replay.runners.pytorch import kernels
+
+if TYPE_CHECKING:
+    from opdiff.core.result import Basis
+
+Arguments = tuple[Any, dict[str, Any]]
+_NARROW = (torch.float16, torch.bfloat16)
+_PART = 1 << 18  # elements
+
+
+class CpuCall:
+    def __init__(
+        self, function: Any, reference: Callable[..., Any], arguments: Callable[[], Arguments]
+    ) -> None:
+        self._function, self._reference, self._arguments = function, reference, arguments
+        self.traits = kernels.traits_of(function, *arguments())
+        self._drawn: dict[tuple[float, int], list[Any]] = {}
+
+    def results(self, rounding: Rounding = EXACT) -> list[Any]:
+        """Raises Declined if the CPU cannot compute it."""
+        key = rounding.step, rounding.number
+        if key not in self._drawn:
+            args, kwargs = values.with_tensors(self._arguments(), _wide_copy)
+            named = kernels.arguments(self._function, args, kwargs)
+            given = [_for_cpu(each.name, value) for each, value in named]
+            args, kwargs = given[: len(args)], {k: _for_cpu(k, x) for k, x in kwargs.items()}
+            draw = Rounding(*key, paired=True)
+            args, kwargs = kernels.rounded((args, kwargs), draw, self.traits, [])
+            try:
+                result = self._reference(*args, **kwargs)
+            except (RuntimeError, IndexError) as error:  # how PyTorch refuses arguments
+                raise Declined(Message("declined.framework")) from error
+            self._drawn[key] = kernels.outputs(self._function, args, kwargs, result)
+        return self._drawn[key]
+
+    def comparable(self, result: Any) -> Array:
+        """Equal scores may rank either way, so indices stand for the scores that they pick."""
+        named = {
+            x.name: value for x, value in kernels.arguments(self._function, *self._arguments())
+        }
+        axis, scores = named.get("dim", -1), named.get("self")
+        picks = self.traits & (Trait.RANKS | Trait.ROUTES) and result.dtype is torch.int64
+        has_indices = "arg" in kernels.type_of(self._function) or len(self.results()) > 1
+        if picks and has_indices and scores is not None and scores.ndim and result.numel():
+            result = _picked(scores, result, named, kernels.type_of(self._function))
+        is_unordered = named.get("sorted") is False and result.ndim
+        return values.as_array(result.sort(axis).values if is_unordered else result)
+
+
+def _picked(scores: Any, indices: Any, named: dict[str, Any], kind: str) -> Any:
+    axis = named.get("dim", None if kind in ("aten.argmax", "aten.argmin") else -1)
+    if "kernel_size" in named:  # places within each channel
+        axis = -3 if "3d" in kind else -2
+        scores, flat, axis = scores.flatten(axis), indices.flatten(axis), -1
+    elif axis is None:
+        scores, flat, axis = scores.flatten(), indices.flatten(), 0
+    else:
+        flat = indices if indices.ndim == scores.ndim else indices.unsqueeze(axis)
+    is_inside = (flat >= 0) & (flat < scores.shape[axis])
+    picked = scores.double().gather(axis, flat * is_inside)
+    return picked.where(is_inside, torch.nan).reshape(indices.shape)
+
+
+def _wide_copy(tensor: Any) -> Any:
+    return tensor.to(torch.float32 if tensor.dtype in _NARROW else tensor.dtype, copy=True)
+
+
+def _for_cpu(name: str, value: Any) -> Any:
+    if isinstance(value, torch.dtype) and value in _NARROW:
+        return torch.float32
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    return False if name in ("half_to_float", "pin_memory") else value
+
+
+class CpuReplay(NamedTuple):
+    call: CpuCall
+    slot: int
+    shape: Shape
+    worst: Box | None = None
+    is_guess: bool = False
+
+    @property
+    def basis(self) -> Basis:
+        return "operator"
+
+    @property
+    def traits(self) -> Trait:
+        return self.call.traits & ~(Trait.RANKS | Trait.ROUTES)  # `comparable` has settled those
+
+    def sample(self, centre: Sequence[int]) -> Box:
+        return self.worst or boxes.slab(self.shape, centre, _PART)
+
+    def parts(self) -> Iterator[Box]:
+        return boxes.slabs(self.shape, _PART)
+
+    def run(self, box: Box, rounding: Rounding = EXACT) -> Array:
+        with values.unwatched():
+            result = self.call.comparable(self.call.results(rounding)[self.slot])
+        if result.shape != self.shape:
+            raise Declined(Message("declined.shapes"))
+        return np.asarray(result[box])
+
+    def contract(self, rounding: Rounding = EXACT) -> None:
+        return None
+
+    def on_reference(self) -> None:
+        return None

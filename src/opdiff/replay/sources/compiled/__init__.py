@@ -1,0 +1,1 @@
+"""What a compiled operator computes, where no model says so."""

@@ -1,0 +1,215 @@
+"""The back end for two recordings and no model.
+
+It tries standard layers, sums and products on the reference's tensors. What gives the reference's
+result there is then computed from the device's tensors.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import numpy as np
+
+from opdiff.core import boxes, thresholds
+from opdiff.core.boxes import Box
+from opdiff.core.dtypes import FLOAT16, Array
+from opdiff.core.graph import Graph, Op
+from opdiff.core.layouts import Shape
+from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait
+from opdiff.core.run import Run
+from opdiff.formats import calls
+from opdiff.replay.checks import require
+from opdiff.replay.protocol import Declined, Site
+from opdiff.replay.rounding import EXACT, Rounding
+from opdiff.replay.runners.pytorch import formulas
+from opdiff.replay.runners.pytorch.formulas import Formula, Key, LayerCall, Reader
+from opdiff.replay.runners.pytorch.layers import INPUT
+from opdiff.replay.sources.recorded.candidates import candidates
+from opdiff.replay.sources.recorded.tree import Tree
+
+if TYPE_CHECKING:
+    from opdiff.core.result import Basis
+
+T = TypeVar("T")
+_WEIGHT_TYPES = ("Variable", calls.GATHERED, calls.UPDATE)
+_LATER_VALUE = re.compile(r"\.(gathered|step)\.\d+$")
+_SAMPLE, _PART = 1 << 14, 1 << 22  # elements
+_TRIAL = 1 << 10  # elements on which a sum or a product is tried
+_MOST_TERMS = 9  # every subset of them is tried
+
+
+class PlainReplay(NamedTuple):
+    formula: Formula
+    shape: Shape
+    side: Run
+    reference: Run | None
+    is_guess: bool = True
+
+    @property
+    def basis(self) -> Basis:
+        return "operator"
+
+    @property
+    def traits(self) -> Trait:
+        return self.formula.traits
+
+    def sample(self, centre: Sequence[int]) -> Box:
+        return boxes.sample(self.shape, centre, _SAMPLE)
+
+    def parts(self) -> Iterator[Box]:
+        return boxes.slabs(self.shape, _PART)
+
+    def run(self, box: Box, rounding: Rounding = EXACT) -> Array:
+        result = np.asarray(self.formula.compute(Reader(self.side, self.traits, rounding), box))
+        require(result.shape == boxes.extents(box))
+        return result
+
+    def contract(self, rounding: Rounding = EXACT) -> None:
+        return None
+
+    def on_reference(self) -> PlainReplay | None:
+        return self._replace(side=self.reference, reference=None) if self.reference else None
+
+
+class Plain(Tree):
+    def __init__(self, actual: Run, reference: Run, graph: Graph) -> None:
+        super().__init__(actual, graph)
+        self._actual, self._reference = actual, reference
+        self._settings = reference.graph.ops if reference.graph else {}
+        self._layer, self._formula = cache(self._find_layer), cache(self._find_formula)
+
+    def traits_of(self, op: Op, slot: int) -> Trait:
+        if formula := self._formula(Key(op.name, slot)):
+            return formula.traits
+        if not calls.place_of(op.name) and op.type != calls.GRADIENT:
+            return Trait.NONE
+        if self.draws(op):
+            return Trait.MATRIX | Trait.DROPS
+        # Whole numbers that come from floats are a choice, such as a router's.
+        record = self._actual.find(op.name)
+        made = (Key(op.name, x) for x in (record.outputs if record else ()))
+        chooses = "int" in self._kinds(made) and "float" in self._kinds(_keys(op))
+        return Trait.MATRIX | (Trait.RANKS if chooses else Trait.NONE)
+
+    def replays(self, site: Site) -> Iterator[PlainReplay]:
+        if not (formula := self._formula(Key(site.op.name, site.slot))):
+            raise Declined(Message("declined.no_guess_fits"))
+        yield PlainReplay(formula, site.result.actual.shape, self._actual, self._reference)
+
+    def _kinds(self, keys: Iterable[Key]) -> set[str]:
+        return {x.dtype.kind for key in keys if (x := key.tensor(self._actual))}
+
+    def _find_formula(self, result: Key) -> Formula | None:
+        op, tensor = self.graph.ops[result.op], result.tensor(self._actual)
+        if not (tensor and tensor.size and op.inputs and tensor.dtype.kind == "float"):
+            return None
+        place = calls.place_of(op.name)
+        if place and place.side in ("forward", "backward") and (call := self._layer(place.call)):
+            return call.formula(INPUT if place.side == "backward" else None)
+        if op.type == calls.GRADIENT:
+            return self._weight_gradient(op)
+        if op.type == calls.TOTAL_GRADIENT:
+            tried = [formulas.combined(_keys(op), tensor.shape, np.add)]
+        elif op.type == calls.UPDATE and len(op.inputs) > 1 and op.name in self._settings:
+            weight, gradient, *rest = _keys(op)
+            state = {key.op.rsplit(".", 1)[-1]: key for key in rest}
+            tried = [*formulas.updates(weight, gradient, state, self._settings[op.name].attrs)]
+        else:
+            tried = self._combinations(op, result, tensor.shape)
+        return self._best(result, [(each, each) for each in tried])
+
+    def _find_layer(self, name: str) -> LayerCall | None:
+        record, op = self._actual.find(name), self.graph.ops.get(name)
+        x, y = Key(name, 0, "inputs"), Key(name)
+        if not (op and record and len(record.outputs) == 1) or name in self.parents:
+            return None
+        module, weights = calls.module_of(name), {}
+        for port in op.inputs[len(record.inputs) :]:
+            if port.op in self.graph.ops and self.graph.ops[port.op].type in _WEIGHT_TYPES:
+                owner, _, role = _LATER_VALUE.sub("", port.op).rpartition(".")
+                if owner == module or role not in weights:  # another's weight may be tied to it
+                    weights[role] = Key(*port)
+        known = {
+            role: found for role, key in weights.items() if (found := key.tensor(self._actual))
+        }
+        source, result = x.tensor(self._actual), y.tensor(self._actual)
+        if not (source and result and result.size and name in self._settings):
+            return None
+        gradient = Key(calls.backward_of(name), 0, "inputs")
+        layers = candidates(source, result, known, self._settings[name].attrs)
+        tried = (LayerCall(layer, x, weights, gradient) for layer in layers)
+        return self._best(y, [(call, call.formula()) for call in tried])
+
+    def _weight_gradient(self, op: Op) -> Formula | None:
+        parts: list[Formula] = []
+        for name in self.readers(op):
+            backward = self.graph.ops.get(calls.backward_of(name))
+            if backward and backward.inputs[0] in op.inputs and (call := self._layer(name)):
+                roles = (role for role, key in call.weights.items() if key.op == op.inputs[0].op)
+                parts += map(call.formula, roles)
+        return formulas.summed(parts) if parts else None
+
+    def _combinations(self, op: Op, result: Key, shape: Shape) -> list[Formula]:
+        """The sums and products of its sources that give the reference's result."""
+        box, read = boxes.sample(shape, (0,) * len(shape), _TRIAL), Reader(self._reference)
+        terms = {}
+        for key in dict.fromkeys(_keys(op)):
+            if (tensor := key.tensor(self._reference)) and tensor.size == math.prod(shape):
+                terms[key] = read(key, box, shape).astype(np.float64)
+        theirs = result.tensor(self._reference)
+        if not (terms and theirs and theirs.shape == shape):
+            return []
+        keys, expected = list(terms)[-_MOST_TERMS:], read(result, box)
+        sums = (c for n in range(len(keys)) for c in itertools.combinations(keys, n + 1))
+        tried: list[tuple[Sequence[Key], np.ufunc]] = [(each, np.add) for each in sums]
+        tried += [(each, np.multiply) for each in itertools.combinations(terms, 2)]
+        limit = self._limit(result, Trait.NONE)
+        # Two sources may be alike, in the reference only. The device is given the benefit.
+        fitting = [
+            formulas.combined(chosen, shape, join)
+            for chosen, join in tried
+            if _distance(join.reduce([terms[key] for key in chosen]), expected) <= limit
+        ]
+        return sorted(fitting, key=lambda each: self._misfit(self._actual, result, each))[:1]
+
+    def _best(self, result: Key, tried: Sequence[tuple[T, Formula]]) -> T | None:
+        """The candidate that is nearest to the reference, if only rounding parts them."""
+        misfits = [self._misfit(self._reference, result, formula) for _, formula in tried]
+        if min(misfits, default=math.inf) == math.inf:
+            return None
+        best, formula = tried[misfits.index(min(misfits))]
+        return best if min(misfits) <= self._limit(result, formula.traits) else None
+
+    def _limit(self, result: Key, kind: Trait) -> float:
+        tensor = result.tensor(self._reference)
+        assert tensor
+        least = FLOAT16.roundoff if kind & Trait.MATRIX else thresholds.FLOAT32_STEP
+        return thresholds.FLOORS * max(tensor.dtype.roundoff, least) / 2
+
+    def _misfit(self, side: Run, result: Key, formula: Formula) -> float:
+        try:
+            shape = Reader(side).view(result).shape
+            require(0 not in shape)
+            replay = PlainReplay(formula, shape, side, None)
+            box = replay.sample((0,) * len(shape))
+            return _distance(replay.run(box), Reader(side)(result, box))
+        except Declined:
+            return math.inf
+
+
+def _keys(op: Op) -> list[Key]:
+    return [Key(*port) for port in op.inputs]
+
+
+def _distance(values: Array, expected: Array) -> float:
+    error, size = (
+        float(np.linalg.norm(x.astype(np.float64))) for x in (values - expected, expected)
+    )
+    distance = error / size if size else math.inf if error else 0.0
+    return math.inf if math.isnan(distance) else distance
