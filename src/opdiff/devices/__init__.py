@@ -1,0 +1,1 @@
+"""Running a model on a device. `protocol` says what each device provides."""

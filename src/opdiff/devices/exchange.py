@@ -1,0 +1,25 @@
+"""Arrays on their way to and from a child process, as .npz files."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from opdiff.core.dtypes import Array
+
+
+def save_arrays(path: Path | str, arrays: Mapping[str, Array]) -> None:
+    """As `numpy.savez`, which cannot take a tensor that is named `file`."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            plain = array.astype(str) if array.dtype.kind == "O" else array
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, plain, allow_pickle=False)
+
+
+def load_arrays(path: Path | str) -> dict[str, Array]:
+    with np.lib.npyio.NpzFile(path) as archive:
+        return dict(archive)
