@@ -1,0 +1,1 @@
+"""Real runtimes as devices, with their own bugs and nothing planted."""
