@@ -36,9 +36,9 @@ class Child:
     def __init__(self, name: str, command: Sequence[str], limit: float, **popen: Any) -> None:
         self._name, self._limit = name, limit
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
+        popen = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log, **popen}
         try:
-            self.process = subprocess.Popen(command, start_new_session=True, **streams | popen)
+            self.process = subprocess.Popen(command, start_new_session=True, **popen)
         except OSError as error:
             self._log.close()
             said = Message("device.cannot_start", program=command[0], cause=error.strerror)

@@ -21,5 +21,5 @@ def save_arrays(path: Path | str, arrays: Mapping[str, Array]) -> None:
 
 
 def load_arrays(path: Path | str) -> dict[str, Array]:
-    with np.lib.npyio.NpzFile(path) as archive:
+    with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
         return dict(archive)
