@@ -55,12 +55,12 @@ def test_each_unchecked_operator_is_listed_under_what_would_check_it(visit, expe
     assert page.locator("#checks .names button").count() == result.certainty.unchecked
     for name, words in (
         ("conv1relu1", "Copy it again"),
-        ("pool", "Add to the dump"),
+        ("pool", "Dump them too"),
         ("fc", "Fix the culprit"),
     ):
-        assert words in page.text_content(f"#checks li:has([title={name}]) p")
+        assert words in page.text_content(f"#checks li:has([title={name}])")
     page.click("#checks [title=pool]")
-    expect(page.locator(".ruling")).to_contain_text("Add to the dump")
+    expect(page.locator(".ruling")).to_contain_text("Dump them too")
     assert page.locator(".node.not_compared[title=pool]").count() == 1
 
 

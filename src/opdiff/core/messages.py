@@ -2,7 +2,8 @@
 
 The code `topic.name` is the entry `name` of `catalogue/topic.json`. Its templates are Python's,
 with more formats: `{error:percent}`, `{index:at}`, `{names:list}` (shortened), `{names:and}`,
-`{names:or}` and `{paths:lines}`. A list without a format is joined with commas.
+`{names:or}`, `{paths:lines}` and `{count:file/files}`. A list without a format is joined with
+commas, or with semicolons if its items hold commas.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ CATALOGUE = os.path.join(os.path.dirname(__file__), "catalogue")
 _SENTENCES = "sentences"  # the one code that has no template
 _SPACE = {"en": " ", "zh": ""}
 _COMMA = {"en": ", ", "zh": "、"}
+_SEMICOLON = {"en": "; ", "zh": "；"}
 _JOINTS = {
     "and": {"en": " and ", "zh": " 和 "},
     "or": {"en": " or ", "zh": " 或 "},
@@ -114,11 +116,16 @@ _FORMATS: dict[str, Callable[[Any], str]] = {"percent": percent, "at": _at}
 def _formatted(value: Any, spec: str, language: Language) -> str:
     if spec in _FORMATS:
         return _FORMATS[spec](value)
+    if "/" in spec:
+        return spec.split("/")[value != 1]
     if isinstance(value, list):
         items = _shortened(value) if spec == "list" else value
-        joint = _JOINTS.get(spec, _COMMA)[language]
-        return joint.join(_formatted(item, "", language) for item in items)
-    return format(worded(value, language), spec)
+        words = [_formatted(item, "", language) for item in items]
+        has_commas = any(isinstance(x, Message) and ", " in x for x in items)
+        return _JOINTS.get(spec, _SEMICOLON if has_commas else _COMMA)[language].join(words)
+    text = format(worded(value, language), spec)
+    is_readable = spec.endswith("g") and "e+0" in text  # 8,680 and not 8.68e+03
+    return f"{float(text):,.0f}" if is_readable else text
 
 
 def _words(code: str, values: Mapping[str, Any], language: Language) -> str:

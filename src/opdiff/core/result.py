@@ -163,6 +163,20 @@ class Certainty:
 
 
 @dataclass(frozen=True)
+class ToCheck:
+    """Unchecked operators, and what would check them."""
+
+    remedy: Remedy
+    ops: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ModelOutput:
+    name: str  # the model's own, where that is known
+    tensor: str  # the `TensorResult.name` that holds it
+
+
+@dataclass(frozen=True)
 class Moment:
     """Where one pair of runs lies in two trees of many."""
 
@@ -210,6 +224,8 @@ class Comparison(Viewable):
     removed: tuple[str, ...] = ()  # the reference's nodes that no compiled operator stands for
     outputs: tuple[OutputQuality, ...] = ()  # those whose kind is known
     losses: tuple[LayerLoss, ...] = ()  # of the quantised layers, the costliest first
+    to_check: tuple[ToCheck, ...] = ()  # every unchecked operator is in one
+    model_outputs: tuple[ModelOutput, ...] = ()  # those that were compared
 
     def __repr__(self) -> str:
         return f"<Comparison {self.verdict}: {self.summary}>"

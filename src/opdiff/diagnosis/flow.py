@@ -119,8 +119,8 @@ class Flow:
     def computes(self, op: Op) -> bool:
         is_given = op.name in self.plan.constants or traits(op.type) & Trait.INPUT
         # A backward call that sent no gradient, or the likes of Send, which order the streams.
-        is_unlinked = not (op.inputs or self.plan.edges_guessed or op.name in self.ports)
-        is_idle = not op.outputs and (is_unlinked or place_of(op.name))
+        is_unlinked = not (op.inputs or self.plan.edges_guessed)
+        is_idle = not (op.outputs or op.name in self.ports) and (is_unlinked or place_of(op.name))
         return not (is_given or is_idle) and op.type != OUTPUT_TYPE
 
     def stored_precision(self, port: Port) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from opdiff.core.graph import Port
 from opdiff.core.quality import LayerLoss, OutputQuality
-from opdiff.core.result import Finding
+from opdiff.core.result import Finding, ModelOutput
 from opdiff.diagnosis.evidence.hidden import Hidden
 from opdiff.diagnosis.flow import Flow
 from opdiff.diagnosis.outputs.locating import Located
@@ -26,4 +26,5 @@ class Inquiry(NamedTuple):
     blind_spot: Ruling | None
     located: Located
     outputs: tuple[OutputQuality, ...]
+    model_outputs: tuple[ModelOutput, ...]
     losses: tuple[LayerLoss, ...]

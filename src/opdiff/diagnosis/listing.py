@@ -12,7 +12,16 @@ from opdiff.core.codes import as_stored
 from opdiff.core.compact import make
 from opdiff.core.graph import OUTPUT_TYPE, Op, Port
 from opdiff.core.messages import Message, sentences
-from opdiff.core.result import Coverage, OpResult, OpState, Skip, Source, Status, TensorResult
+from opdiff.core.result import (
+    Check,
+    Coverage,
+    OpResult,
+    OpState,
+    Skip,
+    Source,
+    Status,
+    TensorResult,
+)
 from opdiff.core.run import Run
 from opdiff.core.stats import Stats
 from opdiff.core.table import Column, Derived, Table, field_of, sparse
@@ -187,6 +196,9 @@ def op_results(inquiry: Inquiry, tensors: Table[TensorResult], actual: Run) -> T
     for each in inquiry.culprits:  # a test may have singled it out, in the gap before a wrong one
         if each.op not in worst and (shown := _ruling_shown_by(inquiry, each.op)):
             worst[each.op] = shown
+    for lost in tensors.where("skip", "damaged"):  # a reader's copy is no check of what it wrote
+        if lost.direction != "input" and lost.op in worst and worst[lost.op].check == "sound":
+            del worst[lost.op]
     order, ops = flow.graph.order, flow.graph.ops
     names = field_of(order, "name")
     found = list(map(worst.get, names))
@@ -198,10 +210,7 @@ def op_results(inquiry: Inquiry, tensors: Table[TensorResult], actual: Run) -> T
         "originals": field_of(order, "original_names"),
         "producers": Derived(partial(_producers, ops), order),
         "state": [states.get(name, "not_compared") for name in names],
-        "check": [
-            ruling.check if ruling else "unchecked" if flow.computes(op) else None
-            for op, ruling in zip(order, found, strict=True)
-        ],
+        "check": list(map(partial(_check, flow), order, found)),
         "basis": [ruling and ruling.basis for ruling in found],
         "parent": sparse({n: x.parent for n, x in enumerate(records) if x}, len(order)),
         "source": sparse({n: x.source for n, x in enumerate(records) if x}, len(order)),
@@ -211,6 +220,13 @@ def op_results(inquiry: Inquiry, tensors: Table[TensorResult], actual: Run) -> T
         "declined": [ruling and ruling.declined for ruling in found],
     }
     return Table(OpResult, columns)
+
+
+def _check(flow: Flow, op: Op, ruling: Ruling | None) -> Check | None:
+    """The ruling's answer. What computes nothing cannot be unchecked."""
+    if ruling and ruling.check != "unchecked":
+        return ruling.check
+    return "unchecked" if flow.computes(op) else None
 
 
 def _ruling_shown_by(inquiry: Inquiry, op: str) -> Ruling | None:

@@ -135,6 +135,11 @@ def tie(step: Step, evidence: Evidence, standing: Standing) -> Ruling | None:
 # Where its error is within its allowance.
 
 
+def suspect_statistics(step: Step, evidence: Evidence, standing: Standing) -> Ruling | None:
+    """Unchecked: its statistics moved more than in the layers before, but too little to blame."""
+    return Ruling(step, "unchecked") if evidence.is_suspect and evidence.excess <= 1 else None
+
+
 def zero_sum(step: Step, evidence: Evidence, standing: Standing) -> Ruling | None:
     """Sound: it is a sum that should be zero, so that all of it is rounding. Replay confirms it."""
     if evidence.own and evidence.excess <= 1 and growth.sums_to_zero(step):
@@ -225,6 +230,7 @@ RULES: tuple[Rule, ...] = (
     hidden_by_fault,
     hidden_by_choice,
     tie,
+    suspect_statistics,
     zero_sum,
     amplified,
     within_allowance,

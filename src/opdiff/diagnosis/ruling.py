@@ -49,6 +49,7 @@ class Evidence(NamedTuple):
     symptom: Symptom | None = None
     own: OwnError | None = None  # the figures of a replay
     shift: Shift | None = None  # the figures of a norm in a statistics dump, if it moved too far
+    is_suspect: bool = False  # such a norm moved more than usual, but not too far
     declined: str | None = None  # why there is no replay
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import json
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from opdiff.core import thresholds
 from opdiff.core.calls import is_gradient
@@ -64,12 +65,17 @@ def first_other_bits(flow: Flow) -> str | None:
     return None
 
 
-def doubt(rulings: Iterable[Ruling]) -> str | None:
+class Doubt(NamedTuple):
+    words: str
+    suspects: list[str]  # the operators whose tensors would settle it
+
+
+def doubt(rulings: Iterable[Ruling]) -> Doubt | None:
     """Why statistics that blame nothing do not agree either."""
     weak = [x for x in rulings if x.step.reading and x.step.reading.stats.summarised]
-    if drawn := next((x for x in weak if x.excuse and x.excuse.cause in CHOICES), None):
-        return Message("summaries.after_choice", op=drawn.step.op.name)
-    steps = {x.step.port: x.step for x in weak if x.basis}
+    if drawn := next((x.step.op for x in weak if x.excused_as in CHOICES), None):
+        return Doubt(Message("summaries.after_choice", op=drawn.name), [])
+    steps = {x.step.port: x.step for x in weak}
     if shifts := norms.suspects(steps.values()):  # the later ones may inherit from the first
         suspects = [steps[x.port] for x in shifts]
         said = Message("summaries.suspect", op=suspects[0].op.name)
@@ -84,7 +90,8 @@ def doubt(rulings: Iterable[Ruling]) -> str | None:
         x.reading and x.reading.tolerance.step > thresholds.FLOAT32_STEP for x in suspects
     )
     look_closer = Message("summaries.look_closer", names=json.dumps(list(names)))
-    return sentences(reason, look_closer, Message("summaries.or_float32") if is_narrow else "")
+    words = sentences(reason, look_closer, Message("summaries.or_float32") if is_narrow else "")
+    return Doubt(words, [x.op.name for x in suspects[:_SUSPECTS]])
 
 
 def _drifted(readings: Sequence[Reading]) -> list[Reading]:

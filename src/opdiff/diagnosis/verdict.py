@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, cast
 
+from opdiff.core import thresholds
 from opdiff.core.codes import coding_of
 from opdiff.core.messages import Message, sentences
 from opdiff.core.optypes import Trait, traits
@@ -30,6 +31,8 @@ from opdiff.diagnosis.listing import coverage_of, op_results, tensor_results
 from opdiff.diagnosis.outputs.locating import Located
 from opdiff.diagnosis.ruling import CHOICES
 from opdiff.diagnosis.standing import Standing
+from opdiff.diagnosis.steps import Step
+from opdiff.diagnosis.tolerance.levels import capped
 from opdiff.diagnosis.tolerance.settings import Settings
 from opdiff.formats import calls
 from opdiff.metrics.summarised import summary_of
@@ -45,7 +48,7 @@ def concluded(
 
     damage = gaps.damage_before(inquiry.culprits, tensors)
 
-    can_use_model = not has_model and _takes_model(actual)
+    can_use_model = not has_model and takes_model(actual)
     give_model = Message("verdict.give_model") if can_use_model else ""
 
     verdict: Verdict
@@ -57,12 +60,15 @@ def concluded(
         verdict, summary = "inconclusive", _lacking_outputs(inquiry.located)
     else:
         verdict, summary = "agree", _agreement(inquiry, certainty, reference, is_selected)
+    notes = [*plan.notes, *_notes(inquiry, certainty, reference, has_model)]
+    if verdict != "agree" and "summary" in certainty.checked:  # an agreement says so itself
+        notes.insert(0, Message("unchecked.estimates"))
     return Comparison(
         verdict=verdict,
         summary=summary,
         culprits=tuple(map(gaps.with_copy_first, inquiry.culprits, damage)),
         excused=tuple(inquiry.excused),
-        notes=(*plan.notes, *_notes(inquiry, certainty, reference, has_model)),
+        notes=tuple(dict.fromkeys(notes)),
         coverage=coverage,
         actual=actual.path,
         reference=reference.path,
@@ -73,10 +79,11 @@ def concluded(
         removed=plan.removed,
         outputs=inquiry.outputs,
         losses=inquiry.losses,
+        model_outputs=inquiry.model_outputs,
     )
 
 
-def _takes_model(actual: Run) -> bool:
+def takes_model(actual: Run) -> bool:
     """Whether --model can serve this run. It replays no statistics, and no PyTorch calls."""
     first = actual.ops[0] if actual.ops else None
     tensors = (*first.inputs.values(), *first.outputs.values()) if first else ()
@@ -92,8 +99,8 @@ def _certainty(inquiry: Inquiry, ops: Table[OpResult], reference: Run) -> Certai
     )
     checked: Counter[Basis] = Counter()
     for (check, basis), count in checks.items():
-        if basis and check != "unchecked":
-            checked[basis] += count
+        if check != "unchecked":
+            checked[basis or "tolerance"] += count
     rulings = [x for x in inquiry.rulings.values() if x.step.op.name not in idle]
     # Moving data is exact, and would make the typical operator look better checked than it is.
     sizes = sorted(
@@ -154,7 +161,8 @@ def _obstacle(
         ):
             blind = Message("verdict.blind", op=tensor.op, reason=Message("verdict.other_count"))
             return sentences(blind, look_closer)
-        return Message("verdict.unreadable", tensor=tensor.name, reason=tensor.reason)
+        unreadable = Message("verdict.unreadable", tensor=tensor.name, reason=tensor.reason)
+        return sentences(unreadable, _further_damage(tensors, tensor))
     if flow.plan.is_alone:
         return sentences(Message("verdict.alone"), give_model)
     if not coverage.compared:
@@ -180,9 +188,16 @@ def _obstacle(
             Message("verdict.doubted_precision", op=op, precision=precision), give_model
         )
     other_bits = summaries.first_other_bits(flow)
-    if doubt := summaries.shared_nan(flow) or summaries.doubt(inquiry.rulings.values()):
-        return sentences(other_bits, doubt)
+    if shared_nan := summaries.shared_nan(flow):
+        return sentences(other_bits, shared_nan)
+    if doubt := summaries.doubt(inquiry.rulings.values()):
+        return sentences(other_bits, doubt.words)
     return other_bits and sentences(other_bits, Message("summaries.only_bits"))
+
+
+def _further_damage(tensors: Table[TensorResult], named: TensorResult) -> str:
+    names = [*dict.fromkeys(x.op for x in tensors.where("skip", "damaged") if x.op != named.op)]
+    return Message("unchecked.more_damaged", count=len(names), names=names) if names else ""
 
 
 def _uncompared_output(inquiry: Inquiry, tensors: Table[TensorResult]) -> str | None:
@@ -242,6 +257,8 @@ def _agreement(inquiry: Inquiry, certainty: Certainty, reference: Run, is_select
     if certainty.smallest_fault:
         typical, anywhere = certainty.smallest_fault, certainty.smallest_fault_anywhere
         parts.append(Message("verdict.smallest_fault", typical=typical, anywhere=anywhere))
+        if certainty.unchecked:
+            parts.append(Message("unchecked.any_size", count=certainty.unchecked))
     if in_gaps := certainty.checked.get("span"):
         parts.append(Message("verdict.in_gaps", count=in_gaps))
     parts.append(summaries.reach(flow) or "")
@@ -262,9 +279,23 @@ def _notes(inquiry: Inquiry, certainty: Certainty, reference: Run, has_model: bo
     is_used = inquiry.blind_spot or not certainty.checked.keys().isdisjoint(("model", "span"))
     if has_model and not is_used:
         notes.append(Message("verdict.model_unused"))
+    if hidden := _likeliest_second_fault(inquiry):
+        before, after = capped(hidden.inherited.error), capped(hidden.levels.error)
+        notes.append(
+            Message("unchecked.second_fault", op=hidden.op.name, before=before, after=after)
+        )
     if certainty.sampled and inquiry.culprits:
         notes.append(Message("verdict.sampled", count=certainty.sampled))
     return notes
+
+
+def _likeliest_second_fault(inquiry: Inquiry) -> Step | None:
+    """The first operator that a culprit's error hides, and that makes much more of it."""
+    rulings = inquiry.rulings.values() if inquiry.culprits else ()
+    hidden = (x.step for x in rulings if x.rule == "hidden_by_fault")
+    growth = thresholds.GRADUAL_GROWTH
+    grown = (x for x in hidden if x.diverges and x.levels.error > growth * x.inherited.error)
+    return next(grown, None)
 
 
 def _fitted_scales(flow: Flow) -> list[str]:

@@ -12,8 +12,9 @@ from opdiff.causes import findings, habits
 from opdiff.causes.effects import ranked
 from opdiff.causes.witnesses import Witnesses
 from opdiff.core.precision import TF32
-from opdiff.core.result import Comparison
+from opdiff.core.result import Comparison, ToCheck
 from opdiff.core.run import Run
+from opdiff.diagnosis import summaries
 from opdiff.diagnosis.evidence.gathering import Gatherer
 from opdiff.diagnosis.evidence.habits import Adopted, adopted_habit
 from opdiff.diagnosis.evidence.hidden import Hidden, hidden_precision
@@ -27,15 +28,17 @@ from opdiff.diagnosis.outputs.of_run import RunOutputs
 from opdiff.diagnosis.standing import Standing
 from opdiff.diagnosis.steps import walk
 from opdiff.diagnosis.tolerance.settings import Settings
-from opdiff.diagnosis.verdict import concluded
+from opdiff.diagnosis.verdict import concluded, takes_model
 from opdiff.engine.workers import Workers
 from opdiff.formats import calls
 from opdiff.metrics.jobs import Outcome
 from opdiff.pairing.plan import Plan
 from opdiff.remedies.advice import with_remedies
 from opdiff.remedies.mending import Build, Mending
-from opdiff.remedies.next_dump import with_next_dump
+from opdiff.remedies.next_dump import with_next_dump, with_suspects_dump
 from opdiff.remedies.quantised_advice import amended
+from opdiff.remedies.to_check import Situation, to_check, with_dump_file
+from opdiff.remedies.toolchains import toolchain_of
 from opdiff.remedies.torch_advice import advised
 from opdiff.replay.protocol import Recorded
 
@@ -58,7 +61,20 @@ def diagnose(
     with np.errstate(all="ignore"):  # NaN and overflow are what we are looking into
         judged = _judged(plan, outcomes, runs[1], settings, model, workers, recorded)
         inquiry = _explained(*judged, runs, settings, model, build)
-    return concluded(inquiry, runs, settings, model is not None, is_selected)
+    result = concluded(inquiry, runs, settings, model is not None, is_selected)
+    situation = Situation(not model and takes_model(runs[0]), is_selected)
+    return result.changed(to_check=_to_check(result, inquiry, runs, situation, build))
+
+
+def _to_check(
+    result: Comparison, inquiry: Inquiry, runs: tuple[Run, Run], situation: Situation, build: Build
+) -> tuple[ToCheck, ...]:
+    """What would check the unchecked operators, with the file that makes the next dump."""
+    groups, flow = to_check(result, situation), inquiry.flow
+    if result.verdict == "inconclusive" and (doubt := summaries.doubt(inquiry.rulings.values())):
+        return with_suspects_dump(groups, doubt.suspects, flow, runs)
+    is_acl = groups and flow.graph.name and (build.toolchain or toolchain_of(flow.graph)) == "atc"
+    return with_dump_file(groups, flow.graph) if is_acl else groups
 
 
 def _judged(
@@ -134,5 +150,6 @@ def _explained(
         blind_spot=outlook.blind_spot,
         located=outputs.located,
         outputs=outputs.qualities,
+        model_outputs=outputs.named,
         losses=tuple(each for each in losses.layers if each.op not in reached),
     )

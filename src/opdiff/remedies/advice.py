@@ -12,7 +12,7 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Finding, Remedy
 from opdiff.diagnosis.culprits import PRECISION_CAUSES
 from opdiff.formats import acl_config, amct, keep_dtype
-from opdiff.remedies import next_dump, toolchains
+from opdiff.remedies import next_dump, to_check, toolchains
 from opdiff.remedies.mending import Mending, nodes_of
 
 Fix = Literal["precision", "arithmetic", "kernel", "fusion", "dump", "memory", "advice"]
@@ -48,6 +48,7 @@ FILES = (
     _DUMP,
     amct.CONFIG,
     next_dump.FILE,
+    to_check.DUMP_FILE,
 )
 _WITH_CONTENT = 20  # of the findings that share a file; more would make a report quadratic
 

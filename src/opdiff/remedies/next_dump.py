@@ -10,7 +10,7 @@ from itertools import islice
 
 from opdiff.core.calls import BETWEEN_CALLS, EARLIER
 from opdiff.core.messages import Message, sentences
-from opdiff.core.result import Finding, Remedy
+from opdiff.core.result import Finding, Remedy, ToCheck
 from opdiff.core.run import OpRecord, Run
 from opdiff.diagnosis.flow import Flow
 
@@ -24,14 +24,35 @@ def with_next_dump(findings: Sequence[Finding], flow: Flow, runs: tuple[Run, Run
     if not (findings and actual.ops and actual.ops[0].call):
         return list(findings)
     found = [_placed(finding, flow, actual) for finding in findings]
-    is_weak = any(x.stats.summarised for x in flow.readings.values())
-    suspects = [x for each in found[:_CULPRITS] for x in _suspects(each.op, flow, actual)]
-    twins = (runs[1].find(flow.graph.ops[x.name].original_names[0]) for x in suspects)
-    calls = [x for x in (*suspects, *twins) if x and x.name.partition(".")[0] != "model"]
-    if is_weak and calls:
-        advice = sentences(found[0].remedy.advice, Message("summaries.next", file=FILE))
-        found[0] = replace(found[0], remedy=Remedy(advice, None, FILE, _config(calls, actual.path)))
+    if remedy := _next_dump([x.op for x in found[:_CULPRITS]], found[0].remedy, flow, runs):
+        found[0] = replace(found[0], remedy=remedy)
     return found
+
+
+def with_suspects_dump(
+    groups: tuple[ToCheck, ...], suspects: Sequence[str], flow: Flow, runs: tuple[Run, Run]
+) -> tuple[ToCheck, ...]:
+    """For statistics that blame nobody: the suspects' group first, with what dumps them."""
+    own = next((x for x in groups if not set(suspects).isdisjoint(x.ops)), ToCheck(Remedy(""), ()))
+    if not (remedy := _next_dump(suspects, own.remedy, flow, runs)):
+        return groups
+    return replace(own, remedy=remedy), *(x for x in groups if x is not own)
+
+
+def _next_dump(
+    names: Sequence[str], earlier: Remedy, flow: Flow, runs: tuple[Run, Run]
+) -> Remedy | None:
+    """The remedy with msprobe's configuration, if only statistics of these calls were dumped."""
+    actual, reference = runs
+    if not any(x.stats.summarised for x in flow.readings.values()):
+        return None
+    suspects = [x for name in names for x in _suspects(name, flow, actual)]
+    twins = (reference.find(flow.graph.ops[x.name].original_names[0]) for x in suspects)
+    calls = [x for x in (*suspects, *twins) if x and x.call and x.name.partition(".")[0] != "model"]
+    if not calls:
+        return None
+    advice = sentences(earlier.advice, Message("summaries.next", file=FILE))
+    return Remedy(advice, None, FILE, _config(calls, actual.path))
 
 
 def _placed(finding: Finding, flow: Flow, actual: Run) -> Finding:

@@ -126,6 +126,7 @@ def load(path: PathLike) -> Comparison | Series:
         return decode(document, Series, path)
     result = decode(document, Comparison, path)
     named = {each.op for each in result.tensors} | {x for op in result.ops for x in op.producers}
+    named.update(name for group in result.to_check for name in group.ops)
     if strays := named - {op.name for op in result.ops}:
         raise _damaged(path, Message("report_file.no_operator", name=min(strays)))
     return result

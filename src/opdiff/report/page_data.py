@@ -39,11 +39,15 @@ def of_comparison(result: Comparison) -> dict[str, Any]:
         "floorsAllowed": thresholds.FLOORS,
         "outputs": [each.words for each in result.outputs],
         "losses": result.losses,
+        "toCheck": [(x.remedy, [place[name] for name in x.ops]) for x in result.to_check],
+        "modelOutputs": result.model_outputs,
         "moment": result.moment,
         "removed": result.removed,
         "ops": lambda: {
             "name": iter(place),
-            **_coded_columns(ops, "type", "state", "parent", "source", "check", "basis"),
+            **_coded_columns(
+                ops, "type", "state", "parent", "source", "check", "basis", "declined"
+            ),
             "originals": (None if x == (op,) else x for op, x in ops.values("name", "originals")),
             "producers": ([place[name] for name in names] for names in ops.columns["producers"]),
         },

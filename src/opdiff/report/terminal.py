@@ -80,6 +80,13 @@ def _lines(result: Comparison, language: Language) -> Iterator[str]:
     for reason in list(damaged)[:_CULPRITS_SHOWN]:
         if reason not in result.summary:
             yield Message("screen.damaged", reason=reason)
+    for group in result.to_check[:_CULPRITS_SHOWN]:
+        advice, count = group.remedy.advice, len(group.ops)
+        yield (
+            Message("unchecked.line", count=count, names=group.ops, advice=advice)
+            if count
+            else advice
+        )
     yield from (Message("screen.note", note=note) for note in result.notes)
     yield _coverage(result.coverage)
     if lacking := next(tensors.where("skip", "no_reference"), None):

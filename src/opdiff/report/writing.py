@@ -18,7 +18,7 @@ Result = TypeVar("Result", Comparison, Series)
 
 def write_remedies(result: Comparison, folder: Path) -> dict[str, Path]:
     files: dict[str, Path] = {}
-    for remedy in (finding.remedy for finding in result.culprits):
+    for remedy in [x.remedy for x in result.culprits] + [x.remedy for x in result.to_check]:
         if remedy.file and remedy.content and remedy.file not in files:
             files[remedy.file] = publish(folder / remedy.file, remedy.content)
     return files

@@ -1,13 +1,17 @@
 """For each rule, the smallest run in which it answers, and what report.json then says."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import opdiff
 from opdiff.diagnosis.rules import RULES
 from opdiff.emulation.builder import Builder
 from tests.diagnosis.runs import HandMade, NpyDevice, half, normal
+from tests.support import DATA, needs_shared
 
 X, OTHER = normal(32, 64), normal(32, 64, seed=1)
 
@@ -172,7 +176,6 @@ def test_ranked_in_gap(tmp_path):
 
 
 def test_gradient_of_fault(tmp_path):
-    import opdiff
     from tests.pytorch.models import Net, after, recorded, step
 
     faulty = Net()
@@ -183,12 +186,28 @@ def test_gradient_of_fault(tmp_path):
     assert rules["model.a.out.backward.0"] == "gradient_of_fault"
 
 
+@needs_shared
 def test_statistics_after_change(tmp_path):
-    import opdiff
-    from tests.support import DATA
 
-    if not (dumps := DATA / "msprobe" / "llama").is_dir():
-        pytest.skip("../shared is absent")
+    dumps = DATA / "msprobe" / "llama"
     result = opdiff.compare(dumps / "stat_L0_fp32_eps", dumps / "stat_L0_fp32_reference")
     last = result.ops[-1]
     assert (last.rule, last.check) == ("statistics_after_change", "unchecked")
+
+
+@needs_shared
+def test_suspect_statistics(tmp_path):
+    reference = DATA / "msprobe" / "llama" / "stat_L0_bf16_reference"
+    (path,) = shutil.copytree(reference, tmp_path / "npu").rglob("dump.json")
+    dump = json.loads(path.read_text())
+    name = next(x for x in dump["data"] if "layers.1.mlp.up_proj" in x and "forward" in x)
+    for key in ("Max", "Min", "Mean", "Norm"):
+        dump["data"][name]["output"][0][key] *= 1.03
+    path.write_text(json.dumps(dump))
+    result = opdiff.compare(tmp_path / "npu", reference, out=tmp_path / "out")
+    (suspect,) = (x for x in result.ops if x.name == name)
+    assert (result.verdict, suspect.check) == ("inconclusive", "unchecked")
+    assert suspect.rule == "suspect_statistics"
+    assert (
+        name in json.loads(Path(result.files["msprobe_config.json"]).read_text())["tensor"]["list"]
+    )

@@ -52,6 +52,7 @@ class Gatherer:
         self._steps = steps
         self._mix_ups = MixUps(flow)
         self._shift = norms.first_wrong(steps)
+        self._suspects = {shift.port for shift in norms.suspects(steps)}
         self._shown_later: dict[str, float] = {}  # the error after an operator with no reference
         for span, ends in groupby((x for x in steps if x.span), attrgetter("span")):
             error = max(step.levels.error for step in ends)
@@ -158,7 +159,9 @@ class Gatherer:
         is_shifted = self._shift and self._shift.port == step.port
         if is_shifted and found.excess <= 1 and not standing & Standing.INHERITS:
             found = Evidence("summary", math.inf, shift=self._shift)
-        return found._replace(draw=draws.in_summary(step, reading)) if found.excess > 1 else found
+        if found.excess > 1:
+            return found._replace(draw=draws.in_summary(step, reading))
+        return found._replace(is_suspect=step.port in self._suspects)
 
     def _with_other_values(
         self, found: Evidence, step: Step, reading: Reading, standing: Standing

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from opdiff.core.calls import is_gradient
 from opdiff.core.quality import OutputQuality
+from opdiff.core.result import ModelOutput
 from opdiff.core.run import Run
 from opdiff.core.view import View
 from opdiff.diagnosis.flow import Flow, Reading
@@ -14,6 +15,7 @@ from opdiff.diagnosis.outputs import kinds
 from opdiff.diagnosis.outputs.judge import Assessment, Output, judge_output
 from opdiff.diagnosis.outputs.locating import located_outputs
 from opdiff.diagnosis.tolerance.settings import Tolerance
+from opdiff.formats.calls import AFTER_BACKWARD, GRADIENT
 
 if TYPE_CHECKING:
     from opdiff.replay.sources.model import Model
@@ -38,6 +40,12 @@ class RunOutputs:
     def qualities(self) -> tuple[OutputQuality, ...]:
         found = (self._assessment(x).quality for x in self.readings.values() if self._is_rated(x))
         return tuple(filter(None, found))
+
+    @property
+    def named(self) -> tuple[ModelOutput, ...]:
+        """The outputs under the model's own names. A weight's gradient is not one."""
+        read = (x for x in self.readings.values() if self._is_rated(x) and not self._is_update(x))
+        return tuple(ModelOutput(self._names(each)[0], each.row.name) for each in read)
 
     def spoiled(self, result: Reading) -> str | None:
         """Why a tensor is of no use as an output, or None."""
@@ -68,6 +76,9 @@ class RunOutputs:
     def _is_rated(self, result: Reading) -> bool:
         """Whether the report gives its quality. Nobody reads a gradient's best class."""
         return result.number in self.readings and not is_gradient(result.op)
+
+    def _is_update(self, result: Reading) -> bool:
+        return self._flow.graph.ops[result.op].type in (GRADIENT, *AFTER_BACKWARD)
 
     def _described(self, result: Reading) -> Output:
         op, names = self._flow.graph.ops[result.op], self._names(result)

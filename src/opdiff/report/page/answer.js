@@ -106,6 +106,9 @@ function findingText({ op, op_type, originals, title, evidence, remedy }) {
   return lines.flatMap(([term, value]) => (value ? `${term}: ${value}` : [])).join("\n");
 }
 
+/** In a series, it lies with the report of the pair that first differs. */
+const remedyPath = (file) => (data.first?.folder ? `${data.first.folder}/${file}` : file);
+
 function remedyView({ advice, flag, file, content }) {
   if (!advice && !flag && !file) return null;
   return [
@@ -117,7 +120,11 @@ function remedyView({ advice, flag, file, content }) {
     ),
     flag && h("div.snippet", h("span", t("Add to atc")), h("code", flag), copyButton(flag)),
     file &&
-      h("details", h("summary", file), h("div.snippet", h("pre", content), copyButton(content))),
+      h(
+        "details",
+        h("summary", h("code", remedyPath(file)), " ", h("small", t("in the output folder"))),
+        h("div.snippet", h("pre", content), copyButton(content)),
+      ),
   ];
 }
 

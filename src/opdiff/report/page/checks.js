@@ -31,56 +31,30 @@ function replayFacts(tensor) {
   ];
 }
 
-const unseen = new Set(data.certainty?.unseen);
-const hasModel = ops.some((op) => op.basis === "model");
-const isUndumped = (op) => op.tensors.every((x) => x.skip === "not_dumped");
-
-function whatWouldCheck(op) {
-  const has = (skip) => op.tensors.some((x) => x.skip === skip && x.direction !== "input");
-  if (has("damaged")) return t("A file is damaged. Copy it again.");
-  if (unseen.has(op.name)) return t("Not dumped, and no later tensor would show a fault. Add to the dump.");
-  if (isUndumped(op)) return t("Not dumped. Add to the dump.");
-  if (op.basis === "summary") return t("Only statistics were recorded. Dump the tensors.");
-  if (has("shape_mismatch")) return t("The shapes differ. Give both sides the same input.");
-  if (has("unsupported")) return t("opdiff cannot read this dtype or layout. A plug-in (-c) can add a layout.");
-  if (has("no_reference")) return t("No reference. Capture every node, or give the model with --model.");
-  if (!op.tensors.some((x) => x.direction === "input") && op.producers.some(isUndumped))
-    return t("The inputs were not dumped. Dump again with dump_mode set to all.");
-  const isAfterNaN = op.producers.some((each) => each.output?.error === Infinity);
-  if (!hasModel && !isAfterNaN) return t("It could not be replayed from the dump alone. Give the model with --model.");
-  return op.state === "inherits"
-    ? t("It could not be replayed, and its inputs are already wrong. Fix the culprit, and compare again.")
-    : t("It could not be replayed, even with the model. Test it alone, with opdiff extract.");
-}
+const toCheck = data.toCheck.map(([remedy, places]) => ({ remedy, members: places.map((i) => ops[i]) }));
+for (const { remedy, members } of toCheck) for (const op of members) op.toCheck = remedy;
 
 /** One operator's ruling, as the terms of `facts`. */
 const checkFacts = (op) => [
   [t("Evidence"), op.check !== "unchecked" && bases()[op.basis]],
-  [t("To check it"), op.check === "unchecked" && whatWouldCheck(op)],
+  [t("Why it was not replayed"), said(op.declined)],
+  [t("To check it"), said(op.toCheck?.advice)],
 ];
 
 const checkBadge = (op) => op.check && op.state !== "culprit" && badge(op.check, checks()[op.check]);
 
-function uncheckedGroups() {
-  const groups = new Map();
-  for (const op of ops.filter((each) => each.check === "unchecked")) {
-    const advice = whatWouldCheck(op);
-    if (!groups.has(advice)) groups.set(advice, []);
-    groups.get(advice).push(op);
-  }
-  return [...groups].map(([advice, members]) =>
+const uncheckedGroup = ({ remedy, members }) =>
+  h(
+    "li",
+    members.length > 0 && badge("unchecked", count(members.length)),
+    remedyView(remedy),
     h(
-      "li",
-      h("p", badge("unchecked", count(members.length)), " ", advice),
-      h(
-        "p.names",
-        members.slice(0, NAMES_LISTED).map(operatorButton),
-        members.length > NAMES_LISTED &&
-          h("small", t("For the rest, search the tensors for “unchecked”.")),
-      ),
+      "p.names",
+      members.slice(0, NAMES_LISTED).map(operatorButton),
+      members.length > NAMES_LISTED &&
+        h("small", t("For the rest, search the tensors for “unchecked”.")),
     ),
   );
-}
 
 function checksSection() {
   const { certainty } = data;
@@ -92,12 +66,14 @@ function checksSection() {
   ]);
   entries.push(["unchecked", t("Unchecked"), certainty.unchecked]);
   if (!entries.some(([, , n]) => n)) return null;
+  const n = count(Object.values(certainty.checked).reduce((a, b) => a + b, 0));
   const sizes = [
-    [t("Smallest fault that would show, in a typical operator"), percent(certainty.smallest_fault, 2)],
-    [t("In the least sensitive operator"), percent(certainty.smallest_fault_anywhere, 2)],
+    [t("Smallest fault that would show, in a typical one of the {n} checked", { n }), percent(certainty.smallest_fault, 2)],
+    [t("In the least sensitive of them"), percent(certainty.smallest_fault_anywhere, 2)],
+    [t("In the {n} unchecked", { n: count(certainty.unchecked) }), certainty.unchecked > 0 && t("Any fault could hide")],
     [t("Operators replayed on a sample only"), certainty.sampled > 0 && count(certainty.sampled)],
   ];
-  const groups = uncheckedGroups();
+  const groups = toCheck.map(uncheckedGroup);
   return section(
     "checks",
     t("How it was checked"),

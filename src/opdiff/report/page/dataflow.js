@@ -112,6 +112,12 @@ function tensorSummary(tensor) {
   );
 }
 
+/** The drawing has room for only a few neighbours, so the details list them all. */
+function operatorList(others) {
+  const listed = others.filter((op) => !op.isConstant);
+  return listed.length > 0 && h("p.names", listed.map(operatorButton));
+}
+
 function operatorDetails(op) {
   const own = op.tensors.filter((tensor) => op.isConstant || tensor.skip !== "constant");
   const listed = own.slice(-TENSORS_LISTED);
@@ -126,8 +132,12 @@ function operatorDetails(op) {
       op.type && h("span.type", op.type),
       op.label !== op.name && copyButton(op.name, t("Copy the full name")),
     ),
-    facts("dl.sources.ruling", [...checkFacts(op), [t("Source"), op.source]]),
+    facts("dl.sources.ruling", [...checkFacts(op), [t("Source"), op.source], [t("Model output"), op.outputNames.join(t(", "))]]),
     facts("dl.originals", [[t("Original nodes"), op.originals.length > 0 && chips(op.originals)]]),
+    facts("dl.neighbours", [
+      [t("Reads"), operatorList(op.producers)],
+      [t("Read by"), operatorList(op.consumers)],
+    ]),
     h("ul.ports", listed.map(tensorSummary)),
     unlisted > 0 && h("p.hint", t("Constants and others not listed: {n}", { n: count(unlisted) })),
   ];

@@ -4,7 +4,7 @@ const ops = records(data.ops);
 const tensors = records(data.tensors);
 const opsByName = new Map(ops.map((op) => [op.name, op]));
 
-for (const op of ops) Object.assign(op, { tensors: [], consumers: [], output: null, replayed: null });
+for (const op of ops) Object.assign(op, { tensors: [], consumers: [], outputNames: [], output: null, replayed: null });
 for (const op of ops) {
   op.originals ??= [op.name];
   op.label = shortName(op.name);
@@ -26,6 +26,12 @@ for (const tensor of tensors) {
 for (const op of ops) {
   op.isConstant = op.state === "not_compared" && op.tensors.every((x) => x.skip === "constant");
 }
+const outputTensors = new Set(data.modelOutputs.map((output) => output.tensor));
+const holders = new Map(tensors.filter((x) => outputTensors.has(x.name)).map((x) => [x.name, x]));
+const modelOutputs = data.modelOutputs
+  .map(({ name, tensor }) => ({ name, tensor: holders.get(tensor) }))
+  .filter(({ tensor }) => tensor);
+for (const { name, tensor } of modelOutputs) tensor.op.outputNames.push(name);
 data.culprits.forEach((finding, i) => {
   const op = opsByName.get(finding.op);
   if (op) op.rank ??= i + 1;
@@ -71,6 +77,8 @@ const removedNotice = (names) =>
 function meaningOf(name) {
   if (!name) return { op: usualOp };
   if (opsByName.has(name)) return { op: opsByName.get(name) };
+  const output = modelOutputs.find((each) => each.name === name);
+  if (output) return { op: output.tensor.op };
   const isMeant = (other) => spelled(other) === spelled(name);
   const exact = ops.filter((op) => op.originals.includes(name));
   const made = exact.length ? exact : ops.filter((op) => [op.name, ...op.originals].some(isMeant));

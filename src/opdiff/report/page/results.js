@@ -1,12 +1,33 @@
 // The model's results as its users measure them, and what each quantised layer costs.
 
 const LOSSES_OPEN = 10;
+const OUTPUTS_LISTED = 30;
 
 function resultsSection() {
   const lines = data.outputs.map((words) => h("li", said(words)));
   const hint = t("The model's outputs on the device, against those of the reference.");
-  return lines.length > 0 && section("results", t("Results"), hint, h("ul.results", lines));
+  const outputs = modelOutputs.slice(0, OUTPUTS_LISTED).map(outputView);
+  const unlisted = modelOutputs.length - outputs.length;
+  return (
+    lines.length + outputs.length > 0 &&
+    section(
+      "results",
+      t("Results"),
+      hint,
+      h("div.outputs", outputs),
+      unlisted > 0 && h("p.hint", t("For the other {n}, search the tensors.", { n: count(unlisted) })),
+      lines.length > 0 && h("ul.results", lines),
+    )
+  );
 }
+
+const outputView = ({ name, tensor }) =>
+  h(
+    "p",
+    h("button.link", { title: tensor.op.name, onclick: () => reveal(tensor.op) }, breakable(name)),
+    badge(tensor.status, statuses()[tensor.status]),
+    h("b", percent(tensor.error, 2)),
+  );
 
 function lossTable(losses) {
   const costOf = (loss) => loss.effect ?? loss.own;

@@ -10,6 +10,10 @@ const suspects = data.plots
   .filter(({ tensor }) => tensor);
 let shownSuspect = suspects[0];
 
+/** A culprit in a gap of the dump is shown by a later tensor. */
+const isPlotOf = ({ tensor }, op) =>
+  tensor.op === op || data.culprits.some((x) => x.op === op?.name && x.tensor === tensor.name);
+
 const binCount = ({ start, stop, width }) => Math.ceil((stop - start) / width);
 const axisLabel = ({ axis, letter }) => t("axis {axis}", { axis }) + (letter && ` (${letter})`);
 const mapError = ({ errors, nonfinite }, i) =>
@@ -223,12 +227,12 @@ function suspectsView() {
     h("small", portLabel(tensor)),
   ];
   function show(op) {
-    if (shownSuspect.tensor.op !== op) {
-      shownSuspect = suspects.find(({ tensor }) => tensor.op === op) ?? shownSuspect;
-    }
+    const own = suspects.filter((each) => isPlotOf(each, op));
+    if (!own.includes(shownSuspect)) shownSuspect = own[0];
     const chosen = String(suspects.indexOf(shownSuspect));
     fill(tabs, choice("div.tabs", suspects.map(label), chosen, choose));
-    drawSuspect(holder, shownSuspect);
+    if (shownSuspect) drawSuspect(holder, shownSuspect);
+    else fill(holder, h("p.notice", t("No plots were kept for the selected operator. Choose a tensor above.")));
   }
   function choose(index) {
     shownSuspect = suspects[index];

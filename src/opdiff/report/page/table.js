@@ -66,7 +66,7 @@ function removedHits() {
 function searched() {
   const [words, rulings] = [searchWords(), checks()];
   const holdsAll = (x) => {
-    const parts = [x.name, x.op.type, x.op.originals, x.op.source, x.referenceName, x.actual, said(x.reason)];
+    const parts = [x.name, x.op.type, x.op.originals, x.op.outputNames, x.op.source, x.referenceName, x.actual, said(x.reason)];
     const text = [...parts, rulings[x.op.check]].join(" ").toLowerCase();
     return words.every((word) => text.includes(word));
   };
