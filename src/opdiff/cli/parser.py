@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from opdiff.cli.console import complain, use_language
+from opdiff.cli.console import complain, language, use_language
 from opdiff.core.errors import nearest
 from opdiff.core.messages import Message, sentences
 
@@ -30,6 +30,13 @@ class Parser(argparse.ArgumentParser):
         if unknown:
             self.error(Message("cli.unrecognized", words=" ".join(unknown)))
         return parsed, unknown
+
+    def format_help(self) -> str:
+        if language() == "en":
+            return super().format_help()
+        from opdiff.cli.help_language import in_chinese
+
+        return in_chinese(self)
 
     def error(self, message: str, hint: str = "") -> NoReturn:
         complain(Message("cli.mistake", prog=self.prog, message=message))
