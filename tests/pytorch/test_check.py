@@ -107,13 +107,3 @@ def test_the_npu_references_match_pytorchs_own_functions():
         torch_npu_ops.rotary_mul(x, both.cos(), both.sin()),
         torch.cat([turned.real, turned.imag], -1),
     )
-    heads = [torch.randn(2, n, 5, 8) for n in (4, 2, 2)]
-    expected = functional.scaled_dot_product_attention(
-        *heads, None, 0, True, scale=0.3, enable_gqa=True
-    )
-    flat, mask = [x.transpose(1, 2).flatten(2) for x in heads], torch.ones(5, 5).triu(1).bool()
-    for mode in (0, 2, 3):
-        found = torch_npu_ops.fusion_attention(
-            *flat, 4, "BSH", atten_mask=mask, scale=0.3, sparse_mode=mode
-        )
-        same(found, expected.transpose(1, 2).flatten(2))

@@ -124,8 +124,8 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
     (
         _T.MATRIX,
         """__matmul__ addmm baddbmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d
-        einsum linear matmul mm npu_fusion_attention npu_grouped_matmul
-        scaled_dot_product_attention""",
+        einsum linear matmul mm npu_fusion_attention npu_fusion_attention_v3
+        npu_fused_infer_attention_score npu_grouped_matmul scaled_dot_product_attention""",
     ),
     (_T.EXPONENTIAL, "exp softmax"),
     (_T.THRESHOLD, "__eq__ __ge__ __gt__ __le__ __lt__ __ne__ ceil floor round sign"),
@@ -293,7 +293,11 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
             )
             for direction in ("", "_backward")
         )
-        + " npu.npu_fusion_attention",
+        + """ npu.npu_fusion_attention npu.npu_fusion_attention_v2 npu.npu_fusion_attention_v3
+        npu.npu_fusion_attention_grad npu.npu_fusion_attention_grad_v2
+        npu.npu_fusion_attention_grad_v3 npu.npu_fused_infer_attention_score
+        npu.npu_fused_infer_attention_score_v2 npu.npu_incre_flash_attention
+        npu.npu_prompt_flash_attention npu.npu_ffn npu.npu_grouped_matmul npu.npu_quant_matmul""",
     ),
     (
         _T.APPROXIMATED,

@@ -237,6 +237,12 @@ RELU_ZERO = 1 / 8
 # and this share of the reference's values lies further below that code than zero lies above it.
 RELU_CUT = 1 / 16
 
+# --- A running PyTorch step ---
+
+# `check` does not agree if unchecked operators did more than this share of the step's work. Fused
+# attention does more in most transformers, and a stray operator such as a loss does far less.
+UNCHECKED_WORK = 0.1
+
 # --- Causes ---
 
 # A cause takes the place of a simpler one only if it leaves under this share of that one's error.

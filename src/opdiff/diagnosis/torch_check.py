@@ -24,6 +24,8 @@ from opdiff.diagnosis.rules import ruling_on
 from opdiff.diagnosis.ruling import Evidence
 from opdiff.diagnosis.steps import Step
 from opdiff.diagnosis.tolerance.settings import Settings
+from opdiff.diagnosis.torch_work import StepWork, share_of, work_of
+from opdiff.frameworks import torch_npu_ops
 from opdiff.frameworks import torch_values as values
 from opdiff.frameworks.torch_places import CodePlace, Places
 from opdiff.replay.floor import Arithmetic, Weight
@@ -57,6 +59,7 @@ class Suspect(NamedTuple):
     actual: list[Any]
     call: CpuCall
     wrong: dict[int, Box | None]  # by slot: the worst part, or None for another shape
+    departure: str | None  # the cause, if it computed what torch_npu is known to
 
 
 class Checker(TorchDispatchMode):  # type: ignore[misc]
@@ -72,6 +75,8 @@ class Checker(TorchDispatchMode):  # type: ignore[misc]
         self._seen: Counter[Any] = Counter()
         self._failed: set[Any] = set()
         self._numbers: Counter[str] = Counter()
+        self._work: dict[Any, StepWork] = {}  # of one call, by operator and shape
+        self._unchecked: set[Any] = set()
         self.places = Places()
         self.checked: list[Checked] = []
         self.passed_over = 0  # later calls of an operator and shape
@@ -98,10 +103,25 @@ class Checker(TorchDispatchMode):  # type: ignore[misc]
                     self.passed_over += 1
                     continue
                 self.checked.append(found := self._check(function, place, given, before, outputs))
+                self._weigh_work(key, found, given, outputs)
                 self._failed |= {key} if found.check == "wrong" else set()
                 is_nan = is_first_nan and any(x.isnan().any() for x in _floats(outputs))
                 self.first_nan = found if is_nan else self.first_nan
         return result
+
+    def unchecked_work(self) -> tuple[float, list[str]]:
+        """The share of the work that unchecked operators did, and their types, the most first."""
+        whole = {key: work.times(self._seen[key]) for key, work in self._work.items()}
+        parts = {key: whole[key] for key in self._unchecked if any(whole[key])}
+        keys = sorted(parts, key=lambda key: parts[key][::-1], reverse=True)
+        kinds = dict.fromkeys(kernels.type_of(function) for function, _ in keys)
+        return share_of(parts.values(), whole.values()), list(kinds)
+
+    def _weigh_work(self, key: Any, found: Checked, given: Arguments, outputs: list[Any]) -> None:
+        sizes = [x.numel() for x in (*values.tensors_in(given), *outputs) if x.dtype != torch.bool]
+        self._work[key] = work_of(found.type, kernels.traits_of(key[0], *given), sizes)
+        if found.check == "unchecked":
+            self._unchecked.add(key)
 
     def _prepared(
         self, function: Any, args: Any, kwargs: Any
@@ -137,10 +157,10 @@ class Checker(TorchDispatchMode):  # type: ignore[misc]
         if kernels.traits_of(function, *given) & Trait.RANDOM:
             return _ruled(op, place, Evidence(declined=Message("declined.opaque")))
         arguments = values.with_tensors(before, values.on_host)
-        call, actual = (
-            CpuCall(function, reference, lambda: arguments),
-            [*map(values.on_host, outputs)],
-        )
+        call = CpuCall(function, reference, lambda: arguments)
+        actual = [*map(values.on_host, outputs)]
+        if translated := torch_npu_ops.TRANSLATIONS.get(kind):
+            actual = translated(actual, *arguments[0], **arguments[1])
         try:
             errors = list(self._own_errors(call, arguments, actual))
         except Declined as declined:
@@ -150,8 +170,16 @@ class Checker(TorchDispatchMode):  # type: ignore[misc]
         if found.check == "wrong":
             wrong = {slot: box for slot, own, box in errors if own.weight.is_wrong}
             layouts = [(str(x.device), x.stride()) for x in tensors]
-            self._keep(Suspect(found, function, reference, arguments, layouts, actual, call, wrong))
+            tried = function, reference, arguments, layouts, actual, call, wrong
+            self._keep(Suspect(found, *tried, self._departure(function, arguments, actual)))
         return found
+
+    def _departure(self, function: Any, arguments: Arguments, actual: list[Any]) -> str | None:
+        if not (known := torch_npu_ops.DEPARTURES.get(kernels.type_of(function))):
+            return None
+        cause, instead = known
+        errors = self._own_errors(CpuCall(function, instead, lambda: arguments), arguments, actual)
+        return None if any(own.weight.is_wrong for _, own, _ in errors) else cause
 
     def _own_errors(
         self, call: CpuCall, arguments: Arguments, actual: list[Any]

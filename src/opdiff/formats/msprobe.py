@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from opdiff.core.errors import DamagedFile
 from opdiff.core.files import read_text
 from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
+from opdiff.core.npu_conventions import NPU_CONVENTIONS
 from opdiff.core.run import OpRecord, Run
 from opdiff.core.summaries import Summary, no_values
 from opdiff.core.tensor import Tensor, Unreadable
@@ -27,6 +28,11 @@ INDEX, _TENSORS = "dump.json", "dump_tensor_data"
 _SCALARS = (bool, int, float, str)
 _HEAD = re.compile(rb'"dump_data_dir"|"data"\s*:\s*\{\s*"[^"]+\.(?:forward|backward|parameters)')
 _HEAD_BYTES = 1 << 13
+_SEED_OUTPUTS = {
+    kind.partition(".")[2]: row.seed_outputs
+    for kind, row in NPU_CONVENTIONS.items()
+    if row.seed_outputs
+}
 
 
 def holds_run(folder: Path, names: Collection[str]) -> bool:
@@ -65,6 +71,7 @@ def read_run(folder: Path, index: str = INDEX) -> Run:
     if is_sorted or is_reordered(records, calls):
         raise DamagedFile(Message("msprobe.reordered", path=path))
     framework = "mindspore" if document.get("framework") == "mindspore" else "pytorch"
+    records = list(_without_seeds(records))
     return Run(str(folder), structure.with_backward_parents(records), False, framework=framework)
 
 
@@ -91,6 +98,26 @@ def _record(
     call = CallRecord(module, phase, arguments, first_weight)
     slots = _slots(inputs), _slots(outputs)
     return OpRecord(name, kind, path, place, *slots, True, call=call, parent=parent, source=source)
+
+
+def _without_seeds(records: list[OpRecord]) -> Iterator[OpRecord]:
+    """Leaves out dropout's seed and offset, which differ between identical runs.
+
+    They go from the call that made them, and from the modules that return its results.
+    """
+    slots: tuple[int, ...] = ()
+    made = None
+    for record in records:
+        if record.type in _SEED_OUTPUTS and record.call and record.call.phase == "forward":
+            slots, made = _SEED_OUTPUTS[record.type], _summaries(record)
+        if made and _summaries(record) == made:
+            kept = {slot: x for slot, x in record.outputs.items() if slot not in slots}
+            record = record._replace(outputs=kept)
+        yield record
+
+
+def _summaries(record: OpRecord) -> list[Summary | None]:
+    return [x.summary for x in record.outputs.values() if isinstance(x, Tensor)]
 
 
 def _flatten(value: object, leaves: list[object]) -> None:
@@ -130,6 +157,8 @@ def _leaf(path: str, files: Path, entry: dict[str, Any]) -> object:
     if type(file := get("data_name")) is str and file.endswith((".pt", ".npy")):
         saved = _saved(files, file, dtype, shape)
         return saved._replace(summary=summary) if isinstance(saved, Tensor) else saved
+    if 0 in shape:  # it has no statistics, and needs none
+        return Tensor(path, 0, dtype, shape, fetch=no_values, summary=Summary(0.0, 0.0, 0.0, 0.0))
     if summary.max is None and not summary.checksum:
         return Unreadable(Message("msprobe.not_saved"), damaged=False)
     return Tensor(path, 0, dtype, shape, fetch=no_values, summary=summary)

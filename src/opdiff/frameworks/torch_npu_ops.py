@@ -1,7 +1,7 @@
-"""CPU forms of torch_npu's commonest fused operators.
+"""The functions that `core/npu_conventions.py` names.
 
-They follow the operators' public documentation, and none has been tried on a device. Each returns
-the operator's first results, and raises NotImplementedError for a use that it does not cover.
+A CPU form returns the operator's first results, and raises NotImplementedError for a use that it
+does not cover. A translation is given the device's results, and then the operator's arguments.
 """
 
 from __future__ import annotations
@@ -11,8 +11,15 @@ from typing import Any
 
 import torch
 
-_NO_LIMIT = 2**31 - 1
-_TOP_LEFT_CAUSAL, _BOTTOM_RIGHT_CAUSAL = 2, 3  # sparse modes; 0 and 1 use the mask as it is
+from opdiff.core.npu_conventions import NPU_CONVENTIONS
+from opdiff.frameworks.torch_npu_attention import (  # noqa: F401
+    fusion_attention,
+    fusion_attention_grad,
+    infer_attention,
+)
+from opdiff.frameworks.torch_values import widened
+
+aten = torch.ops.aten
 
 
 def rms_norm(x: Any, gamma: Any, epsilon: float = 1e-6) -> Any:
@@ -20,7 +27,9 @@ def rms_norm(x: Any, gamma: Any, epsilon: float = 1e-6) -> Any:
     return x * torch.rsqrt(x.square().mean(axes, keepdim=True) + epsilon) * gamma
 
 
-def rotary_mul(x: Any, cos: Any, sin: Any, rotary_mode: str = "half") -> Any:
+def rotary_mul(x: Any, cos: Any, sin: Any, rotary_mode: str = "half", rotate: Any = None) -> Any:
+    if rotate is not None:
+        raise NotImplementedError
     if rotary_mode == "half":
         first, second = x.chunk(2, -1)
         return x * cos + torch.cat([-second, first], -1) * sin
@@ -34,59 +43,72 @@ def swiglu(x: Any, dim: int = -1) -> Any:
     return torch.nn.functional.silu(gate) * value
 
 
-def fusion_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    head_num: int,
-    input_layout: str,
-    pse: Any = None,
-    padding_mask: Any = None,
-    atten_mask: Any = None,
-    scale: float = 1.0,
-    keep_prob: float = 1.0,
-    pre_tockens: int = _NO_LIMIT,
-    next_tockens: int = _NO_LIMIT,
-    inner_precise: int = 0,
-    prefix: Any = None,
-    actual_seq_qlen: Any = None,
-    actual_seq_kvlen: Any = None,
-    sparse_mode: int = 0,
-    gen_mask_parallel: bool = True,
-    sync: bool = False,
-    *others: Any,
-    **more: Any,
-) -> Any:
-    """A true entry of `atten_mask` hides a key."""
-    layout = input_layout.upper()
-    is_covered = layout in ("BSH", "SBH", "BSND", "BNSD") and sparse_mode <= _BOTTOM_RIGHT_CAUSAL
-    has_band = sparse_mode == 0 and min(pre_tockens, next_tockens) < _NO_LIMIT
-    unread = (pse, padding_mask, prefix, actual_seq_qlen, actual_seq_kvlen, *others, *more.values())
-    if not is_covered or has_band or keep_prob != 1 or any(x is not None for x in unread):
-        raise NotImplementedError
-    axes = layout.replace("H", "ND")
-    if "H" in layout:
-        width = query.shape[-1] // head_num
-        query, key = (x.unflatten(-1, (-1, width)) for x in (query, key))
-        value = value.unflatten(-1, (key.shape[-2], -1))
-    query, key, value = (torch.einsum(f"{axes}->BNSD", x) for x in (query, key, value))
-    key, value = (x.repeat_interleave(head_num // x.shape[1], 1) for x in (key, value))
-    scores = query @ key.mT * scale
-    if atten_mask is not None:
-        rows, columns = scores.shape[-2:]
-        if sparse_mode >= _TOP_LEFT_CAUSAL:  # the mask that is passed is only a token
-            shift = columns - rows if sparse_mode == _BOTTOM_RIGHT_CAUSAL else 0
-            atten_mask = torch.ones(rows, columns).triu(shift + 1)
-        if atten_mask.bool().all(-1).any():
-            raise NotImplementedError  # a query that sees no key has no defined result
-        scores = scores.masked_fill(atten_mask.bool(), -torch.inf)
-    result = torch.einsum(f"BNSD->{axes}", scores.softmax(-1) @ value)
-    return result.flatten(-2) if "H" in layout else result
+def batch_norm_results(results: list[Any], x: Any, *others: Any, **out: Any) -> list[Any]:
+    *_, is_training, _, epsilon = others
+    if not is_training:
+        return results
+    return [*results[:2], _inverse_deviation(results[2], x, epsilon), *results[3:]]
 
 
-REFERENCES: dict[str, Callable[..., Any]] = {
-    "npu.npu_rms_norm": rms_norm,
-    "npu.npu_rotary_mul": rotary_mul,
-    "npu.npu_swiglu": swiglu,
-    "npu.npu_fusion_attention": fusion_attention,
-}
+def batch_norm_backward(*arguments: Any) -> Any:
+    gradient, x, *weights, saved, is_training, epsilon, wanted = arguments
+    saved = _inverse_deviation(saved, x, epsilon) if is_training else saved
+    given = gradient, x, *weights, saved, is_training, epsilon, wanted
+    return aten.native_batch_norm_backward(*given)
+
+
+def _inverse_deviation(saved: Any, x: Any, epsilon: float) -> Any:
+    """From `saved`, which holds that or the variance. The values tell which, on any chip."""
+    variance = widened(x).transpose(0, 1).flatten(1).var(1, correction=0)
+    is_variance = (saved - variance).norm() < (saved - (variance + epsilon).rsqrt()).norm()
+    return (widened(saved) + epsilon).rsqrt().to(saved.dtype) if is_variance else saved
+
+
+def tanh_gelu(x: Any, **ignored: Any) -> Any:
+    return aten.gelu(x, approximate="tanh")
+
+
+def tanh_gelu_backward(gradient: Any, x: Any, **ignored: Any) -> Any:
+    return aten.gelu_backward(gradient, x, approximate="tanh")
+
+
+def matmul_backward(gradient: Any, left: Any, right: Any, wanted: list[bool]) -> Any:
+    # A vector on the left is a row, and one on the right is a column.
+    columns, gradient = (x[..., None] if right.ndim == 1 else x for x in (right, gradient))
+    rows, gradient = (x[..., None, :] if left.ndim == 1 else x for x in (left, gradient))
+    of_left = (gradient @ columns.mT).sum_to_size(rows.shape) if wanted[0] else None
+    if columns.ndim == 2:  # one product, in place of one for each item of the batch
+        rows, gradient = rows.flatten(0, -2), gradient.flatten(0, -2)
+    of_right = (rows.mT @ gradient).sum_to_size(columns.shape) if wanted[1] else None
+    found = zip((of_left, of_right), (left, right), strict=True)
+    return [x.reshape(factor.shape) for x, factor in found if x is not None]
+
+
+def matmul_gradients(
+    results: list[Any], gradient: Any, left: Any, right: Any, wanted: list[bool]
+) -> list[Any]:
+    factors = [x for x, is_wanted in zip((left, right), wanted, strict=True) if is_wanted]
+    return [x.sum_to_size(factor.shape) for x, factor in zip(results, factors, strict=False)]
+
+
+def max_pool_results(results: list[Any], *arguments: Any, **out: Any) -> list[Any]:
+    """A mask is left out. A fault in it shows in the gradient."""
+    largest, indices = results
+    return [largest] if indices.dtype is torch.int8 else [largest, indices.long()]
+
+
+def max_pool_backward(gradient: Any, x: Any, *others: Any, **out: Any) -> Any:
+    *window, indices = others
+    if indices.dtype is torch.int8:
+        indices = aten.max_pool2d_with_indices(x, *window)[1]
+    return aten.max_pool2d_with_indices_backward(gradient, x, *window, indices.long())
+
+
+def _named(name: str) -> Callable[..., Any]:
+    return globals()[name]
+
+
+_ROWS = NPU_CONVENTIONS.items()
+CPU_FORMS = {kind: _named(row.cpu_form) for kind, row in _ROWS if row.cpu_form}
+TRANSLATIONS = {kind: _named(row.translation) for kind, row in _ROWS if row.translation}
+DEPARTURES = {kind: (x[0], _named(x[1])) for kind, row in _ROWS if (x := row.departure)}

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from opdiff.core import thresholds
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import BY_NAME
 from opdiff.core.files import output_folder, vacated
@@ -17,7 +18,7 @@ from opdiff.core.graph import Op, Port
 from opdiff.core.messages import Message, sentences
 from opdiff.core.options import Options
 from opdiff.core.optypes import Trait
-from opdiff.core.result import Certainty, Comparison, Coverage, Finding, OpResult, Remedy
+from opdiff.core.result import Certainty, Comparison, Coverage, Finding, OpResult, Remedy, Verdict
 from opdiff.diagnosis.plots import with_plots
 from opdiff.diagnosis.tolerance.settings import Settings
 from opdiff.diagnosis.torch_check import Checked, Checker, Suspect
@@ -43,6 +44,7 @@ class SavedSuspects:
     def __init__(self, out: Path | None, closing: ExitStack) -> None:
         self._out, self._closing = out, closing
         self.reproducers: dict[str, Path] = {}
+        self.departures: dict[str, str] = {}  # their causes
         self._calls: dict[str, Callable[[], CpuCall]] = {}
         self._worst: dict[Port, Box | None] = {}
 
@@ -92,6 +94,8 @@ class SavedSuspects:
         load = partial(torch_reproducer.arguments_in, folder)
         self._calls[name] = partial(CpuCall, function, suspect.reference, load)
         self.reproducers[name] = folder / torch_reproducer.SCRIPT
+        if suspect.departure:
+            self.departures[name] = suspect.departure
         self._worst |= {Port(name, slot): box for slot, box in suspect.wrong.items()}
 
     def replays(self, site: Site) -> Iterator[CpuReplay]:
@@ -112,7 +116,7 @@ def checking(
     """Yields what gives the result, once the block has ended."""
     with ExitStack() as closing:
         suspects = SavedSuspects(out, closing)
-        checker = Checker(most, torch_npu_ops.REFERENCES | dict(references), suspects.keep)
+        checker = Checker(most, torch_npu_ops.CPU_FORMS | dict(references), suspects.keep)
         with checker.places.following(), checker:
             yield partial(_result, checker, suspects)
 
@@ -132,16 +136,29 @@ def _result(checker: Checker, suspects: SavedSuspects) -> Comparison:
         unseen=(),
     )
     if found is None or found.verdict == "agree":
-        summary = Message("check.agrees", count=replayed) if replayed else Message("check.nothing")
+        verdict, summary = _without_culprits(checker, replayed)
         excused = found.excused if found else ()
         found = Comparison(
-            "agree" if replayed else "inconclusive", summary, (), excused, (),
+            verdict, summary, (), excused, (),
             Coverage(len(ops), replayed, {}), "", "", None, (), (),
         )  # fmt: skip
-    culprits = tuple(_with_reproducer(x, suspects) for x in found.culprits)
+    culprits = tuple(_with_reproducer(_named(x, suspects), suspects) for x in found.culprits)
+    if culprits and (first := culprits[0]).op in suspects.departures:
+        headline = Message("verdict.diverges", op=first.op, title=first.title)
+        others = Message("verdict.further", count=len(culprits) - 1) if culprits[1:] else ""
+        found = replace(found, summary=sentences(headline, others))
     tensors = tuple(x for x in found.tensors if x.op in suspects.reproducers)
     found = replace(found, culprits=culprits, notes=tuple(_notes(checker)), tensors=tensors)
     return replace(found, ops=ops, certainty=certainty)
+
+
+def _without_culprits(checker: Checker, replayed: int) -> tuple[Verdict, Message]:
+    if not replayed:
+        return "inconclusive", Message("check.nothing")
+    share, kinds = checker.unchecked_work()
+    if share > thresholds.UNCHECKED_WORK:
+        return "inconclusive", Message("check.in_part", count=replayed, share=share, names=kinds)
+    return "agree", Message("check.agrees", count=replayed)
 
 
 def _diagnosed(suspects: SavedSuspects) -> Comparison:
@@ -166,6 +183,14 @@ def _listed(checked: Sequence[Checked], found: Comparison | None) -> tuple[OpRes
     return tuple(ops)
 
 
+def _named(finding: Finding, suspects: SavedSuspects) -> Finding:
+    if not (cause := suspects.departures.get(finding.op)):
+        return finding
+    title, evidence = Message(f"cause.{cause}"), Message(f"check.npu_{cause}")
+    remedy = Remedy(Message(f"check.mend_{cause}"))
+    return replace(finding, cause=cause, title=title, evidence=evidence, remedy=remedy)
+
+
 def _with_reproducer(finding: Finding, suspects: SavedSuspects) -> Finding:
     script = Message("check.reproducer", path=suspects.reproducers[finding.op])
     return replace(finding, remedy=Remedy(sentences(finding.remedy.advice, script)))
@@ -175,7 +200,8 @@ def _notes(checker: Checker) -> Iterator[str]:
     checked = checker.checked
     if unchecked := list(dict.fromkeys(x.type for x in checked if x.check == "unchecked")):
         yield Message("check.unchecked", names=unchecked)
-    if untried := sorted({x.type for x in checked} & torch_npu_ops.REFERENCES.keys()):
+    fused = {x.type for x in checked if x.type.startswith("npu.") and x.check != "unchecked"}
+    if untried := sorted(fused & torch_npu_ops.CPU_FORMS.keys()):
         yield Message("check.untried", names=untried)
     if checker.passed_over:
         yield Message("check.passed_over", count=checker.passed_over)

@@ -37,6 +37,7 @@ def traits_of(function: Any, args: Any, kwargs: Any) -> Trait:
         given = {each.name: value for each, value in arguments(function, args, kwargs)}
         names = {each.name for each in function._schema.arguments}
         is_off = "dropout_p" in names and not given.get("dropout_p")
+        is_off |= "keep_prob" in names and given.get("keep_prob", 1) == 1
         kind |= Trait.NONE if is_off or given.get("train") is False else Trait.RANDOM
     if kind & Trait.THRESHOLD and not any(x.is_floating_point() for x in tensors_in(args)):
         kind &= ~Trait.THRESHOLD  # whole numbers are not rounded
