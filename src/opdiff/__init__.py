@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from opdiff.api.mapping import map_tensors as map_tensors
     from opdiff.api.report import load_report as load_report
     from opdiff.api.report import rebuild_report as rebuild_report
+    from opdiff.api.run import run as run
     from opdiff.api.single_op import compare_op as compare_op
     from opdiff.core.batch import Batch as Batch
     from opdiff.core.errors import OpdiffError as OpdiffError
@@ -70,6 +71,7 @@ _HOMES = {
     "rebuild_report": "api.report",
     "record": "tools.record",
     "remove_inplace": "tools.remove_inplace",
+    "run": "api.run",
     "tfdbg_commands": "tools.tfdbg",
     "tfdbg_rename": "tools.tfdbg",
 }

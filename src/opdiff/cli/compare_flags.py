@@ -93,6 +93,10 @@ def add_tolerance(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--precision", choices=PRECISIONS[1:], help="arithmetic coarser than the files' dtypes show"
     )
+    add_allowed_error(group)
+
+
+def add_allowed_error(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--tolerance", type=_share, metavar="X", help="the relative error allowed: 0.05 or 5%%"
     )

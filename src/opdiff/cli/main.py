@@ -22,6 +22,7 @@ _READER_LEFT = 141  # as a shell reports a broken pipe
 _interrupts: list[int] = []
 
 COMMANDS = {
+    "run": "build and run a model on a device, and find the operator that makes it differ",
     "compare": "find the operator that makes a run differ from its reference",
     "capture": "run a model on the CPU and save every tensor as the reference",
     "demo": "catch a planted fault in a small emulated network",

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from opdiff.cli.console import in_words
+from opdiff.cli.console import in_words, printable
 
 _PATIENCE = 0.3  # seconds; importing rich would slow a quicker job noticeably
 _FRAME = 0.1  # seconds between redraws
+_CLEAR_LINE = "\x1b[K"
 
 
 @contextmanager
@@ -43,3 +44,20 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
         # A Chinese character is two columns wide.
         stack.callback(print, "  " * len(waiting), end="\r", file=sys.stderr, flush=True)
         yield update
+
+
+@contextmanager
+def status_line() -> Iterator[Callable[[str], None] | None]:
+    """One line that says which step is running."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+
+    def show(step: str) -> None:
+        text = f"{printable(in_words(step))}..." if step else ""
+        print(f"\r{_CLEAR_LINE}{text}", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        show("")

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,13 @@ _SERVE = (
 
 class DeviceFailed(OpdiffError):
     """A device refused a model, crashed, hung, or did not return the model's outputs."""
+
+
+def lacking_outputs(device: str, given: Collection[str], names: Iterable[str]) -> Message | None:
+    if not (lacking := [name for name in names if name not in given]):
+        return None
+    returned = list(map(str, given)) or Message("frameworks.none")
+    return Message("device.lacks", device=device, names=lacking, given=returned)
 
 
 class Child:

@@ -13,6 +13,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message
 from opdiff.devices.children import Host
 from opdiff.devices.exchange import load_arrays, save_arrays
 from opdiff.devices.protocol import (
@@ -26,6 +28,13 @@ from opdiff.devices.protocol import (
 )
 
 _SCRIPT = "build.py"
+
+
+def settings_of(arguments: Sequence[str]) -> dict[str, str]:
+    for word in arguments:
+        if "=" not in word:
+            raise OpdiffError(Message("device.bad_setting", word=word))
+    return dict(word.split("=", 1) for word in arguments)
 
 
 class HostedDevice(Device):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from opdiff.devices.hosted import HostedDevice
+from opdiff.devices.hosted import HostedDevice, settings_of
 from opdiff.devices.protocol import TIME_LIMIT, BuildOptions, Source
 
 _START = """\
@@ -64,7 +64,7 @@ class OnnxRuntime(HostedDevice):
             path=str(source.path),
             keep=list(options.keep_float32),
             provider=self._provider,
-            settings=dict(each.partition("=")[::2] for each in options.arguments),
+            settings=settings_of(options.arguments),
             passes_off=list(options.passes_off),
         )
 

@@ -82,6 +82,7 @@ class Device(ABC):
     name: str  # as `--device` spells it
     frameworks: tuple[str, ...] = ("onnx",)
     precisions: tuple[str, ...] = ()  # that can be asked for
+    default_precision: str | None = None  # None if only its results can show it
     supports: frozenset[BuildOption] = frozenset()
     toolchain: str | None = None  # whose words the remedies use: one of `options.TOOLCHAINS`
 

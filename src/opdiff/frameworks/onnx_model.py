@@ -138,7 +138,7 @@ class OnnxModel:
             [_describe(name, results[name], shaped=True) for name in wanted],
             [numpy_helper.from_array(values[name], name) for name in values if name not in feeds],
         )
-        return self._around(graph)
+        return self.around(graph)
 
     def run(
         self,
@@ -195,10 +195,10 @@ class OnnxModel:
     def _session(self, graph: GraphProto) -> Any:
         key = graph.SerializeToString()
         if key not in self._sessions:
-            self._sessions[key] = session_of(self._around(graph), self.reuse_memory)
+            self._sessions[key] = session_of(self.around(graph), self.reuse_memory)
         return self._sessions[key]
 
-    def _around(self, graph: GraphProto) -> ModelProto:
+    def around(self, graph: GraphProto) -> ModelProto:
         # Before version 4 an initializer had to be an input. Versions past 10 add only dtypes,
         # and onnx writes them before onnxruntime accepts them.
         return ModelProto(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 from opdiff.compat import columns
 from opdiff.core.files import PathLike, output_folder
@@ -66,6 +67,15 @@ def compare_on(
         files = {"json": writing.write_json(result, folder)}
     elif folder is not None:
         files = write_reports(result, folder, planned, options, metrics, pool)
+    return writing.finished(result, files, options)
+
+
+def reported(
+    result: Comparison, planned: Planned, folder: Path | None, options: Options, pool: Workers
+) -> Comparison:
+    """A diagnosed run with its plots, and with the usual reports if there is a `folder`."""
+    result, metrics = with_plots(result, planned.plan), list(columns.METRICS)
+    files = write_reports(result, folder, planned, options, metrics, pool) if folder else {}
     return writing.finished(result, files, options)
 
 

@@ -88,6 +88,9 @@ def _lines(result: Comparison, language: Language) -> Iterator[str]:
             else advice
         )
     yield from (Message("screen.note", note=note) for note in result.notes)
+    if ran := result.device:
+        counts = {"builds": ran.builds, "runs": ran.runs}
+        yield Message("run.screen", device=ran.device, precision=ran.precision, **counts)
     yield _coverage(result.coverage)
     if lacking := next(tensors.where("skip", "no_reference"), None):
         yield Message("screen.example", tensor=lacking.name, reason=lacking.reason)

@@ -23,7 +23,7 @@ EXAMPLE = "  opdiff compare -m npu_dumps -g reference -f graph.json -out result"
 
 
 def configure(parser: Parser) -> None:
-    parser.on_mistake = _withdraw_named
+    parser.on_mistake = withdraw_named
     compare_flags.add_sources(parser)
     compare_flags.add_judging(parser)
     compare_flags.add_table(parser)
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> Exit:
         return _whole(args, options)
 
 
-def _withdraw_named(words: Sequence[str]) -> None:
+def withdraw_named(words: Sequence[str]) -> None:
     """The answer that a line names, although it cannot be parsed."""
     split = [part for word in words for part in (word.split("=", 1) if word[:1] == "-" else [word])]
     if set(split).isdisjoint((*compare_flags.OP_FLAGS, *compare_flags.MAP_FLAGS)):

@@ -1,0 +1,72 @@
+"""`--device openvino[:DEVICE]`."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+from opdiff.core.errors import OpdiffError
+from opdiff.core.messages import Message
+from opdiff.devices.hosted import HostedDevice, settings_of
+from opdiff.devices.protocol import TIME_LIMIT, BuildOptions, Source
+from opdiff.frameworks.onnx_model import OnnxModel
+
+_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_SCRIPT = """\
+import sys
+
+# Importing OpenVINO imports its converter if it can, and that sends telemetry.
+sys.modules["openvino.tools.ovc"] = sys.modules["openvino_telemetry"] = None
+import openvino
+
+core = openvino.Core()
+model = core.read_model({path!r})
+if shapes := {shapes!r}:
+    model.reshape(shapes)
+
+# The results of the nodes that stay in float32. A node may have become several operations.
+keep_float32 = {keep!r}
+pending = [op for op in model.get_ops() if any(x.names & {{*keep_float32}} for x in op.outputs())]
+while pending:
+    op = pending.pop()
+    op.get_rt_info()["precise_0"] = ""
+    pending += [x.get_node() for x in op.input_values() if not x.names]
+
+precision = {precision!r}
+properties = {{"INFERENCE_PRECISION_HINT": precision, **{settings!r}}}
+built = core.compile_model(model, {target!r}, properties)
+if built.get_property("INFERENCE_PRECISION_HINT").get_type_name() != precision:
+    raise RuntimeError("This hardware cannot compute in " + precision + ".")
+
+
+def run(inputs):
+    results = built({{each: inputs[min(each.names & {{*inputs}})] for each in built.inputs}})
+    return dict(zip({outputs!r}, results.to_tuple()))
+"""
+
+
+class OpenVino(HostedDevice):
+    precisions = tuple(_TYPES)
+    supports = frozenset({"keep_float32", "arguments"})
+
+    def __init__(self, target: str = "", limit: float = TIME_LIMIT) -> None:
+        if not find_spec("openvino"):  # it is imported only in the child
+            raise OpdiffError(Message("device.no_openvino"))
+        super().__init__(f"openvino:{target}" if target else "openvino", limit)
+        self._target = target.upper() or "CPU"
+
+    def script(self, source: Source, options: BuildOptions) -> str:
+        """The user's own arguments are properties of the device."""
+        kept: list[str] = []
+        if options.keep_float32:
+            nodes = OnnxModel.load(source.path, is_outline=True).by_name
+            kept = [value for name in options.keep_float32 for value in nodes[name].output if value]
+        fixed = source.shapes[0] if len(source.shapes) == 1 else {}
+        return _SCRIPT.format(
+            path=str(source.path),
+            shapes={name: list(shape) for name, shape in fixed.items()},
+            keep=kept,
+            precision=_TYPES[options.precision or "float32"],
+            target=self._target,
+            settings=settings_of(options.arguments),
+            outputs=list(source.outputs),
+        )

@@ -1,0 +1,69 @@
+"""A device at work. Each build gets a folder, each run is checked, and both are counted."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+from onnx import ModelProto
+
+from opdiff.core.device_run import Attempt
+from opdiff.core.dtypes import BY_NAME
+from opdiff.core.messages import Message
+from opdiff.devices.children import DeviceFailed, lacking_outputs
+from opdiff.devices.protocol import Arrays, BuildOptions, Built, Device, DeviceDumps, Ran, Source
+from opdiff.frameworks.onnx_cuts import save_model
+from opdiff.pipeline.on_device.subject import shapes_of
+
+Announce = Callable[[str], None]  # is told each step as it starts
+
+
+class Bench:
+    def __init__(self, device: Device, announce: Announce | None = None) -> None:
+        self.device, self.announce = device, announce or (lambda step: None)
+        self.builds = self.runs = 0
+        self.attempts: list[Attempt] = []
+
+    @contextmanager
+    def built(self, source: Source, options: BuildOptions) -> Iterator[Built]:
+        self.builds += 1
+        with (
+            tempfile.TemporaryDirectory(prefix="opdiff-") as folder,
+            closing(self.device.build(source, options, Path(folder))) as built,
+        ):
+            yield built
+
+    def run(self, built: Built, source: Source, inputs: Arrays) -> Ran:
+        self.runs += 1
+        ran = built.run(inputs)
+        return ran._replace(outputs=self._complete(ran.outputs, source.outputs))
+
+    def dump(
+        self, built: Built, source: Source, inputs: Arrays, folder: Path
+    ) -> DeviceDumps | None:
+        if not (dumps := built.dump(inputs, folder)):
+            return None
+        self.runs += 1
+        return dumps._replace(outputs=self._complete(dumps.outputs, source.outputs))
+
+    def run_copy(self, proto: ModelProto, options: BuildOptions, inputs: Arrays) -> Arrays:
+        """Build a model that opdiff made, and run it once."""
+        with tempfile.TemporaryDirectory(prefix="opdiff-") as folder:
+            outputs = tuple(each.name for each in proto.graph.output)
+            path = Path(folder, "model.onnx")
+            source = Source(path, "onnx", shapes_of([inputs]), outputs, is_original=False)
+            save_model(proto, path)
+            with self.built(source, options) as built:
+                return self.run(built, source, inputs).outputs
+
+    def _complete(self, outputs: Arrays, names: Sequence[str]) -> Arrays:
+        device = self.device.name
+        if lacking := lacking_outputs(device, outputs, names):
+            raise DeviceFailed(lacking)
+        arrays = {name: np.asarray(outputs[name]) for name in names}
+        if odd := [name for name, array in arrays.items() if array.dtype.name not in BY_NAME]:
+            raise DeviceFailed(Message("device.not_numbers", device=device, names=odd))
+        return arrays
