@@ -17,7 +17,7 @@ from opdiff.compat.columns import NOT_COMPUTED
 from opdiff.core.dtypes import FLOAT16
 from opdiff.core.graph import Graph
 from opdiff.core.layouts import show
-from opdiff.core.result import Comparison, OpResult, Skip, Source, TensorResult, tensor_name
+from opdiff.core.result import Comparison, OpResult, Skip, TensorResult, TensorSource, tensor_name
 from opdiff.core.run import mangle
 from opdiff.core.stats import Stats
 from opdiff.core.table import Table, map_shared
@@ -25,7 +25,7 @@ from opdiff.core.table import Table, map_shared
 _FORMULA_STARTS = frozenset("=+-@%\t\r")
 _TOGETHER = 512  # rows
 _Member = tuple[str, Sequence[str]]  # an operator of a group: its name and originals
-_NOTHING = Source("", NOT_COMPUTED, "")
+_NOTHING = TensorSource("", NOT_COMPUTED, "")
 
 
 class Columns(NamedTuple):

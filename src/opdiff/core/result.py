@@ -39,7 +39,7 @@ Skip = Literal[
 
 
 @also_dataclass
-class Source(NamedTuple):
+class TensorSource(NamedTuple):
     """Where one side's tensor is, and how it is stored."""
 
     path: str
@@ -59,8 +59,8 @@ class TensorResult(Slotted):
     reason: str  # why it diverges or was not compared; a remark, or nothing, if it agrees
     skip: Skip | None = None
     shape: tuple[int, ...] | None = None
-    actual: Source | None = None
-    reference: Source | None = None
+    actual: TensorSource | None = None
+    reference: TensorSource | None = None
     reference_name: str | None = None
     precision: str | None = None  # the coarsest upstream, which sets the tolerance
     tolerance: float | None = None  # for `stats.relative_error`

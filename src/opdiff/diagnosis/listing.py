@@ -18,9 +18,9 @@ from opdiff.core.result import (
     OpResult,
     OpState,
     Skip,
-    Source,
     Status,
     TensorResult,
+    TensorSource,
 )
 from opdiff.core.run import Run
 from opdiff.core.stats import Stats
@@ -147,11 +147,11 @@ def _stored(view: View) -> View:
     return View(as_stored(view).tensor._replace(fetch=None), view.recipe)
 
 
-def _source(view: View | None) -> Source | None:
+def _source(view: View | None) -> TensorSource | None:
     if view is None:
         return None
     tensor = view.tensor
-    return make(Source, (tensor.path, tensor.dtype.name, tensor.layout, tensor.address))
+    return make(TensorSource, (tensor.path, tensor.dtype.name, tensor.layout, tensor.address))
 
 
 def coverage_of(flow: Flow, tensors: Table[TensorResult]) -> Coverage:

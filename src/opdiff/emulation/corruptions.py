@@ -8,7 +8,7 @@ from onnx import helper
 
 from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.emulation.compiler import Instruction
-from opdiff.emulation.device import Device
+from opdiff.emulation.device import EmulatedChip
 from opdiff.emulation.storage import Buffer, rounded
 from opdiff.emulation.trace import rms
 from opdiff.frameworks.onnx_nodes import attributes
@@ -20,7 +20,7 @@ _BLOCK = 16  # elements: the device moves memory in 32 bytes
 class FaultSite(NamedTuple):
     """A tensor as the healthy device makes it, and how hard to hit it."""
 
-    device: Device
+    device: EmulatedChip
     step: Instruction
     inputs: list[Buffer]
     sound: Buffer

@@ -30,12 +30,12 @@ class Tampering(Protocol):
     at_input: bool
 
     def __call__(
-        self, device: "Device", step: Instruction, inputs: list[Buffer], sound: Buffer
+        self, device: "EmulatedChip", step: Instruction, inputs: list[Buffer], sound: Buffer
     ) -> Array:
         """What takes the place of the values in `sound`."""
 
 
-class Device(NamedTuple):
+class EmulatedChip(NamedTuple):
     trace: Trace
     steps: Sequence[Instruction]
     overflow: Overflow

@@ -18,7 +18,7 @@ from opdiff.core.graph import OUTPUT_TYPE, Graph, Op
 from opdiff.core.messages import Message, sentences
 from opdiff.emulation import planting, recording
 from opdiff.emulation.compiler import Instruction, compile_steps
-from opdiff.emulation.device import Device, Executed
+from opdiff.emulation.device import EmulatedChip, Executed
 from opdiff.emulation.expansion import expand
 from opdiff.emulation.faults import KINDS
 from opdiff.emulation.foreign import ForeignModel
@@ -73,7 +73,7 @@ class Emulator:
             trace = Trace(self.quantised.model, inputs)
         self.kernels = fuse(trace, fusion)
         steps = self._compiled(trace, self.kernels, self.gears.running)
-        self.device = Device(trace, steps, overflow, {})
+        self.device = EmulatedChip(trace, steps, overflow, {})
 
     @property
     def graph(self) -> Graph:

@@ -12,7 +12,7 @@ from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.messages import Message, sentences
 from opdiff.emulation.compiler import Instruction
 from opdiff.emulation.corruptions import FaultSite
-from opdiff.emulation.device import Device
+from opdiff.emulation.device import EmulatedChip
 from opdiff.emulation.faults import KINDS, FaultVariant
 from opdiff.emulation.storage import Buffer, rounded
 from opdiff.emulation.trace import rms
@@ -48,7 +48,7 @@ class Planted(NamedTuple):
         return self.changed > 0 or self.error > thresholds.FLOORS * self.rounding > 0
 
 
-def places(device: Device, kind: str, is_fixed: bool) -> dict[str, list[Instruction]]:
+def places(device: EmulatedChip, kind: str, is_fixed: bool) -> dict[str, list[Instruction]]:
     """For each variant of `kind` that fits this model, the operators that it fits."""
     if kind not in KINDS:
         raise OpdiffError(Message("emulation.unknown_fault", kind=kind, kinds=list(KINDS)))
@@ -115,7 +115,7 @@ class Planter:
         self.fault, self.op, self.at_input = fault, str(fault.op), variant_of(fault).at_input
 
     def __call__(
-        self, device: Device, step: Instruction, inputs: list[Buffer], sound: Buffer
+        self, device: EmulatedChip, step: Instruction, inputs: list[Buffer], sound: Buffer
     ) -> Array:
         kind, _, strength, variant, seed = self.fault
         assert strength is not None and variant

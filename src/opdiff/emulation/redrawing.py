@@ -7,7 +7,7 @@ import numpy as np
 
 from opdiff.core.dtypes import Array
 from opdiff.emulation.compiler import Instruction
-from opdiff.emulation.device import Device
+from opdiff.emulation.device import EmulatedChip
 from opdiff.emulation.planting import Fault, Planter, variant_of
 from opdiff.emulation.storage import Buffer
 
@@ -21,7 +21,7 @@ class Replanter(Planter):
     """Moves its fault within the tensor until some value changes."""
 
     def __call__(
-        self, device: Device, step: Instruction, inputs: list[Buffer], sound: Buffer
+        self, device: EmulatedChip, step: Instruction, inputs: list[Buffer], sound: Buffer
     ) -> Array:
         may_move = not variant_of(self.fault).rescale
         for _ in range(min(_PLACES, _ELEMENTS // max(sound.values.size, 1)) * may_move + 1):
@@ -32,7 +32,7 @@ class Replanter(Planter):
         return faulty
 
 
-def effective(device: Device, drawn: Callable[[int], Fault], seed: int) -> Fault:
+def effective(device: EmulatedChip, drawn: Callable[[int], Fault], seed: int) -> Fault:
     """The first of the settled faults `drawn(seed)`, ... whose effect is beyond rounding."""
     for each in itertools.islice(itertools.count(seed, _NEXT_SEED), _OPERATORS):
         fault = drawn(each)

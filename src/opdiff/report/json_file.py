@@ -18,7 +18,7 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, read_text
 from opdiff.core.messages import Message
 from opdiff.core.packed_stats import PackedStats
-from opdiff.core.result import FORMAT_VERSION, Comparison, Source, TensorResult
+from opdiff.core.result import FORMAT_VERSION, Comparison, TensorResult, TensorSource
 from opdiff.core.series import Series
 from opdiff.core.stats import Stats
 from opdiff.core.table import Table, map_shared
@@ -57,7 +57,7 @@ def _written(stats: Stats) -> orjson.Fragment:
     return orjson.Fragment(dumps(stats.as_dict() if type(stats) is PackedStats else stats)[:-1])
 
 
-def _source(source: Source | None) -> object:
+def _source(source: TensorSource | None) -> object:
     """orjson writes a dict in a fifth of the time."""
     if source is None:
         return None

@@ -17,7 +17,7 @@ from typing import Any
 from opdiff import __version__
 from opdiff.core import thresholds
 from opdiff.core.messages import Message, worded
-from opdiff.core.result import Comparison, Source, TensorResult, error_of
+from opdiff.core.result import Comparison, TensorResult, TensorSource, error_of
 from opdiff.core.series import Series
 from opdiff.core.stats import Stats
 from opdiff.core.table import Table, map_shared
@@ -109,7 +109,7 @@ def _labels(named: Iterable[tuple[str, Sequence[str]]]) -> list[tuple[str, str]]
     return [(name, short) for name, nodes in named if (short := label(name, nodes)) != name]
 
 
-def _storage(sources: Iterable[Source | None]) -> dict[str, Any]:
+def _storage(sources: Iterable[TensorSource | None]) -> dict[str, Any]:
     return _coded(x and (x.dtype, x.layout) for x in sources)
 
 

@@ -45,7 +45,7 @@ class _Unchanged(NamedTuple):
     dumps: DeviceDumps | None
 
 
-class _Watched(NamedTuple):
+class _WatchedRun(NamedTuple):
     how: Literal["dumps", "outputs"]
     outputs: Arrays
     diagnosed: Diagnosed
@@ -158,7 +158,7 @@ class _Examination:
         reference = reference or CapturedValues(subject, samples[worst], self._folder / "reference")
         return _Unchanged(results, expected, worst, again, seconds, reference, dumps)
 
-    def _watched(self, ran: _Unchanged) -> _Watched | None:
+    def _watched(self, ran: _Unchanged) -> _WatchedRun | None:
         """Compare a run that shows every tensor. It also shows the precision that is in use."""
         bench, model, reference = self._bench, self._subject.model, ran.reference
         names = [] if ran.dumps else inner_tensors(reference)
@@ -166,7 +166,7 @@ class _Examination:
         if dumps := ran.dumps:
             bench.announce(Message("cli.comparing"))
             options = self._options._replace(graph=dumps.graph, quant_rules=dumps.quant_rules)
-            watched = _Watched(
+            watched = _WatchedRun(
                 "dumps", dumps.outputs, self._compared(dumps.folder, reference, options)
             )
         else:
@@ -177,7 +177,7 @@ class _Examination:
                 self._notes.append(Message("run.not_watched", error=error))
                 return None
             outputs = {name: values[name] for name in model.outputs}
-            watched = _Watched("outputs", outputs, self._of_values("watched", reference, values))
+            watched = _WatchedRun("outputs", outputs, self._of_values("watched", reference, values))
         shown = watched.diagnosed.result.tensor_table.columns["precision"]
         precision = coarsest((self._standard.precision, *filter(None, set(shown))))
         self._standard = self._standard._replace(precision=precision)
@@ -186,7 +186,7 @@ class _Examination:
         return watched
 
     def _unwatched(
-        self, ran: _Unchanged, watched: _Watched | None, wrong: Mapping[str, str]
+        self, ran: _Unchanged, watched: _WatchedRun | None, wrong: Mapping[str, str]
     ) -> tuple[Diagnosed, SmallestModel | None]:
         """The best account of the unchanged run, where no run that shows everything counts."""
         values = ran.results[ran.worst]
