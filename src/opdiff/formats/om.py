@@ -65,6 +65,15 @@ def read(path: str) -> tuple[str, list[Section]]:
     return str(model.name), sections
 
 
+def command_of(path: str) -> str:
+    """The ATC command that made a readable file, or nothing if it is not recorded."""
+    with open(path, "rb") as file:
+        model = _model(file, find_parts(file)[0])
+    entries = map(_entry_reader(model), model.attr)
+    command = next((x["value"].get("s", "") for x in entries if x["key"] == "atc_cmdline"), "")
+    return model_def.unescape(command)
+
+
 def _model(file: BinaryIO, parts: Parts) -> Any:
     model_def.check_size(len(parts.graph))
     file.seek(parts.graph.start)

@@ -16,7 +16,7 @@ MIXLIST, FUSION, OP_PRECISION = "mixlist.json", "fusion_switch.cfg", "op_precisi
 _MANDATORY = frozenset(
     {"BatchNormBnInferFusionPass", "HostBNFusionPass", "TransdataCastFusionPass"}
 )
-_SECTIONS = ("GraphFusion", "UBFusion")
+FUSION_SECTIONS = ("GraphFusion", "UBFusion")
 
 
 def toolchain_of(graph: Graph) -> str:
@@ -63,7 +63,7 @@ def no_fusion(toolchain: str, ops: Sequence[Op]) -> Remedy:
     mandatory: dict[str, None] = {}
     for passes in map(_passes, ops):
         for section, names in zip(
-            _SECTIONS, passes if any(passes) else (["ALL"],) * 2, strict=True
+            FUSION_SECTIONS, passes if any(passes) else (["ALL"],) * 2, strict=True
         ):
             for name in names:
                 if name in _MANDATORY:
@@ -80,6 +80,12 @@ def no_fusion(toolchain: str, ops: Sequence[Op]) -> Remedy:
     advice = sentences(Message("remedy.no_fusion"), where, stays)
     flag = None if where else f"--fusion_switch_file={FUSION}"
     return Remedy(advice, flag, FUSION, _json({"Switch": switch}))
+
+
+def switchable_passes(ops: Iterable[Op], more: Iterable[str] = ()) -> list[str]:
+    """Of the passes that made these operators, and of `more`, those that can be turned off."""
+    named = [name for op in ops for section in _passes(op) for name in section]
+    return [name for name in dict.fromkeys([*named, *more]) if name not in _MANDATORY]
 
 
 def _passes(op: Op) -> tuple[list[str], list[str]]:
