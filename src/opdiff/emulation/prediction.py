@@ -15,6 +15,7 @@ from opdiff.emulation.emulator import Emulator
 from opdiff.emulation.fusion import VIEW
 from opdiff.emulation.kernel import Kernel
 from opdiff.emulation.trace import Trace
+from opdiff.remedies.fewest import fewest
 
 Judge = Callable[[Emulator], bool]
 _MOST_RUNS = 200  # after which the set is still confirmed, but may be larger than it need be
@@ -85,7 +86,8 @@ class _PrecisionSearch:
             return tuple(given)
         suspects = [kernel for kernel, _ in self.hazards]
         enough = (x for x in (suspects, self.kernels) if x and not self.broken(x))
-        more = _nodes(self.shrink(next(enough, [])))
+        kept, left = next(enough, []), max(self.most_runs - self.runs, 0)
+        more = _nodes(fewest(kept, lambda x: not self.broken(x), left))
         return tuple(dict.fromkeys((*given, *more))) if more else ()
 
     def broken(self, kept: Sequence[Kernel]) -> dict[str, str]:
@@ -95,19 +97,6 @@ class _PrecisionSearch:
         results, model = emulator.run().outputs, emulator.model
         found = sampled_outputs(model, [results], [expected], precision.name, self.kinds).broken
         return {} if found and self.agrees and self.agrees(emulator) else found
-
-    def shrink(self, kept: list[Kernel]) -> list[Kernel]:
-        """Drop halves, then quarters and so on, wherever the outputs hold without them."""
-        size = len(kept)
-        while size > 1:
-            size, start = (min(size, len(kept)) + 1) // 2, 0
-            while start < len(kept) and self.runs < self.most_runs:
-                rest = kept[:start] + kept[start + size :]
-                if rest and not self.broken(rest):
-                    kept = rest
-                else:
-                    start += size
-        return kept
 
 
 def _can_tie(kernel: Kernel, trace: Trace) -> bool:

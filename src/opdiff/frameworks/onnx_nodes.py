@@ -1,15 +1,25 @@
 """What ONNX nodes state, and what they read. This module imports onnx."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
-from onnx import GraphProto, NodeProto, helper
+from onnx import GraphProto, NodeProto, defs, helper
 
 
 def attributes(node: NodeProto) -> dict[str, Any]:
     """A node's attributes as Python values, with text decoded."""
     values = {each.name: helper.get_attribute_value(each) for each in node.attribute}
     return {k: v.decode(errors="replace") if isinstance(v, bytes) else v for k, v in values.items()}
+
+
+@cache
+def defaults(kind: str, opset: int) -> dict[str, Any]:
+    """What an operator's attributes are where a node does not state them. Do not change it."""
+    if not defs.has(kind, opset):
+        return {}
+    known = (x.default_value for x in defs.get_schema(kind, opset).attributes.values())
+    return attributes(NodeProto(attribute=[x for x in known if x.type]))
 
 
 def reads(node: NodeProto) -> list[str]:

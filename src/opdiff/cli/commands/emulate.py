@@ -1,3 +1,4 @@
+import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
 
@@ -149,7 +150,7 @@ def _show_prediction(result: Emulation) -> None:
         return
     kept = [_about(name, hazards[name]) if name in hazards else name for name in result.keep]
     _list(Message("cli.holds_with", runs=result.runs), kept)
-    say(Message("cli.keep_dtype", keep_file=result.keep_file))
+    say(Message("cli.keep_dtype", keep_file=shlex.quote(str(result.keep_file))))
 
 
 def _show_int8(result: Emulation) -> None:
