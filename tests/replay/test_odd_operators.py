@@ -109,7 +109,7 @@ def odd_layer_outcomes(layer, chance):
     else:
         arrays[name] = odd_array(arrays[name], chance)
     tensors = {k: Tensor.of(np.array(v)) for k, v in chance.choice([sound, arrays]).items()}
-    read = Reader(
+    read = Reader.of(
         SimpleNamespace(find=lambda k: SimpleNamespace(outputs={0: Tensor.of(np.array(arrays[k]))}))
     )
     for each in candidates(tensors["x"], tensors["y"], {k: tensors[k] for k in roles}, attrs):

@@ -10,7 +10,8 @@ import numpy as np
 from opdiff.core.dtypes import Array
 from opdiff.emulation.kernel import Layouts, Lowered
 from opdiff.emulation.stand_ins import ShapeOf, StandIn
-from opdiff.replay.runners.network import Foreign, Node
+from opdiff.replay.program import Node
+from opdiff.replay.runners.network import Foreign
 
 _ROLES = {"Dropout": "Identity", "Flatten": "Flatten", "Reshape": "Flatten"}
 _TYPES = {"InnerProduct": "FullyConnection", "Softmax": "SoftmaxV2", "TanH": "Tanh"}

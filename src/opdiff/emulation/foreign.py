@@ -19,7 +19,8 @@ from opdiff.emulation.kernel import Lowered
 from opdiff.emulation.stand_ins import ShapeOf, StandIn
 from opdiff.frameworks.onnx_model import OnnxModel
 from opdiff.frameworks.onnx_nodes import outside_values
-from opdiff.replay.runners.network import Foreign, Network, Node
+from opdiff.replay.program import Node
+from opdiff.replay.runners.network import Foreign, Network
 from opdiff.replay.runners.onnx_network import OnnxNetwork
 from opdiff.replay.sources.loading import load_network
 

@@ -11,7 +11,7 @@ from onnx import NodeProto, helper
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Shape
 from opdiff.emulation.kernel import Lowered
-from opdiff.replay.runners.network import Node
+from opdiff.replay.program import Node
 
 DOMAIN = "opdiff.foreign"
 ShapeOf = Callable[[str], Shape]  # by a value's name

@@ -10,7 +10,8 @@ from opdiff.core.layouts import Shape
 from opdiff.core.optypes import Trait, traits
 from opdiff.emulation.kernel import Lowered
 from opdiff.emulation.stand_ins import ShapeOf, StandIn
-from opdiff.replay.runners.network import Foreign, Node
+from opdiff.replay.program import Node
+from opdiff.replay.runners.network import Foreign
 
 _ALIKE = ("Abs", "Add", "Erf", "Exp", "Log", "Mul", "Neg", "Pow", "Relu", "Sigmoid", "Sqrt", "Sub")
 _AS_ONNX = {name: name for name in (*_ALIKE, "Tanh")} | {"AddV2": "Add", "RealDiv": "Div"}

@@ -9,6 +9,7 @@ from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
+from opdiff.replay.program import Program
 from opdiff.replay.protocol import Contract, Declined, Replay
 from opdiff.replay.rounding import EXACT, Rounding
 
@@ -27,11 +28,11 @@ class Deferred(NamedTuple):
     def of(replay: Replay) -> Deferred:
         return Deferred(replay.basis, replay.traits, replay.is_guess)
 
-    def found(self) -> Replay:
+    def found(self) -> Program:
         assert self.examine
         if isinstance(own := self.examine(), Message):
             raise Declined(own)
-        return own.replay
+        return own.replay.found()
 
     def sample(self, centre: Sequence[int]) -> Box:
         return self.found().sample(centre)

@@ -11,14 +11,11 @@ import numpy as np
 from opdiff.core.dtypes import FLOAT16, Array, DType
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.thresholds import MAGNIFIED
-from opdiff.core.view import View
-from opdiff.replay.deferred import Deferred
+from opdiff.replay.program import Node, Program
 from opdiff.replay.protocol import Backend, Replay, Site
 from opdiff.replay.rounding import Rounding, nearest
-from opdiff.replay.runners.network import Node
-from opdiff.replay.runners.nodes import NodesReplay
-from opdiff.replay.sources.compiled.backend import CompiledReplay
-from opdiff.replay.sources.compiled.implied import with_constants
+from opdiff.replay.runners.compiled.runner import Kernels
+from opdiff.replay.runners.nodes import Nodes
 
 _LARGEST_CODE = 127
 _DIVISION_ERROR = 2.0**-22  # of a weight by its scale, in float32
@@ -41,17 +38,16 @@ class Habit(NamedTuple):
 
     def applied_to(self, replay: Replay) -> Replay:
         """The replay with this habit, or the same one if the habit cannot change it."""
-        found = replay.found() if isinstance(replay, Deferred) else replay
-        if isinstance(found, NodesReplay):
-            return replace(found, held=self.held)
-        if isinstance(found, CompiledReplay) and self.constants:
-            inputs = found.call.inputs  # weights that it has at all are the device's own
-            rounded = {
-                slot: View.of(_in_floats(view.read(), self.constants))
-                for slot, view in enumerate(inputs.views)
-                if view and inputs.constant[slot] and view.tensor.dtype.kind == "float"
+        program = replay.found()
+        if isinstance(program.runner, Nodes):
+            return program._replace(runner=replace(program.runner, held=self.held))
+        if isinstance(program.runner, Kernels) and self.constants:
+            rounded = {  # weights that it has at all are the device's own
+                name: _in_floats(x.actual.read(), self.constants)
+                for name, x in program.feeds.items()
+                if x.is_constant and x.actual.tensor.dtype.kind == "float"
             }
-            return found._replace(call=found.call._replace(inputs=with_constants(inputs, rounded)))
+            return program.fed(rounded)
         return replay
 
 
@@ -61,8 +57,8 @@ class WithHabit(NamedTuple):
     inner: Backend
     habit: Habit
 
-    def replays(self, site: Site) -> Iterator[Replay]:
-        return map(self.habit.applied_to, self.inner.replays(site))
+    def replays(self, site: Site) -> Iterator[Program]:
+        return (self.habit.applied_to(x).found() for x in self.inner.replays(site))
 
 
 def _in_floats(values: Array, dtype: DType) -> Array:

@@ -4,19 +4,19 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from opdiff.core.dtypes import FLOAT16, Array
+from opdiff.core.dtypes import FLOAT16, Array, DType
 from opdiff.replay.rounding import nearest
 
 OVERFLOWS = ("saturate", "inf")
 
 
-def narrowed(values: Array, overflow: str | None) -> Array:
-    """Values within float16's range, as a chip that gives "inf" or one that "saturates"."""
-    if not overflow or values.dtype.kind != "f":
+def narrowed(values: Array, overflow: str, dtype: DType = FLOAT16) -> Array:
+    """Values within a float's range, as a chip that gives "inf" or one that "saturates"."""
+    if values.dtype.kind != "f":
         return values
     if overflow == "saturate":
-        return np.asarray(np.clip(values, -FLOAT16.largest, FLOAT16.largest))
-    return np.where(np.abs(values) > FLOAT16.largest, values * np.inf, values)
+        return np.asarray(np.clip(values, -dtype.largest, dtype.largest))
+    return np.where(np.abs(values) > dtype.largest, values * np.inf, values)
 
 
 def flushed(values: Array, least: float) -> Array:

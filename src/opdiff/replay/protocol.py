@@ -16,6 +16,7 @@ from opdiff.replay.rounding import EXACT, Rounding
 
 if TYPE_CHECKING:
     from opdiff.core.result import Basis
+    from opdiff.replay.program import Program
 
 
 class Declined(Exception):
@@ -60,7 +61,10 @@ class Contract(Protocol):
 
 
 class Replay(Protocol):
-    """The computation behind one output. It holds no values between calls."""
+    """The computation behind one output: a `Program`, or one that was dropped to save memory."""
+
+    def found(self) -> Program:
+        """Raises Declined."""
 
     @property
     def basis(self) -> Basis: ...
@@ -90,7 +94,7 @@ class Replay(Protocol):
 
 
 class Backend(Protocol):
-    def replays(self, site: Site) -> Iterator[Replay]:
+    def replays(self, site: Site) -> Iterator[Program]:
         """The ways to compute this output, the likeliest first. Raises Declined if it has none."""
 
 

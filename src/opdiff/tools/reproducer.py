@@ -66,6 +66,7 @@ def _save(row: Row, folder: Path, name: str) -> dict[str, Any]:
 
 
 def _save_subgraph(flow: Flow, op: Op, model: Model, folder: Path) -> bool:
+    from opdiff.replay.runners.nodes import Nodes
     from opdiff.replay.runners.onnx_network import OnnxNetwork
 
     step = next(step for step in walk(flow) if step.op is op)
@@ -75,7 +76,7 @@ def _save_subgraph(flow: Flow, op: Op, model: Model, folder: Path) -> bool:
         replay = model.replay(Replayer(flow, model).site(step))
     except Declined:
         return False
-    feeds = replay.feeds()
+    feeds = Nodes(model).feeds(replay)
     cut = network.model.submodel(network.protos(replay.nodes), feeds, [replay.target])
     publish(folder / "subgraph.onnx", cut.SerializeToString())
     for number, given in enumerate(cut.graph.input):

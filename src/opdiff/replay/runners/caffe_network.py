@@ -13,7 +13,8 @@ from opdiff.core.graph import Port
 from opdiff.core.messages import Message
 from opdiff.formats.prototxt import LayerText
 from opdiff.frameworks.caffe_model import CaffeModel
-from opdiff.replay.runners.network import Node, run_in_order
+from opdiff.replay.program import Node
+from opdiff.replay.runners.network import run_in_order
 
 # Old files spell types in capitals, as INNER_PRODUCT. These do not become the new name by rule.
 _OLD_TYPES = {name.upper(): name for name in ("AbsVal", "ArgMax", "BNLL", "ELU", "LRN", "MVN")}

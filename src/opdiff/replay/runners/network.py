@@ -4,34 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message
 from opdiff.frameworks.inputs import Input
-
-
-class Node(NamedTuple):
-    name: str
-    type: str
-    inputs: tuple[str, ...]  # values, by slot; "" for one that is left out
-    outputs: tuple[str, ...]
-    attrs: Mapping[str, Any]
-    captured: tuple[str, ...] = ()  # what its branches or its loop's body read
-    defaults: Mapping[str, Any] = MappingProxyType({})  # of the attributes that its schema has
-    scratch: tuple[str, ...] = ()  # outputs whose meaning is each kernel's own
-    is_opaque: bool = False  # it gives the right values, but not as a device's operator would
-
-    @property
-    def reads(self) -> list[str]:
-        return list(dict.fromkeys(filter(None, (*self.inputs, *self.captured))))
-
-    @property
-    def cost(self) -> int:
-        return len(self.inputs) + len(self.outputs)
+from opdiff.replay.program import Node, outside_values
 
 
 class Network(Protocol):
@@ -89,9 +69,3 @@ def run_in_order(
         results = run_node(node, [values[name] for name in node.inputs], slots)
         values |= {node.outputs[slot]: x for slot, x in zip(slots, results, strict=True)}
     return {name: values[name] for name in outputs}
-
-
-def outside_values(nodes: Sequence[Node]) -> list[str]:
-    """What `nodes` read and do not produce, in order of first use."""
-    made = {value for node in nodes for value in node.outputs}
-    return list(dict.fromkeys(v for node in nodes for v in node.reads if v not in made))

@@ -1,11 +1,11 @@
-"""Replay of the original nodes behind a compiled operator, on the device's inputs."""
+"""Runs a model's own nodes in their framework."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
-from opdiff.core.optypes import Trait, traits, traits_of_any
+from opdiff.core.optypes import Trait, traits
 from opdiff.core.view import View
 from opdiff.replay import reading
 from opdiff.replay.checks import (
@@ -24,97 +24,85 @@ from opdiff.replay.checks import (
     reshaped,
 )
 from opdiff.replay.contracts import Ranking, Suppression
-from opdiff.replay.protocol import Contract, Declined
-from opdiff.replay.rounding import EXACT, Rounding
-from opdiff.replay.runners.network import Node, outside_values
+from opdiff.replay.program import Node, Program, Reads, Runner, outside_values
+from opdiff.replay.protocol import Contract, Declined, Dumped
+from opdiff.replay.rounding import Rounding
 
 if TYPE_CHECKING:
-    from opdiff.core.result import Basis
     from opdiff.replay.sources.model import Model
 
 _WHOLE = 1 << 20  # elements of a result that is always replayed whole
 _WHOLE_IN_LARGE_RUN = 1 << 17
 
-Values = Mapping[str, Array]
-Run = Callable[[Node, Values], Values]
-Edit = Callable[[Node, Values, Run], Values]  # runs one node in some other way
-
 
 @dataclass(frozen=True)
-class NodesReplay:
+class Nodes(Runner):
     model: Model
-    nodes: Sequence[Node]
-    dumped: Mapping[str, View]  # the rest of what they read is a constant, or the reference's
-    target: str
-    shape: Shape
-    has_span: bool = False
     is_in_large_run: bool = False
-    edits: Mapping[str, Edit] = field(default_factory=dict)  # by node: they make it a variant
     held: Callable[[Array, Node, Rounding], Array] | None = None  # constants, by a device's habit
-    is_guess = False
 
-    @property
-    def basis(self) -> Basis:
-        return "span" if self.has_span else "model"
-
-    @cached_property
-    def traits(self) -> Trait:
-        found = traits_of_any(node.type for node in self.nodes)
-        only_moves = all(traits(node.type) & Trait.MOVES for node in self.nodes)
-        return found if only_moves else found & ~Trait.MOVES
-
-    def sample(self, centre: Sequence[int]) -> Box:
+    def sample(self, program: Program, centre: Sequence[int]) -> Box:
         """Some items of the batch. Whether the nodes treat each alone shows when they run."""
-        whole, count = boxes.whole(self.shape), math.prod(self.shape)
+        shape = program.shape
+        whole, count = boxes.whole(shape), math.prod(shape)
         most = _WHOLE_IN_LARGE_RUN if self.is_in_large_run else _WHOLE
-        if count <= most or len(self.shape) < 2:
+        if count <= most or len(shape) < 2:
             return whole
-        items = max(most // 4 * self.shape[0] // count, 1)
-        start = min(centre[0], self.shape[0] - items)
+        items = max(most // 4 * shape[0] // count, 1)
+        start = min(centre[0], shape[0] - items)
         return (slice(start, start + items), *whole[1:])
 
-    def parts(self) -> Iterator[Box]:
-        yield boxes.whole(self.shape)
+    def parts(self, program: Program) -> Iterator[Box]:
+        yield boxes.whole(program.shape)
 
-    def run(self, box: Box, rounding: Rounding = EXACT) -> Array:
-        if box != boxes.whole(self.shape) and box == self.sample([x.start for x in box]):
-            result = self._values([self.target], self.nodes, rounding, box[0])[self.target]
+    def run(self, program: Program, box: Box, rounding: Rounding) -> Array:
+        target, shape = program.target, program.shape
+        if box != boxes.whole(shape) and box == self.sample(program, [x.start for x in box]):
+            result = self._values(program, [target], program.nodes, rounding, box[0])[target]
             return _shaped(result, boxes.extents(box))
-        result = self._values([self.target], self.nodes, rounding)[self.target]
-        return np.asarray(_shaped(result, self.shape)[box])
+        result = self._values(program, [target], program.nodes, rounding)[target]
+        return np.asarray(_shaped(result, shape)[box])
 
-    def contract(self, rounding: Rounding = EXACT) -> Contract | None:
-        value, makers = self.target, {x: node for node in self.nodes for x in node.outputs}
+    def contract(self, program: Program, rounding: Rounding) -> Contract | None:
+        value, makers = program.target, {x: node for node in program.nodes for x in node.outputs}
         while (node := makers.get(value)) and traits(node.type) & Trait.RESHAPES:
             value = node.inputs[0]
         if not node or node.type not in _CONTRACTS:
             return None
         if (holds_values := value != node.outputs[-1]) and node.attrs.get("sorted", True):
             return None
-        before = self.nodes[: self.nodes.index(node)]
-        values = self._values(node.reads, before, rounding)
+        before = program.nodes[: program.nodes.index(node)]
+        values = self._values(program, node.reads, before, rounding)
         given = [rounding(values[x], Trait.THRESHOLD) if x else None for x in node.inputs]
         found = _CONTRACTS[node.type](node, given)
         return found._replace(holds_values=holds_values) if isinstance(found, Ranking) else found
 
-    def on_reference(self) -> NodesReplay | None:
-        whole = self.model.reference(self.target)
-        if whole is None or not all(map(self.model.reference, self.dumped)):
+    def on_reference(self, program: Program) -> Program | None:
+        whole = self.model.reference(program.target)
+        feeds = {k: x._replace(actual=x.reference) for k, x in program.feeds.items() if x.reference}
+        if whole is None or len(feeds) < len(program.feeds):
             return None
-        is_recounted = whole.size != math.prod(self.shape)
-        shape = whole.shape if is_recounted else self.shape
-        return replace(self, dumped={}, shape=shape, held=None)
+        is_recounted = whole.size != math.prod(program.shape)
+        shape = whole.shape if is_recounted else program.shape
+        return program._replace(runner=replace(self, held=None), feeds=feeds, shape=shape)
 
-    def feeds(self, items: slice | None = None) -> dict[str, Array]:
-        """What the nodes read, but for constants."""
+    def inputs(self, program: Program) -> Mapping[str, Dumped]:
+        weights = {x: self.model.network.constant(x) for x in outside_values(program.nodes)}
+        views = {
+            k: View.of(x) for k, x in weights.items() if x is not None and x.dtype.kind in "biuf"
+        }
+        return {**{k: Dumped(x, x, None, True) for k, x in views.items()}, **program.feeds}
+
+    def is_fixed(self, program: Program, value: str) -> bool:
+        return value not in self.model.varying
+
+    def feeds(self, program: Program, items: slice | None = None) -> dict[str, Array]:
+        """The program's feeds as the model holds them, perhaps only some items of the batch."""
         model, feeds = self.model, {}
-        for value in outside_values(self.nodes):
-            tensor = model.reference(value)
-            view = self.dumped.get(value) or (tensor and View(tensor, tensor.recipe()))
-            if not view or model.network.is_constant(value):
-                continue
-            is_batch = len(view.shape) > 1 and view.shape[:1] == self.shape[:1]
-            box = boxes.whole(view.shape)
+        for value, (view, *_) in program.feeds.items():
+            tensor, box = model.reference(value), boxes.whole(view.shape)
+            is_batch = len(view.shape) > 1 and view.shape[:1] == program.shape[:1]
+            is_batch &= not model.network.is_constant(value)
             if items and is_batch and not (tensor and tensor.shape != view.shape):
                 box = (items, *box[1:])
             feeds[value] = model.holding(value, reading.read(view, box))
@@ -122,13 +110,14 @@ class NodesReplay:
 
     def _values(
         self,
+        program: Program,
         wanted: Sequence[str],
         nodes: Sequence[Node],
         rounding: Rounding,
         items: slice | None = None,
     ) -> dict[str, Array]:
         """Node by node, so that each can round what it reads."""
-        network, values = self.model.network, self.feeds(items)
+        network, values = self.model.network, self.feeds(program, items)
 
         def given(value: str) -> Array:
             found = values[value] if value in values else network.constant(value)
@@ -137,29 +126,27 @@ class NodesReplay:
             return found
 
         def read(value: str, node: Node) -> Array:
-            found, is_fixed = given(value), self._is_fixed(value)
-            if self.held and is_fixed and value not in self.dumped:
+            found, is_fixed = given(value), self.is_fixed(program, value)
+            feed = program.feeds.get(value)
+            if self.held and is_fixed and (not feed or feed.is_constant):
                 found = self.held(found, node, rounding)
             return rounding(found, traits(node.type), is_fixed)
+
+        def compute(node: Node, reads: Reads) -> Array:
+            feeds = {x: reads(x, read(x, node)) for x in node.reads}
+            values.update(network.run([node], feeds, [value for value in node.outputs if value]))
+            return values[node.result]
 
         last_reader = {value: node for node in nodes for value in node.reads}
         try:
             for node in nodes:
-                feeds = {x: read(x, node) for x in node.reads}
-                edit = self.edits.get(node.name)
-                values |= edit(node, feeds, self._run_one) if edit else self._run_one(node, feeds)
+                values[node.result] = program.computed(node, partial(compute, node))
                 for value in node.reads:
                     if last_reader[value] is node and value not in wanted:
                         values.pop(value, None)
             return {value: given(value) for value in wanted}
         except OpdiffError as error:
             raise Declined(Message("declined.framework")) from error
-
-    def _run_one(self, node: Node, feeds: Values) -> Values:
-        return self.model.network.run([node], feeds, [value for value in node.outputs if value])
-
-    def _is_fixed(self, value: str) -> bool:
-        return value not in self.model.varying
 
 
 def _shaped(result: Array, shape: Shape) -> Array:

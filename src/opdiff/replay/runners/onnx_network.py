@@ -12,7 +12,7 @@ from opdiff.core.dtypes import Array
 from opdiff.core.graph import Port
 from opdiff.frameworks.onnx_model import OnnxModel
 from opdiff.frameworks.onnx_nodes import attributes, reads
-from opdiff.replay.runners.network import Node
+from opdiff.replay.program import Node
 
 
 class OnnxNetwork:

@@ -26,7 +26,8 @@ from opdiff.frameworks.tensorflow_runner import (
     attributes,
     signature,
 )
-from opdiff.replay.runners.network import Node, run_in_order
+from opdiff.replay.program import Node
+from opdiff.replay.runners.network import run_in_order
 
 _FED = ("Placeholder", "Data")
 _VARIABLES = ("Variable", "VariableV2")

@@ -25,10 +25,11 @@ from opdiff.core.view import View
 from opdiff.replay.checks import (
     require,
 )
-from opdiff.replay.protocol import Backend, Declined, Dumped, Replay, Site
+from opdiff.replay.program import Program
+from opdiff.replay.protocol import Backend, Declined, Dumped, Site
 from opdiff.replay.runners.compiled.attributes import checked
 from opdiff.replay.runners.compiled.products import CONVOLUTIONS, TRANSPOSED
-from opdiff.replay.sources.quantised import OnCodes, Rescaled
+from opdiff.replay.sources.quantised import OnCodes, rescaled
 
 _READINGS, _TRIED = 12, 3
 _CONVERTERS = ("AscendQuant", "AscendAntiQuant", "QuantizeLinear", "DequantizeLinear")
@@ -38,7 +39,7 @@ class IntegerKernels(NamedTuple):
     floats: Backend  # of compiled operators
     against_codes: bool
 
-    def replays(self, site: Site) -> Iterator[Replay]:
+    def replays(self, site: Site) -> Iterator[Program]:
         op, result = site.op, coding_of(site.result.actual)
         given = [each.actual for each in site.inputs if each and not each.is_constant]
         codings = [each for each in map(coding_of, given) if each]
@@ -61,9 +62,10 @@ class IntegerKernels(NamedTuple):
             sites = _restated(site._replace(slot=0), is_product and bool(codings))
             in_turn = chain.from_iterable(zip_longest(*map(self.floats.replays, sites)))
             for inner in islice(filter(None, in_turn), _READINGS):
-                replay = Rescaled(inner, result, reference_loses=loses, is_unsure=True)
                 with suppress(Declined):
-                    replay = _fitted(replay, site.result) if lacks_scale else replay
+                    line = _line(inner, site.result) if lacks_scale else (1.0, 0.0)
+                    guess = inner._replace(is_guess=True)
+                    replay = rescaled(guess, result, reference_loses=loses, line=line)
                     nearest.append((_distance(replay, site.result.actual), replay))
         if not nearest:
             raise Declined(Message("declined.scale"))
@@ -147,7 +149,7 @@ def _held(values: Array, letters: str) -> View:
     return View(Tensor.of(values.astype(np.float32)), layouts.plain(values.shape, letters))
 
 
-def _distance(replay: Rescaled, actual: View) -> float:
+def _distance(replay: Program, actual: View) -> float:
     require(0 not in actual.shape)
     box = replay.sample([0] * len(actual.shape))  # a corner shows the padding
     return float(
@@ -155,9 +157,9 @@ def _distance(replay: Rescaled, actual: View) -> float:
     )
 
 
-def _fitted(replay: Rescaled, result: Dumped) -> Rescaled:
-    """With the line that takes it to the reference's result, from the reference's inputs."""
-    sound, view = replay.inner.on_reference(), result.reference
+def _line(replay: Program, result: Dumped) -> tuple[float, float]:
+    """The gain and offset that take it to the reference's result, from the reference's inputs."""
+    sound, view = replay.on_reference(), result.reference
     if not (sound and view and view.shape == result.actual.shape and 0 not in view.shape):
         raise Declined(Message("declined.scale"))
     box = boxes.sample(view.shape, [extent // 2 for extent in view.shape], 1 << 12)
@@ -166,4 +168,4 @@ def _fitted(replay: Rescaled, result: Dumped) -> Rescaled:
     if np.count_nonzero(inside) < thresholds.TELLING or not ours[inside].std():
         raise Declined(Message("declined.scale"))
     gain, offset = np.polyfit(ours[inside].astype(np.float64), theirs[inside], 1).tolist()
-    return replay._replace(line=(gain, offset))
+    return gain, offset

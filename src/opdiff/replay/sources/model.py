@@ -16,15 +16,10 @@ from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.core.run import Run, mangle
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
-from opdiff.replay.protocol import Declined, Site
-from opdiff.replay.runners.network import Network, Node
-from opdiff.replay.runners.nodes import NodesReplay
-
-
-class _ScratchReplay(NodesReplay):
-    """A device may keep something else in a scratch output, so this can only acquit."""
-
-    is_guess = True
+from opdiff.replay.program import Node, Program, outside_values
+from opdiff.replay.protocol import Declined, Dumped, Site
+from opdiff.replay.runners.network import Network
+from opdiff.replay.runners.nodes import Nodes
 
 
 class Model:
@@ -71,10 +66,10 @@ class Model:
         tensor = record.outputs.get(port.slot) if port and record else None
         return tensor if isinstance(tensor, Tensor) and not self._reference.is_device else None
 
-    def replays(self, site: Site) -> Iterator[NodesReplay]:
+    def replays(self, site: Site) -> Iterator[Program]:
         yield self.replay(site)
 
-    def replay(self, site: Site) -> NodesReplay:
+    def replay(self, site: Site) -> Program:
         """The nodes that lead from dumped tensors to this output. Raises Declined."""
         target = self.values.get(site.result.origin or Port("", 0))
         if target is None or any(x and x.origin == site.result.origin for x in site.inputs):
@@ -99,9 +94,32 @@ class Model:
             raise Declined(Message("declined.no_node"))
         if any(node.is_opaque or traits(node.type) & Trait.SOURCE for node in nodes):
             raise Declined(Message("declined.opaque"))
-        kind = _ScratchReplay if target in self._scratch else NodesReplay
-        shape = site.result.actual.shape
-        return kind(self, nodes, dumped, target, shape, site.has_span, site.is_in_large_run)
+        feeds = {
+            value: self._feed(value, dumped.get(value))
+            for value in outside_values(nodes)
+            if not self.network.is_constant(value)
+        }
+        kind = traits_of_any(node.type for node in nodes)
+        only_moves = all(traits(node.type) & Trait.MOVES for node in nodes)
+        return Program(
+            Nodes(self, site.is_in_large_run),
+            nodes,
+            feeds,
+            target,
+            site.result.actual.shape,
+            kind if only_moves else kind & ~Trait.MOVES,
+            "span" if site.has_span else "model",
+            is_guess=target in self._scratch,  # a device may keep something else there
+        )
+
+    def _feed(self, value: str, dumped: View | None) -> Dumped:
+        """The device's tensor, or else the reference's."""
+        tensor = self.reference(value)
+        reference = tensor and View(tensor, tensor.recipe())
+        actual = dumped or reference
+        assert actual
+        is_constant = not dumped and value not in self.varying
+        return Dumped(actual, reference, self.ports[value], is_constant)
 
     def outputs_given(self, changed: Mapping[Port, Array]) -> dict[Port, Array]:
         """The model's results, had these tensors held these values. Raises OpdiffError."""
@@ -130,6 +148,8 @@ class Model:
 
     def holding(self, value: str, array: Array) -> Array:
         """A device's array in the model's dtype and, if it has as many elements, its shape."""
+        if (weight := self.network.constant(value)) is not None:
+            return np.asarray(array, weight.dtype, order="C")
         like = self.reference(value)
         wide = np.float32 if array.dtype.kind == "f" and array.itemsize < 8 else None
         array = np.asarray(array, like.dtype.decoded if like else wide, order="C")

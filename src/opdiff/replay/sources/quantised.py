@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,11 +18,9 @@ from opdiff.core.codes import Coding, as_stored, coding_of
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Port
 from opdiff.core.optypes import Trait
-from opdiff.replay.protocol import Backend, Contract, Dumped, Replay, Site
-from opdiff.replay.rounding import EXACT, Rounding
-
-if TYPE_CHECKING:
-    from opdiff.core.result import Basis
+from opdiff.replay.program import Node, Program, Runner
+from opdiff.replay.protocol import Backend, Contract, Dumped, Site
+from opdiff.replay.rounding import Rounding
 
 _LARGEST_CODE = 127
 
@@ -31,13 +30,13 @@ class OnCodes(NamedTuple):
 
     inner: Backend
 
-    def replays(self, site: Site) -> Iterator[Replay]:
+    def replays(self, site: Site) -> Iterator[Program]:
         inputs = [each and _stored(each) for each in site.inputs]
         stored = site._replace(
             result=_stored(site.result), inputs=inputs, sources=_StoredSources(site.sources)
         )
         coding = coding_of(site.result.actual)
-        return (Rescaled(replay, coding, is_coded=True) for replay in self.inner.replays(stored))
+        return (rescaled(x, coding, is_coded=True) for x in self.inner.replays(stored))
 
 
 class OnValues(NamedTuple):
@@ -45,61 +44,63 @@ class OnValues(NamedTuple):
 
     inner: Backend
 
-    def replays(self, site: Site) -> Iterator[Replay]:
+    def replays(self, site: Site) -> Iterator[Program]:
         has_codes = any(each and coding_of(each.actual) for each in site.inputs)
         loses = "weights" if has_codes else "factors"
         coding = coding_of(site.result.actual)
-        return (Rescaled(replay, coding, loses=loses) for replay in self.inner.replays(site))
+        return (rescaled(x, coding, loses=loses) for x in self.inner.replays(site))
 
 
-class Rescaled(NamedTuple):
-    """A replay whose result is brought to the values that the device's codes stand for."""
+def rescaled(program: Program, coding: Coding | None, **how: Any) -> Program:
+    return program._replace(runner=Rescaling(program.runner, coding, **how))
 
-    inner: Replay
+
+@dataclass(frozen=True)
+class Rescaling(Runner):
+    """Brings another runner's result to the values that the device's codes stand for."""
+
+    inner: Runner
     coding: Coding | None  # of the result
     is_coded: bool = False  # `inner` gives codes
     loses: str = ""  # what the device quantises and `inner` does not: "weights", or all "factors"
     reference_loses: str = ""  # the same, between `inner` and the reference
     line: tuple[float, float] = (1.0, 0.0)  # a gain and an offset, where no scale is known
-    is_unsure: bool = False
 
-    @property
-    def basis(self) -> Basis:
-        return self.inner.basis
+    def sample(self, program: Program, centre: Sequence[int]) -> Box:
+        return self.inner.sample(program, centre)
 
-    @property
-    def traits(self) -> Trait:
-        return self.inner.traits
+    def parts(self, program: Program) -> Iterator[Box]:
+        return self.inner.parts(program)
 
-    @property
-    def is_guess(self) -> bool:
-        return self.inner.is_guess or self.is_unsure
+    def inputs(self, program: Program) -> Mapping[str, Dumped]:
+        return self.inner.inputs(program)
 
-    def sample(self, centre: Sequence[int]) -> Box:
-        return self.inner.sample(centre)
+    def is_fixed(self, program: Program, value: str) -> bool:
+        return self.inner.is_fixed(program, value)
 
-    def parts(self) -> Iterator[Box]:
-        return self.inner.parts()
+    def settings(self, program: Program, node: Node, box: Box) -> Mapping[str, Any]:
+        return self.inner.settings(program, node, box)
 
-    def run(self, box: Box, rounding: Rounding = EXACT) -> Array:
+    def run(self, program: Program, box: Box, rounding: Rounding) -> Array:
         if self.loses and type(rounding) is Rounding and rounding.step:
             rounding = _Lossy(rounding, self.loses == "factors")
-        result, coding = self.inner.run(box, rounding), self.coding
+        result, coding = self.inner.run(program, box, rounding), self.coding
         if self.is_coded:
             return coding.values(result) if coding else result
         result = result * np.float32(self.line[0]) + np.float32(self.line[1])
         return np.asarray(result.clip(*coding.ends) if coding else result)
 
-    def contract(self, rounding: Rounding = EXACT) -> Contract | None:
-        return self.inner.contract(rounding)
+    def contract(self, program: Program, rounding: Rounding) -> Contract | None:
+        return self.inner.contract(program, rounding)
 
-    def on_reference(self) -> Rescaled | None:
-        inner, coding = self.inner.on_reference(), self.coding
-        if inner is None:
+    def on_reference(self, program: Program) -> Program | None:
+        sound, coding = self.inner.on_reference(program._replace(runner=self.inner)), self.coding
+        if sound is None:
             return None
         if coding and not coding.against_codes and not self.is_coded:
             coding = coding.unclipped()
-        return self._replace(inner=inner, coding=coding, loses=self.reference_loses)
+        runner = replace(self, inner=sound.runner, coding=coding, loses=self.reference_loses)
+        return sound._replace(runner=runner)
 
 
 class _Lossy(Rounding):

@@ -11,24 +11,16 @@ import numpy as np
 
 from opdiff.core import boxes, thresholds
 from opdiff.core.dtypes import Array
-from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
 from opdiff.core.view import View
-from opdiff.replay.deferred import Deferred
 from opdiff.replay.floor import Arithmetic
 from opdiff.replay.own_error import weight_of
+from opdiff.replay.program import Program
 from opdiff.replay.protocol import Declined, Replay
-from opdiff.replay.runners.nodes import NodesReplay
-from opdiff.replay.sources.compiled.backend import CompiledReplay
-from opdiff.replay.variants.of_compiled import CompiledVariants
-from opdiff.replay.variants.of_nodes import NodeVariants
-from opdiff.replay.variants.variant import Dial, Variant
+from opdiff.replay.variants.changes import Dial, Variant, Variants
 
 _MOST_WORK = 1 << 29  # for one operator: a count, so that every machine gives the same answer
 _FITTING_STEPS = 24
-# A variant is a deliberate mistake, and need not fit its operator's shapes or dtypes. One that
-# fails is only no explanation: the replay itself has run before, with no such net.
-_MISFITS = (Declined, OpdiffError, ValueError, TypeError, LookupError, ArithmeticError)
 
 
 class Fit(NamedTuple):
@@ -42,66 +34,65 @@ def matches(
     replay: Replay, view: View, known: Arithmetic, centre: Sequence[int], only_sums: bool = False
 ) -> Iterator[Fit]:
     """The variants that give the values in `view`, each nearer than the one before."""
-    with suppress(*_MISFITS):
-        replay = replay.found() if isinstance(replay, Deferred) else replay
-        yield from _Search(replay, view, known, replay.sample(centre)).matches(only_sums)
+    with suppress(Declined):
+        program = replay.found()
+        if program.nodes and 0 not in program.shape and view.shape == program.shape:
+            yield from _Search(program, view, known, program.sample(centre)).matches(only_sums)
 
 
 class _Search:
-    def __init__(self, replay: Replay, view: View, known: Arithmetic, box: boxes.Box) -> None:
-        self.replay, self.view, self.known, self.box = replay, view, known, box
+    def __init__(self, program: Program, view: View, known: Arithmetic, box: boxes.Box) -> None:
+        self.program, self.view, self.known, self.box = program, view, known, box
         self.actual = boxes.read(view, box).astype(np.float64)
         self.runs = 0
 
     def matches(self, only_sums: bool) -> Iterator[Fit]:
-        source: NodeVariants | CompiledVariants
-        if isinstance(self.replay, NodesReplay):
-            source = NodeVariants(self.replay, self.box, self.known.step)
-        elif isinstance(self.replay, CompiledReplay):
-            source = CompiledVariants(self.replay, self.box, self.known.step)
-        else:
-            return
-        least = self._distance(self.replay)
+        source = Variants(self.program, self.box, self.known.step)
+        least = self._distance(self.program)
         for each in source.of_sums() if only_sums else self._variants(source):
             if self.runs * source.work > _MOST_WORK:
                 return
-            with suppress(*_MISFITS):
-                variant = self._fitted(each) if isinstance(each, Dial) else each
-                if (distance := self._distance(variant.replay)) >= thresholds.BETTER * least:
+            with suppress(Declined):  # a variant need not fit its operator's shapes or dtypes
+                cause, change, program, node = (
+                    self._fitted(each) if isinstance(each, Dial) else each
+                )
+                if (distance := self._distance(program)) >= thresholds.BETTER * least:
                     continue
-                weight = weight_of(variant.replay, self.view, self.box, self.known)
+                weight = weight_of(program, self.view, self.box, self.known)
                 if weight.judged and not weight.is_wrong:
-                    least, left = distance, math.sqrt(weight.error / (weight.size or 1))
-                    yield Fit(variant.cause, variant.change, left, _changed_node(variant.replay))
+                    least = distance
+                    yield Fit(cause, change, math.sqrt(weight.error / (weight.size or 1)), node)
                     if weight.error <= weight.floor:
                         return
 
-    def _variants(self, source: NodeVariants | CompiledVariants) -> Iterator[Variant | Dial]:
+    def _variants(self, source: Variants) -> Iterator[Variant | Dial]:
         yield from source.of_range()
         # Many changes make a result constant, so such a result is evidence for none of them.
         if self.actual.size == 1 or np.any(self.actual != self.actual.flat[0]):
             yield from source.of_meaning()
 
-    def _errors(self, replay: Replay) -> Array:
+    def _errors(self, program: Program) -> Array:
         self.runs += 1
-        result = replay.run(self.box)
+        result = program.run(self.box)
         if result.shape != self.actual.shape:
             raise Declined(Message("declined.shapes"))
         is_alike = (result == self.actual) | (np.isnan(result) & np.isnan(self.actual))
         return np.where(is_alike, 0, result - self.actual)
 
-    def _distance(self, replay: Replay) -> float:
-        return float(np.nan_to_num(np.linalg.norm(self._errors(replay)), nan=math.inf))
+    def _distance(self, program: Program) -> float:
+        return float(np.nan_to_num(np.linalg.norm(self._errors(program)), nan=math.inf))
 
     def _fitted(self, dial: Dial) -> Variant:
         value = best_fit(lambda x: self._errors(dial.turned_to(x)), dial.stated)
-        said = Message("variant.number", name=dial.name, value=value, stated=dial.stated)
-        return Variant(dial.cause, said, dial.turned_to(value))
+        ours, stated = told_apart(value, dial.stated)
+        said = Message("variant.value", name=dial.name, value=ours, stated=stated)
+        return Variant(dial.cause, said, dial.turned_to(value), dial.node)
 
 
-def _changed_node(replay: Replay) -> str | None:
-    edited = list(replay.edits) if isinstance(replay, NodesReplay) else []
-    return edited[0] if len(edited) == 1 else None
+def told_apart(one: float, other: float) -> tuple[str, str]:
+    """Two numbers in three digits, or in as many as it takes to show that they differ."""
+    digits = next((n for n in range(3, 17) if f"{one:.{n}g}" != f"{other:.{n}g}"), 17)
+    return f"{one:.{digits}g}", f"{other:.{digits}g}"
 
 
 def best_fit(errors: Callable[[float], Array], stated: float) -> float:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message
-from opdiff.replay.runners.compiled.elementwise import sigmoid
+from opdiff.replay.functions import gelu, gelu_gate, hard_sigmoid, sigmoid
 
 _AXES = frozenset(
     "axes axis begin_norm_axis concat_dim dim dimension split_dim".split()  # noqa: SIM905
@@ -67,27 +67,21 @@ _SIBLINGS = (
 )
 
 
-def _hard_sigmoid(x: Array) -> Array:
-    return np.asarray(np.clip(x / 6 + 0.5, 0, 1))
-
-
-def _tanh_gate(x: Array) -> Array:
-    return (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
-
-
 Functions = Mapping[str, Callable[..., Array]]
-_GATES: Functions = {"GELU (tanh)": _tanh_gate, "FastGelu": lambda x: sigmoid(1.702 * x)}
-_GELUS: Functions = {k: lambda x, gate=gate: x * gate(x) for k, gate in _GATES.items()}
-_ERFS: Functions = {k: lambda x, gate=gate: 2 * gate(2**0.5 * x) - 1 for k, gate in _GATES.items()}
+_FORMS = {"GELU (erf)": "none", "GELU (tanh)": "tanh", "FastGelu": "sigmoid"}
+_GELUS: Functions = {name: partial(gelu, form=form) for name, form in _FORMS.items()}
+_ERFS: Functions = {
+    k: lambda x, form=v: 2 * gelu_gate(2**0.5 * x, form) - 1 for k, v in _FORMS.items()
+}
 _ACTIVATIONS: Functions = {
     "Relu": lambda x: np.maximum(x, 0),
     "Relu6": lambda x: np.clip(x, 0, 6),
     "Sigmoid": sigmoid,
     "Tanh": np.tanh,
-    "clip(x/6 + 0.5, 0, 1)": _hard_sigmoid,
-    "clip(x/5 + 0.5, 0, 1)": lambda x: _hard_sigmoid(1.2 * x),
+    "clip(x/6 + 0.5, 0, 1)": hard_sigmoid,
+    "clip(x/5 + 0.5, 0, 1)": lambda x: hard_sigmoid(1.2 * x),
     "Swish": lambda x: x * sigmoid(x),
-    "HardSwish": lambda x: x * _hard_sigmoid(x),
+    "HardSwish": lambda x: x * hard_sigmoid(x),
 }
 _ROUNDINGS: Functions = {
     "round(x)": np.rint,
@@ -101,11 +95,11 @@ _QUOTIENTS: Functions = {"floor(a/b)": np.floor_divide, "trunc(a/b)": lambda a, 
 _REMAINDERS: Functions = {"a - b * floor(a/b)": np.mod, "a - b * trunc(a/b)": np.fmod}
 # The types that a kernel may replace by each of these functions, and the cause's name.
 _STAND_INS: tuple[tuple[str, str, Functions], ...] = (
-    ("Gelu GeluV2 FastGelu", "gelu_form", _GELUS),
+    ("GELU Gelu GeluV2 FastGelu", "gelu_form", _GELUS),
     ("Erf", "gelu_form", _ERFS),
     (
-        """Clip Elu ELU Gelu HardSigmoid HardSwish LeakyRelu Mish PRelu Relu ReLU Relu6 Selu Sigmoid
-        Softplus Swish TanH Tanh""",
+        """Clip Elu ELU GELU Gelu HardSigmoid HardSwish LeakyRelu Mish PRelu Relu ReLU Relu6 ReLU6
+        Selu Sigmoid SiLU Softplus Swish TanH Tanh""",
         "variant",
         _ACTIVATIONS,
     ),
@@ -115,13 +109,13 @@ _STAND_INS: tuple[tuple[str, str, Functions], ...] = (
 )
 
 
-def stand_ins(kind: str) -> Iterator[tuple[str, str, Callable[..., Array]]]:
-    """The cause, name and function of each, which takes the operator's first inputs."""
+def stand_ins(kind: str) -> Iterator[tuple[str, str, Callable[..., Array], int]]:
+    """The cause, name and function of each, and how many of the operator's inputs it takes."""
     for kinds, cause, functions in _STAND_INS:
         if kind in kinds.split():
             arity = 2 if functions in (_QUOTIENTS, _REMAINDERS) else 1
             for name, function in functions.items():
-                yield cause, name, lambda *xs, f=function, n=arity: f(*xs[:n])
+                yield cause, name, function, arity
 
 
 def siblings(kind: str) -> list[str]:

@@ -16,7 +16,6 @@ from opdiff.replay.checks import (
     require_room,
     reshaped,
 )
-from opdiff.replay.narrow import narrowed
 from opdiff.replay.protocol import Declined
 from opdiff.replay.runners.compiled.call import Call, Function, broadcast_box
 
@@ -70,9 +69,9 @@ def _layer_norm(call: Call, box: Box) -> Array:
     first = -call.inputs[1].tensor.size if gamma == 2 else call.attr("begin_norm_axis")
     axes = tuple(range(axis_of(first, len(box)), len(box)))
     wide, back = call.spanning(box, axes)
-    x, overflow = call.numbers(0, wide), call.turned.get("overflow")
-    centred = narrowed(x - x.mean(axes, keepdims=True), overflow)
-    variance = narrowed(centred * centred, overflow).mean(axes, keepdims=True)
+    x = call.numbers(0, wide)
+    centred = x - x.mean(axes, keepdims=True)
+    variance = (centred * centred).mean(axes, keepdims=True)
     normal = (centred / np.sqrt(variance + call.attr("epsilon")))[back]
     normal = normal * call.broadcast(gamma, box) if len(call.inputs) > gamma else normal
     return normal + call.broadcast(gamma + 1, box) if len(call.inputs) > gamma + 1 else normal
@@ -83,7 +82,7 @@ def _rms_norm(call: Call, box: Box) -> Array:
     axes = tuple(range(len(box)))[-max(len(squeezed(call.inputs[gamma].shape)), 1) :]
     wide, back = call.spanning(box, axes)
     x = call.numbers(0, wide)
-    power = narrowed(x * x, call.turned.get("overflow")).mean(axes, keepdims=True)
+    power = (x * x).mean(axes, keepdims=True)
     return (x / np.sqrt(power + call.attr("epsilon")))[back] * call.broadcast(gamma, box)
 
 

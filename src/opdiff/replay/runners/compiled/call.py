@@ -20,7 +20,7 @@ from opdiff.replay.checks import (
     axis_of,
     require,
 )
-from opdiff.replay.protocol import Declined
+from opdiff.replay.protocol import Declined, Dumped
 from opdiff.replay.rounding import EXACT, Rounding
 from opdiff.replay.runners.compiled.attributes import checked, misfit
 
@@ -32,6 +32,10 @@ class Inputs:
 
     def __init__(self, views: Sequence[View | None], constant: Sequence[bool]) -> None:
         self.views, self.constant = views, constant
+
+    @staticmethod
+    def of(feeds: Sequence[Dumped | None]) -> Inputs:
+        return Inputs([x and x.actual for x in feeds], [bool(x and x.is_constant) for x in feeds])
 
     def __len__(self) -> int:
         return len(self.views)
@@ -47,9 +51,6 @@ class Inputs:
     def has(self, slot: int) -> bool:
         return 0 <= slot < len(self.views) and self.views[slot] is not None
 
-    def first(self, count: int) -> Inputs:
-        return Inputs(self.views[:count], self.constant[:count])
-
 
 class Call(NamedTuple):
     op: Op
@@ -58,6 +59,7 @@ class Call(NamedTuple):
     inputs: Inputs
     turned: Mapping[str, Any]  # guessed or varied attributes, by name
     rounding: Rounding = EXACT
+    edit: Callable[[int, Array], Array] | None = None  # changes each part that is read, by slot
 
     def attr(self, *names: str) -> Any:
         for name in names:
@@ -127,9 +129,12 @@ class Call(NamedTuple):
         require(len(box) == len(view.shape))
         require(all(0 <= x.start <= x.stop <= n for x, n in zip(box, view.shape, strict=True)))
         values = reading.read(view, box)
-        if self.rounding is EXACT:
-            return values
-        return self.rounding(values, traits(self.op.type), self.inputs.constant[slot])
+        if self.rounding is not EXACT:
+            values = self.rounding(values, traits(self.op.type), self.inputs.constant[slot])
+        if self.edit:
+            values = self.edit(slot, values)
+            require(values.shape == boxes.extents(box))
+        return values
 
     def broadcast(self, slot: int, box: Box) -> Array:
         """The part of an input that broadcasts to `box` of the result."""

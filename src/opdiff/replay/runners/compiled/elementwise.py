@@ -15,26 +15,10 @@ from opdiff.replay.checks import (
     require_broadcast,
     stretched,
 )
+from opdiff.replay.functions import erf, gelu, hard_sigmoid, sigmoid
 from opdiff.replay.protocol import Declined
 from opdiff.replay.runners.compiled.attributes import misfit
 from opdiff.replay.runners.compiled.call import Call, Function
-
-
-def erf(x: Array) -> Array:
-    """Abramowitz and Stegun 7.1.26, good to 1.5e-7."""
-    t = 1 / (1 + 0.3275911 * np.abs(x))
-    series = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
-    return np.sign(x) * (1 - reduce(lambda y, c: (y + c) * t, series, 0 * t) * np.exp(-x * x))
-
-
-def sigmoid(x: Array) -> Array:
-    return 1 / (1 + np.exp(-x))
-
-
-def _gelu(call: Call, x: Array) -> Array:
-    if call.attr("approximate") == "tanh":
-        return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return x / 2 * (1 + erf(x * math.sqrt(0.5)))
 
 
 def _affine(call: Call, x: Array) -> Array:
@@ -80,7 +64,7 @@ _PLAIN: dict[str, Callable[..., Array]] = {
     "Erf": erf,
     "Floor": np.floor,
     "Greater": np.greater,
-    "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+    "HardSwish": lambda x: x * hard_sigmoid(x),
     "Less": np.less,
     "LogicalAnd": np.logical_and,
     "LogicalNot": np.logical_not,
@@ -109,7 +93,7 @@ _PLAIN: dict[str, Callable[..., Array]] = {
     "Tanh": np.tanh,
 }
 _WITH_ATTRIBUTES: dict[str, Callable[..., Array]] = {
-    **dict.fromkeys(("Gelu", "GeluV2"), _gelu),
+    **dict.fromkeys(("Gelu", "GeluV2"), lambda call, x: gelu(x, call.attr("approximate"))),
     "Adds": lambda call, x: x + call.attr("value"),
     "Eltwise": _eltwise,
     "Elu": lambda call, x: np.where(x < 0, call.get("alpha", 1) * np.expm1(x), x),

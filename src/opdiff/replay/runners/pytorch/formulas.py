@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import reduce
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,10 +21,11 @@ from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
 from opdiff.replay.checks import require
-from opdiff.replay.protocol import Declined
-from opdiff.replay.rounding import EXACT, Rounding
+from opdiff.replay.program import Node, Program, Reads, Runner, unchanged
+from opdiff.replay.protocol import Declined, Dumped
+from opdiff.replay.rounding import Rounding
 from opdiff.replay.runners.compiled.attributes import is_number, misfit
-from opdiff.replay.runners.pytorch.layers import INPUT, Embedding, Layer, Linear
+from opdiff.replay.runners.pytorch.layers import INPUT, Embedding, Layer, Linear, Norm
 
 _ALL = slice(None)
 
@@ -37,11 +40,24 @@ class Key(NamedTuple):
         found = getattr(record, self.direction).get(self.slot) if record else None
         return found if isinstance(found, Tensor) else None
 
+    def view(self, run: Run) -> View | None:
+        tensor = self.tensor(run)
+        return tensor and View(tensor, tensor.recipe())
+
+    @property
+    def name(self) -> str:
+        is_plain = self == Key(self.op)
+        return self.op if is_plain else f"{self.op}.{self.direction[:-1]}.{self.slot}"
+
 
 class Reader(NamedTuple):
-    run: Run
-    traits: Trait = Trait.NONE
-    rounding: Rounding = EXACT
+    find: Callable[[Key], View | None]
+    held: Callable[[Key, Array], Array] = unchanged  # rounds or edits each part that is read
+    settings: Mapping[str, Any] = MappingProxyType({})  # in place of the layer's own
+
+    @staticmethod
+    def of(run: Run) -> Reader:
+        return Reader(lambda key: key.view(run))
 
     def __call__(self, key: Key, cuts: Sequence[slice] = (), shape: Shape | None = None) -> Array:
         """`cuts` are of the first axes, once the tensor has that `shape`."""
@@ -52,17 +68,55 @@ class Reader(NamedTuple):
             slice(*cut.indices(n)[:2])
             for cut, n in zip((*cuts, *[_ALL] * len(view.shape)), view.shape, strict=False)
         )
-        return self.rounding(boxes.read(view, box), self.traits)
+        return self.held(key, boxes.read(view, box))
 
     def view(self, key: Key) -> View:
-        if (tensor := key.tensor(self.run)) is None:
+        if (view := self.find(key)) is None:
             raise Declined(Message("declined.input"))
-        return View(tensor, tensor.recipe())
+        return view
 
 
-class Formula(NamedTuple):
+@dataclass(frozen=True)
+class Formula(Runner):
+    """It runs a program of one node, which reads its `keys`."""
+
     compute: Callable[[Reader, Box], Array]
-    traits: Trait
+    keys: Sequence[Key]
+    traits: Trait = Trait.NONE
+    type: str = ""
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    weights: Collection[Key] = ()
+    sample_size, part_size = 1 << 14, 1 << 22
+
+    def program(self, result: Key, shape: Shape, side: Run, reference: Run) -> Program:
+        inputs = tuple(key.name for key in self.keys)
+        node = Node(result.op, self.type, inputs, (result.name,), self.attrs)
+        feeds = {
+            key.name: Dumped(view, key.view(reference), None, key in self.weights)
+            for key in self.keys
+            if (view := key.view(side))
+        }
+        return Program(self, [node], feeds, result.name, shape, self.traits, is_guess=True)
+
+    def run(self, program: Program, box: Box, rounding: Rounding) -> Array:
+        (node,) = program.nodes
+        require(node.type == self.type)
+        names = dict(zip(self.keys, node.inputs, strict=True))
+        views = {key: program.feeds[x].actual for key, x in names.items() if x in program.feeds}
+
+        def compute(reads: Reads) -> Array:
+            def held(key: Key, part: Array) -> Array:
+                return reads(names[key], rounding(part, self.traits))
+
+            return np.asarray(self.compute(Reader(views.get, held, node.attrs), box))
+
+        result = program.computed(node, compute)
+        require(result.shape == boxes.extents(box))
+        return result
+
+    def on_reference(self, program: Program) -> Program:
+        feeds = {k: x._replace(actual=x.reference) for k, x in program.feeds.items() if x.reference}
+        return program._replace(feeds=feeds)
 
 
 class LayerCall(NamedTuple):
@@ -83,12 +137,25 @@ class LayerCall(NamedTuple):
             is_cut = self.layer.is_itemwise and of in (None, INPUT) and len(box) > 1
             items = box[:is_cut]
             x, weights = read(self.x, items), {k: read(x) for k, x in self.weights.items()}
+            layer = (
+                replace(self.layer, **read.settings) if isinstance(self.layer, Norm) else self.layer
+            )
             if of is None:
-                return self.layer.forward(x, weights)[(_ALL,) * is_cut + box[is_cut:]]
-            whole = self.layer.backward(of, read(self.gradient, items), x, weights)
+                return layer.forward(x, weights)[(_ALL,) * is_cut + box[is_cut:]]
+            whole = layer.backward(of, read(self.gradient, items), x, weights)
             return whole[(_ALL,) * is_cut + box[is_cut:]]
 
-        return Formula(compute, self.layer.traits(of is not None))
+        layer, weights, is_backward = self.layer, [*self.weights.values()], of is not None
+        # The weight comes before the bias, as in every framework.
+        keys = [self.x, *(self.weights[x] for x in sorted(self.weights, reverse=True))]
+        return Formula(
+            compute,
+            keys + [self.gradient] * is_backward,
+            layer.traits(is_backward),
+            layer.type + "Backward" * is_backward,
+            {"epsilon": layer.epsilon} if isinstance(layer, Norm) else {},
+            weights,
+        )
 
     def _shape(self, read: Reader, of: str | None) -> Shape:
         """The shape of what `formula` computes. Raises Declined if a tensor does not fit."""
@@ -127,12 +194,13 @@ def _require_inside(box: Box, shape: Shape) -> None:
 
 
 def combined(keys: Sequence[Key], shape: Shape, join: Callable[[Array, Array], Array]) -> Formula:
-    return Formula(lambda read, box: reduce(join, (read(x, box, shape) for x in keys)), Trait.NONE)
+    return Formula(lambda read, box: reduce(join, (read(x, box, shape) for x in keys)), keys)
 
 
 def summed(parts: Sequence[Formula]) -> Formula:
     return Formula(
         lambda read, box: reduce(np.add, (part.compute(read, box) for part in parts)),
+        list(dict.fromkeys(key for part in parts for key in part.keys)),
         reduce(Trait.__or__, (part.traits for part in parts)),
     )
 
@@ -174,7 +242,8 @@ def updates(
             change = change + number("momentum") * speed if settings.get("nesterov") else speed
         return np.asarray(before - number("lr", 0) * change)
 
+    keys = [weight, gradient, *state.values()]
     if "exp_avg_sq" not in state:
-        yield Formula(descent, Trait.NONE)
+        yield Formula(descent, keys)
     elif "exp_avg" in state:
-        yield Formula(adam, Trait.NONE)
+        yield Formula(adam, keys)

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +15,7 @@ from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Shape
 from opdiff.core.optypes import Trait, traits
 from opdiff.replay.checks import require
-from opdiff.replay.runners.compiled.elementwise import erf, sigmoid
+from opdiff.replay.functions import gelu, sigmoid
 
 Weights = Mapping[str, Array]  # by role: "weight", "bias", "running_mean", "running_var"
 Shapes = Mapping[str, Shape]
@@ -23,6 +24,9 @@ _NORM_ROLES = ("weight", "bias", "running_mean", "running_var")
 
 
 class Layer(Protocol):
+    @property
+    def type(self) -> str: ...
+
     @property
     def is_itemwise(self) -> bool:
         """Whether each item of a batch is computed alone."""
@@ -42,6 +46,10 @@ class Layer(Protocol):
 class Linear:
     is_transposed: bool = False  # as in GPT-2
     is_itemwise = True
+
+    @property
+    def type(self) -> str:
+        return "Gemm" if self.is_transposed else "Linear"
 
     def traits(self, is_backward: bool) -> Trait:
         return Trait.MATRIX
@@ -68,7 +76,7 @@ class Linear:
 @dataclass(frozen=True)
 class Embedding:
     padding: int | None = None
-    is_itemwise = True
+    type, is_itemwise = "Embedding", True
 
     def traits(self, is_backward: bool) -> Trait:
         return Trait.SUMS if is_backward else Trait.PICKS
@@ -126,7 +134,7 @@ class Window:
 @dataclass(frozen=True)
 class Convolution:
     window: Window
-    is_itemwise = True
+    type, is_itemwise = "Convolution", True
 
     def traits(self, is_backward: bool) -> Trait:
         return Trait.MATRIX
@@ -171,7 +179,7 @@ class Convolution:
 class Pooling:
     window: Window
     is_mean: bool
-    is_itemwise = True
+    type, is_itemwise = "Pooling", True
 
     def traits(self, is_backward: bool) -> Trait:
         return Trait.ROUTES if is_backward and not self.is_mean else Trait.GENTLE
@@ -200,6 +208,10 @@ class Norm:
     epsilon: float
     groups: int = 1
     offset: float = 0.0  # Gemma's weights are stored less one
+
+    @property
+    def type(self) -> str:
+        return "BatchNorm" if self.kind == "running" else f"{self.kind.title()}Norm"
 
     @property
     def is_itemwise(self) -> bool:
@@ -285,9 +297,7 @@ ACTIVATIONS = (
     Activation("ReLU", lambda x: np.maximum(x, 0), lambda x: x > 0),
     Activation("ReLU6", lambda x: x.clip(0, 6), lambda x: (x > 0) & (x < 6)),
     Activation("SiLU", lambda x: x * sigmoid(x)),
-    Activation("GELU", lambda x: x / 2 * (1 + erf(x * math.sqrt(0.5)))),
-    Activation("GELU", lambda x: x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))),
-    Activation("GELU", lambda x: x * sigmoid(1.702 * x)),
+    *(Activation("GELU", partial(gelu, form=x)) for x in ("none", "tanh", "sigmoid")),
     Activation("Sigmoid", sigmoid),
     Activation("Tanh", np.tanh),
 )

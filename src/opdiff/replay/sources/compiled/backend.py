@@ -3,51 +3,33 @@
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cache
 
-import numpy as np
-
-from opdiff.core import boxes
-from opdiff.core.boxes import Box
-from opdiff.core.dtypes import Array
 from opdiff.core.graph import Op
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits, traits_of_any
-from opdiff.replay import reading
-from opdiff.replay.checks import (
-    require,
-)
-from opdiff.replay.protocol import Contract, Declined, Site
-from opdiff.replay.rounding import EXACT, Rounding
-from opdiff.replay.runners.compiled import axes, choices, elementwise, moving, products, windows
-from opdiff.replay.runners.compiled.call import Call, Function, Guess, Inputs
+from opdiff.replay.program import Node, Program
+from opdiff.replay.protocol import Declined, Dumped, Site
+from opdiff.replay.runners.compiled import axes, choices, products
+from opdiff.replay.runners.compiled.call import Call, Guess, Inputs
+from opdiff.replay.runners.compiled.runner import REPLAYS, Kernels
 from opdiff.replay.sources.compiled import fusions, implied
-from opdiff.replay.sources.compiled.guesses import guesses
+from opdiff.replay.sources.compiled.guesses import LIKELY, guesses
 
-if TYPE_CHECKING:
-    from opdiff.core.result import Basis
-
-REPLAYS = {
-    name: function
-    for family in (elementwise, moving, axes, windows, products, choices)
-    for name, function in family.REPLAYS.items()
-}
 TYPES = frozenset({*REPLAYS, *choices.CONTRACTS})
 # The compiler makes these from many nodes, and their own type says all that they do.
 _SPELLED_OUT = (*axes.LAYER_NORMS, "LayerNormV4", "RmsNorm", "Gelu", "GeluV2")
 _PLAIN_ENDINGS = {"relu", "relu6", "sigmoid", "add", "addv2", "biasadd", "batchnormalization"}
 _MANY_RESULTS = ("Split", "SplitD", "SplitV", "SplitVD", *choices.CONTRACTS)
-_SAMPLE, _PART = 1 << 12, 1 << 20  # elements
-_PRODUCT_SAMPLE = 1 << 10  # each of these elements is a long sum
 _MOST_GUESSES = 128
+
+Feeds = Mapping[str, Dumped]
 
 
 class Compiled:
-    def replays(self, site: Site) -> Iterator[CompiledReplay]:
+    def replays(self, site: Site) -> Iterator[Program]:
         op = site.op
         if op.type not in TYPES or (site.slot and op.type not in _MANY_RESULTS):
             raise Declined(Message("declined.type"))
@@ -64,103 +46,78 @@ class Compiled:
             x and x.actual.tensor.dtype.kind == "complex" for x in site.inputs
         ):
             raise Declined(Message("declined.complex"))
-        constant = [bool(each and each.is_constant) for each in site.inputs]
-        actual = Inputs([each and each.actual for each in site.inputs], constant)
-        # The device's constants serve the reference too: it seldom has them, in that shape.
-        sound = [x and (x.reference or (x.actual if x.is_constant else None)) for x in site.inputs]
-        has_all = all(x or not actual.has(slot) for slot, x in enumerate(sound))
-        call = Call(op, site.slot, site.result.actual.shape, actual, {})
-        # Against the reference, weights count as rounded. A lone number may be an exponent.
-        exact = [
-            x and each is not None and each.tensor.size == 1
-            for x, each in zip(constant, sound, strict=True)
-        ]
-        replay = CompiledReplay(call, Inputs(sound, exact) if has_all else None)
+        feeds = {_operand(slot): x for slot, x in enumerate(site.inputs) if x}
+        runner = Kernels(op, site.slot, _on_reference(feeds))
         if op.type in implied.TYPES and any(site.inputs) and not all(site.inputs):
-            yield _with_implied_constants(replay, site)
+            yield _with_implied_constants(site, feeds, runner.sound)
             return
-        meanings = _meanings(call)
+        meanings = _meanings(_call(site, feeds))
         if (likeliest := next(meanings, None)) is None:
             raise Declined(Message("declined.shapes"))
         is_guess = not _meaning_is_known(op) or bool(likeliest.keys() - {"fusion"})
-        yield replay._replace(call=call._replace(turned=likeliest), is_guess=is_guess)
+        yield _program(site, runner, feeds, likeliest, is_guess)
         with suppress(Declined):
             for guess in meanings:  # these matter only if the reference rejects the first
-                yield replay._replace(call=call._replace(turned=guess), is_guess=True)
+                yield _program(site, runner, feeds, guess)
 
 
-class CompiledReplay(NamedTuple):
-    call: Call
-    reference_inputs: Inputs | None
-    is_guess: bool = False
-
-    @property
-    def basis(self) -> Basis:
-        return "operator"
-
-    @property
-    def traits(self) -> Trait:
-        op, fusion = self.call.op, self.call.turned.get("fusion")
-        kind = traits(op.type) | (traits_of_any(op.original_types) & ~Trait.MOVES)
-        return (
-            (kind | traits_of_any(x.type for x in fusion.steps)) & ~Trait.MOVES if fusion else kind
-        )
-
-    def sample(self, centre: Sequence[int]) -> Box:
-        is_large_product = (
-            self.call.op.type in products.REPLAYS and math.prod(self.call.shape) > _SAMPLE
-        )
-        return boxes.sample(
-            self.call.shape, centre, _PRODUCT_SAMPLE if is_large_product else _SAMPLE
-        )
-
-    def parts(self) -> Iterator[Box]:
-        return boxes.slabs(self.call.shape, _PART)
-
-    def run(self, box: Box, rounding: Rounding = EXACT) -> Array:
-        require(self.call.op.type in REPLAYS and 0 not in self.call.shape)
-        is_shared = rounding is EXACT and self.call.op.type in products.REPLAYS
-        return self.run_as(_product if is_shared else REPLAYS[self.call.op.type], box, rounding)
-
-    def run_as(self, own: Function, box: Box, rounding: Rounding) -> Array:
-        """With `own` as the operator's function, before what is fused behind it."""
-        call, fusion = self.call._replace(rounding=rounding), self.call.turned.get("fusion")
-        result = np.asarray(fusion.run(own, call, box) if fusion else own(call, box))
-        require(result.shape == boxes.extents(box))
-        return result
-
-    def contract(self, rounding: Rounding = EXACT) -> Contract | None:
-        if make := choices.CONTRACTS.get(self.call.op.type):
-            return make(self.call._replace(rounding=rounding))
-        return None
-
-    def on_reference(self) -> CompiledReplay | None:
-        inputs = self.reference_inputs
-        return None if inputs is None else self._replace(call=self.call._replace(inputs=inputs))
+@cache
+def _operand(slot: int) -> str:
+    return Message("variant.operand", slot=slot)
 
 
-def _with_implied_constants(replay: CompiledReplay, site: Site) -> CompiledReplay:
-    sound, result = replay.on_reference(), site.result.reference
-    if site.has_span or not (sound and result):
+def _on_reference(feeds: Feeds) -> Feeds | None:
+    """The device's constants serve the reference too: it seldom has them, in that shape."""
+    sound = {}
+    for name, x in feeds.items():
+        if not (view := x.reference or (x.actual if x.is_constant else None)):
+            return None
+        # Against the reference, weights count as rounded. A lone number may be an exponent.
+        sound[name] = Dumped(view, view, x.origin, x.is_constant and view.tensor.size == 1)
+    return sound
+
+
+def _call(site: Site, feeds: Feeds) -> Call:
+    inputs = Inputs.of([feeds.get(_operand(slot)) for slot in range(len(site.inputs))])
+    return Call(site.op, site.slot, site.result.actual.shape, inputs, {})
+
+
+def _program(
+    site: Site, runner: Kernels, feeds: Feeds, guess: Guess, is_guess: bool = True
+) -> Program:
+    """The operator's own node, then one for each step that is fused behind it."""
+    op, attrs = site.op, dict(guess)
+    kind = traits(op.type) | (traits_of_any(op.original_types) & ~Trait.MOVES)
+    count, steps, reduced = attrs.pop("fusion", (len(site.inputs), (), ()))
+    inputs = tuple(map(_operand, range(count)))
+    nodes = [Node(op.name, op.type, inputs, (op.name,), attrs, (), op.attrs)] * (
+        count > 0 or not steps
+    )
+    for number, step in enumerate(steps, 1):
+        name, kind = f"{step.type}#{number}", (kind | traits(step.type)) & ~Trait.MOVES
+        inputs = tuple(nodes[~x].name if x < 0 else _operand(x) for x in step.operands)
+        own = {x: attrs[x] for x in LIKELY.get(step.type, ())[:1]}
+        own = {"axes": reduced} if step.type in axes.REDUCTIONS else own
+        nodes.append(Node(name, step.type, inputs, (name,), own))
+    shape = site.result.actual.shape
+    return Program(runner, nodes, feeds, nodes[-1].name, shape, kind, "operator", is_guess)
+
+
+def _with_implied_constants(site: Site, feeds: Feeds, sound: Feeds | None) -> Program:
+    if site.has_span or not (sound and (result := site.result.reference)):
         raise Declined(Message("declined.input"))  # what is missing may be no constant
     if site.op.is_multiop or not (_is_one_node(site.op) or site.op.type in _SPELLED_OUT):
         raise Declined(Message("declined.weights"))  # fitted ones would take up what is fused
+    call = _call(site, sound)
     with suppress(Declined):
-        for guess in guesses(sound.call):
-            call = sound.call._replace(turned=guess)
-            if found := implied.constants(call, REPLAYS[call.op.type], result):
-                ours, theirs = (
-                    implied.with_constants(x.call.inputs, found) for x in (replay, sound)
-                )
-                return CompiledReplay(call._replace(inputs=ours), theirs, is_guess=True)
+        for guess in guesses(call):
+            if found := implied.constants(
+                call._replace(turned=guess), REPLAYS[call.op.type], result
+            ):
+                more = {_operand(slot): Dumped(x, x, None, True) for slot, x in found.items()}
+                runner = Kernels(site.op, site.slot, {**sound, **more})
+                return _program(site, runner, {**feeds, **more}, guess)
     raise Declined(Message("declined.weights"))
-
-
-def _product(call: Call, box: Box) -> Array:
-    """Guesses at what is fused behind a product share its result."""
-    how = repr([each for each in call.turned.items() if each[0] != "fusion"])
-    compute = partial(REPLAYS[call.op.type], call, box)
-    return reading.once([call.op, *call.inputs.views], box, compute, how)
 
 
 def _meanings(call: Call) -> Iterator[Guess]:

@@ -11,16 +11,11 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from opdiff.core.boxes import Box, extents
-from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Shape
 from opdiff.core.optypes import Trait, traits
-from opdiff.replay.checks import (
-    stretched,
-)
 from opdiff.replay.runners.compiled import elementwise, products
-from opdiff.replay.runners.compiled.axes import REDUCTIONS, reduced, unreduced
-from opdiff.replay.runners.compiled.call import Call, Function, Guess
+from opdiff.replay.runners.compiled.axes import REDUCTIONS
+from opdiff.replay.runners.compiled.call import Call, Guess
 from opdiff.replay.sources.compiled.guesses import LIKELY, reducing_axes
 
 _LONGEST = 8  # steps
@@ -67,26 +62,6 @@ class Fusion(NamedTuple):
     own_inputs: int  # how many the operator's own function takes; 0 if it is the first step
     steps: tuple[FusedStep, ...]
     axes: tuple[int, ...] = ()  # of the step that reduces, if one does
-
-    def run(self, own: Function, call: Call, box: Box) -> Array:
-        head = call._replace(inputs=call.inputs.first(self.own_inputs))
-        results = [own(head, box)] if self.own_inputs else []
-        # Attributes that remain are the first node's, and `scale` means another thing to each.
-        bare = call._replace(op=call.op._replace(attrs={}))
-        part = unreduced(_widest(call), self.axes, box) if self.axes else box
-        for name, operands in self.steps:
-            values = [
-                call.rounding(results[~x], traits(name))
-                if x < 0
-                else elementwise.operand(call, name, x, part)
-                for x in operands
-            ]
-            if name in REDUCTIONS:
-                results.append(reduced(name, values[0], self.axes, box))
-                part = box
-            else:
-                results.append(elementwise.apply(bare, name, values))
-        return stretched(results[-1], extents(box))
 
 
 def _widest(call: Call) -> Shape:

@@ -76,7 +76,7 @@ def _fitted(
     def run(unit: int | None) -> Array:
         values = {slot: float(slot == unit) for slot in free}
         values = {1: 1.0 if unit else math.inf} if is_divisor else values
-        inputs = with_constants(call.inputs, _views(values | fixed))
+        inputs = _with_constants(call.inputs, _views(values | fixed))
         found = function(call._replace(inputs=inputs), box)
         require(found.shape == boxes.extents(box))
         return _by_index(found, kept)
@@ -113,6 +113,6 @@ def _views(values: Mapping[int, Array | float]) -> dict[int, View]:
     return {slot: View.of(np.asarray(x, np.float32)) for slot, x in values.items()}
 
 
-def with_constants(inputs: Inputs, found: dict[int, View]) -> Inputs:
+def _with_constants(inputs: Inputs, found: dict[int, View]) -> Inputs:
     views = [found.get(slot, view) for slot, view in enumerate(inputs.views)]
     return Inputs(views, [slot in found or x for slot, x in enumerate(inputs.constant)])

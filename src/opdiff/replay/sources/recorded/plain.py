@@ -11,12 +11,11 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from opdiff.core import boxes, thresholds
-from opdiff.core.boxes import Box
 from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.graph import Graph, Op
 from opdiff.core.layouts import Shape
@@ -25,56 +24,19 @@ from opdiff.core.optypes import Trait
 from opdiff.core.run import Run
 from opdiff.formats import calls
 from opdiff.replay.checks import require
+from opdiff.replay.program import Program
 from opdiff.replay.protocol import Declined, Site
-from opdiff.replay.rounding import EXACT, Rounding
 from opdiff.replay.runners.pytorch import formulas
 from opdiff.replay.runners.pytorch.formulas import Formula, Key, LayerCall, Reader
 from opdiff.replay.runners.pytorch.layers import INPUT
 from opdiff.replay.sources.recorded.candidates import candidates
 from opdiff.replay.sources.recorded.tree import Tree
 
-if TYPE_CHECKING:
-    from opdiff.core.result import Basis
-
 T = TypeVar("T")
 _WEIGHT_TYPES = ("Variable", calls.GATHERED, calls.UPDATE)
 _LATER_VALUE = re.compile(r"\.(gathered|step)\.\d+$")
-_SAMPLE, _PART = 1 << 14, 1 << 22  # elements
 _TRIAL = 1 << 10  # elements on which a sum or a product is tried
 _MOST_TERMS = 9  # every subset of them is tried
-
-
-class PlainReplay(NamedTuple):
-    formula: Formula
-    shape: Shape
-    side: Run
-    reference: Run | None
-    is_guess: bool = True
-
-    @property
-    def basis(self) -> Basis:
-        return "operator"
-
-    @property
-    def traits(self) -> Trait:
-        return self.formula.traits
-
-    def sample(self, centre: Sequence[int]) -> Box:
-        return boxes.sample(self.shape, centre, _SAMPLE)
-
-    def parts(self) -> Iterator[Box]:
-        return boxes.slabs(self.shape, _PART)
-
-    def run(self, box: Box, rounding: Rounding = EXACT) -> Array:
-        result = np.asarray(self.formula.compute(Reader(self.side, self.traits, rounding), box))
-        require(result.shape == boxes.extents(box))
-        return result
-
-    def contract(self, rounding: Rounding = EXACT) -> None:
-        return None
-
-    def on_reference(self) -> PlainReplay | None:
-        return self._replace(side=self.reference, reference=None) if self.reference else None
 
 
 class Plain(Tree):
@@ -97,10 +59,10 @@ class Plain(Tree):
         chooses = "int" in self._kinds(made) and "float" in self._kinds(_keys(op))
         return Trait.MATRIX | (Trait.RANKS if chooses else Trait.NONE)
 
-    def replays(self, site: Site) -> Iterator[PlainReplay]:
-        if not (formula := self._formula(Key(site.op.name, site.slot))):
+    def replays(self, site: Site) -> Iterator[Program]:
+        if not (formula := self._formula(result := Key(site.op.name, site.slot))):
             raise Declined(Message("declined.no_guess_fits"))
-        yield PlainReplay(formula, site.result.actual.shape, self._actual, self._reference)
+        yield formula.program(result, site.result.actual.shape, self._actual, self._reference)
 
     def _kinds(self, keys: Iterable[Key]) -> set[str]:
         return {x.dtype.kind for key in keys if (x := key.tensor(self._actual))}
@@ -157,7 +119,7 @@ class Plain(Tree):
 
     def _combinations(self, op: Op, result: Key, shape: Shape) -> list[Formula]:
         """The sums and products of its sources that give the reference's result."""
-        box, read = boxes.sample(shape, (0,) * len(shape), _TRIAL), Reader(self._reference)
+        box, read = boxes.sample(shape, (0,) * len(shape), _TRIAL), Reader.of(self._reference)
         terms = {}
         for key in dict.fromkeys(_keys(op)):
             if (tensor := key.tensor(self._reference)) and tensor.size == math.prod(shape):
@@ -194,11 +156,11 @@ class Plain(Tree):
 
     def _misfit(self, side: Run, result: Key, formula: Formula) -> float:
         try:
-            shape = Reader(side).view(result).shape
+            shape = Reader.of(side).view(result).shape
             require(0 not in shape)
-            replay = PlainReplay(formula, shape, side, None)
+            replay = formula.program(result, shape, side, side)
             box = replay.sample((0,) * len(shape))
-            return _distance(replay.run(box), Reader(side)(result, box))
+            return _distance(replay.run(box), Reader.of(side)(result, box))
         except Declined:
             return math.inf
 

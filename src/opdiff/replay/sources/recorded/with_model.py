@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,13 +21,11 @@ from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
 from opdiff.core.run import Run
 from opdiff.formats.calls import place_of
+from opdiff.replay.program import Program, Runner
 from opdiff.replay.protocol import Declined, Site
 from opdiff.replay.rounding import EXACT, Rounding
 from opdiff.replay.runners.pytorch.forced import Step, run_forced
 from opdiff.replay.sources.recorded.tree import Tree
-
-if TYPE_CHECKING:
-    from opdiff.core.result import Basis
 
 _PART = 1 << 18  # elements
 _MOST_RERUNS = 2  # for tensors that a draw left out; then all are kept
@@ -60,31 +59,19 @@ class _ForcedResults:
         return np.array(np.memmap(self.path, found.dtype, "r", found.offset, shape)[box])
 
 
-class ForcedReplay(NamedTuple):
+@dataclass
+class _Forced(Runner):
+    """The user's code cannot be looked into, so its programs have no nodes."""
+
     backend: WithModel
     port: Port
-    shape: Shape
-    traits: Trait
-    is_guess: bool = False
+    part_size = _PART
 
-    @property
-    def basis(self) -> Basis:
-        return "model"
+    def sample(self, program: Program, centre: Sequence[int]) -> Box:
+        return boxes.slab(program.shape, centre, _PART)
 
-    def sample(self, centre: Sequence[int]) -> Box:
-        return boxes.slab(self.shape, centre, _PART)
-
-    def parts(self) -> Iterator[Box]:
-        return boxes.slabs(self.shape, _PART)
-
-    def run(self, box: Box, rounding: Rounding = EXACT) -> Array:
-        return self.backend.results(rounding, self.port).read(self.port, self.shape, box)
-
-    def contract(self, rounding: Rounding = EXACT) -> None:
-        return None
-
-    def on_reference(self) -> None:
-        return None
+    def run(self, program: Program, box: Box, rounding: Rounding) -> Array:
+        return self.backend.results(rounding, self.port).read(self.port, program.shape, box)
 
 
 class WithModel(Tree):
@@ -101,7 +88,7 @@ class WithModel(Tree):
         found = self._exact.stored.get(Port(op.name, slot))
         return found.traits if found else Trait.NONE
 
-    def replays(self, site: Site) -> Iterator[ForcedReplay]:
+    def replays(self, site: Site) -> Iterator[Program]:
         port, shape = Port(site.op.name, site.slot), site.result.actual.shape
         found = self._exact.stored.get(port)
         if not found:
@@ -110,7 +97,7 @@ class WithModel(Tree):
             raise Declined(Message("declined.shapes"))
         if found.traits & Trait.RANDOM:
             raise Declined(Message("declined.opaque"))
-        yield ForcedReplay(self, port, shape, found.traits)
+        yield Program(_Forced(self, port), (), {}, "", shape, found.traits, "model")
 
     def results(self, rounding: Rounding, wanted: Port | None = None) -> _ForcedResults:
         """Large weight gradients seldom need a draw, and would fill the disk with each."""
