@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,12 +16,10 @@ from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
 from opdiff.frameworks import torch_values as values
+from opdiff.replay.program import Program, Runner
 from opdiff.replay.protocol import Declined
 from opdiff.replay.rounding import EXACT, Rounding
 from opdiff.replay.runners.pytorch import kernels
-
-if TYPE_CHECKING:
-    from opdiff.core.result import Basis
 
 Arguments = tuple[Any, dict[str, Any]]
 _NARROW = (torch.float16, torch.bfloat16)
@@ -92,36 +91,27 @@ def _for_cpu(name: str, value: Any) -> Any:
     return False if name in ("half_to_float", "pin_memory") else value
 
 
-class CpuReplay(NamedTuple):
+class CpuReplay(Program):
+    """The call is one step that cannot be looked into, so the program has no nodes."""
+
+    def __new__(cls, call: CpuCall, slot: int, shape: Shape, worst: Box | None = None) -> Any:
+        kind = call.traits & ~(Trait.RANKS | Trait.ROUTES)  # `comparable` has settled those
+        return super().__new__(cls, _OnCpu(call, slot, worst), (), {}, "", shape, kind)
+
+
+@dataclass
+class _OnCpu(Runner):
     call: CpuCall
     slot: int
-    shape: Shape
-    worst: Box | None = None
-    is_guess: bool = False
+    worst: Box | None
+    part_size = _PART
 
-    @property
-    def basis(self) -> Basis:
-        return "operator"
+    def sample(self, program: Program, centre: Sequence[int]) -> Box:
+        return self.worst or boxes.slab(program.shape, centre, _PART)
 
-    @property
-    def traits(self) -> Trait:
-        return self.call.traits & ~(Trait.RANKS | Trait.ROUTES)  # `comparable` has settled those
-
-    def sample(self, centre: Sequence[int]) -> Box:
-        return self.worst or boxes.slab(self.shape, centre, _PART)
-
-    def parts(self) -> Iterator[Box]:
-        return boxes.slabs(self.shape, _PART)
-
-    def run(self, box: Box, rounding: Rounding = EXACT) -> Array:
+    def run(self, program: Program, box: Box, rounding: Rounding) -> Array:
         with values.unwatched():
             result = self.call.comparable(self.call.results(rounding)[self.slot])
-        if result.shape != self.shape:
+        if result.shape != program.shape:
             raise Declined(Message("declined.shapes"))
         return np.asarray(result[box])
-
-    def contract(self, rounding: Rounding = EXACT) -> None:
-        return None
-
-    def on_reference(self) -> None:
-        return None
