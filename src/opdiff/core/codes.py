@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from opdiff.core.dtypes import FLOAT32, Array, DType
-from opdiff.core.tensor import Tensor
+from opdiff.core.tensor import Elementwise, Tensor
 from opdiff.core.view import View
 
 # Where a scale comes from. Two sets of codes can be compared without one, with a step of 1.
@@ -55,7 +55,7 @@ class Coding:
 
 
 @dataclass(frozen=True)
-class Decoded:
+class Decoded(Elementwise):
     """The `fetch` of a tensor of values, which remembers what the file holds."""
 
     stored: Tensor
@@ -63,14 +63,17 @@ class Decoded:
     is_reference: bool = False
 
     def __call__(self) -> bytes:
-        held, coding = self.stored.stored(), self.coding
+        return self.converted(self.stored.stored()).tobytes("F" if self.stored.fortran else "C")
+
+    def converted(self, held: Array) -> Array:
+        coding = self.coding
         if not self.is_reference:
             values = coding.values(held)
         elif coding.against_codes:
             values = coding.values(held.astype(np.float32) - np.float32(coding.scale.shift))
         else:  # ATC drops a ReLU where zero is the least code, as quantising then does its work
             values = held if coding.ends[0] else np.maximum(held, 0)
-        return np.asarray(values, np.float32).tobytes("F" if self.stored.fortran else "C")
+        return np.asarray(values, np.float32)
 
 
 def decoded(tensor: Tensor, coding: Coding, is_reference: bool = False) -> Tensor:

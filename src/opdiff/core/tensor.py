@@ -5,7 +5,10 @@ from __future__ import annotations
 import io
 import math
 import os
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple
 
@@ -21,6 +24,8 @@ from opdiff.core.summaries import Summary, no_values
 
 Stream = io.FileIO | io.BytesIO
 _HAS_PREADV = hasattr(os, "preadv")
+_KEPT_TENSORS = 4  # an operator's result and an input, on both sides
+_kept: ContextVar[dict[Callable[[], bytes], bytes] | None] = ContextVar("fetched", default=None)
 
 
 class Unreadable(NamedTuple):
@@ -67,7 +72,7 @@ class Tensor(NamedTuple):
 
     def open(self) -> Stream:
         try:
-            return io.BytesIO(self.fetch()) if self.fetch else io.FileIO(self.path)
+            return io.BytesIO(_fetched(self.fetch)) if self.fetch else io.FileIO(self.path)
         except OSError as error:
             raise DamagedFile(
                 Message("core.unreadable", path=self.path, cause=error.strerror)
@@ -108,6 +113,34 @@ class Tensor(NamedTuple):
     def read(self) -> Array:
         """Every value, in logical layout, without padding."""
         return self.stored() if self.fortran else self.recipe().unpack(self.stored())
+
+
+class Elementwise(ABC):
+    """A `fetch` whose values each follow from one of `stored`, so a part can be read alone."""
+
+    stored: Tensor
+
+    @abstractmethod
+    def converted(self, held: Array) -> Array: ...
+
+
+@contextmanager
+def keeping_fetched() -> Iterator[None]:
+    """Meanwhile, a tensor that can only be fetched whole is not fetched again for each part."""
+    token = _kept.set({})
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+
+
+def _fetched(fetch: Callable[[], bytes]) -> bytes:
+    if (kept := _kept.get()) is None:
+        return fetch()
+    kept[fetch] = kept.pop(fetch, None) or fetch()  # the latest goes last
+    if len(kept) > _KEPT_TENSORS:
+        del kept[next(iter(kept))]
+    return kept[fetch]
 
 
 def _read_at(stream: Stream, offset: int, buffer: memoryview) -> int:

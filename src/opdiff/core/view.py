@@ -11,7 +11,7 @@ import numpy as np
 from opdiff.core import layouts
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Copier, Dim, Recipe, Shape
-from opdiff.core.tensor import Stream, Tensor
+from opdiff.core.tensor import Elementwise, Stream, Tensor
 
 _READ_COST = 1 << 13  # bytes that take as long to copy as one more read takes
 
@@ -151,6 +151,8 @@ class View(NamedTuple):
         starts, extents = starts or (0,) * len(recipe.shape), extents or recipe.shape
         if not math.prod(extents):
             return copy(np.empty(extents, self.tensor.dtype.decoded))
+        if isinstance(fetch := self.tensor.fetch, Elementwise):
+            return copy(fetch.converted(View(fetch.stored, recipe).read(starts, extents)))
         aligned, wider = (0,) * len(starts), recipe.shape
         if recipe.fold or extents == recipe.shape:
             part = Region(0, (0,), math.prod(recipe.stored_shape), recipe.dims, recipe.dims)

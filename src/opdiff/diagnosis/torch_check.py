@@ -19,6 +19,7 @@ from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
 from opdiff.core.precision import coarsest, precision_of
 from opdiff.core.result import Check
+from opdiff.core.tensor import keeping_fetched
 from opdiff.core.view import View
 from opdiff.diagnosis.rules import ruling_on
 from opdiff.diagnosis.ruling import Evidence
@@ -92,7 +93,7 @@ class Checker(TorchDispatchMode):  # type: ignore[misc]
         with values.unwatched():
             parts = list(self._prepared(function, args, kwargs))
         result = function(*args, **kwargs)
-        with values.unwatched(), np.errstate(all="ignore"):
+        with values.unwatched(), np.errstate(all="ignore"), keeping_fetched():
             for index, key, is_due, given, before in parts:
                 own = result if index is None or result is None else result[index]
                 outputs = [values.local(x) for x in kernels.outputs(function, *given, own)]

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from opdiff.core import boxes
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
+from opdiff.core.tensor import keeping_fetched
 from opdiff.core.view import View
 from opdiff.metrics.widening import widened
 
@@ -28,7 +29,8 @@ _kept: ContextVar[_Kept | None] = ContextVar("kept", default=None)
 def keeping_reads() -> Iterator[None]:
     token = _kept.set(_Kept())
     try:
-        yield
+        with keeping_fetched():
+            yield
     finally:
         _kept.reset(token)
 
