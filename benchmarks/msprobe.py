@@ -149,10 +149,10 @@ def time_tools(entries: int, dtype: str, tools: list[str]) -> None:
         "msprobe": ["msprobe", *_msprobe_flags(actual, reference)],
     }
     for tool in tools:
-        seconds, peak, cores = timed(*commands[tool], "{out}", repeats=1, codes=(0, 2))
+        seconds, peak, busy = timed(*commands[tool], "{out}", codes=(0, 2))
         print(
             f"{tool}, {entries:,} entries in {dtype}: {seconds:.1f} s, "
-            f"{seconds * cores:.1f} s of processor time, {peak / MIB:,.0f} MiB",
+            f"{busy:.1f} s of processor time, {peak / MIB:,.0f} MiB",
             flush=True,
         )
 

@@ -20,6 +20,7 @@ from opdiff.formats.v2 import write_dump
 SCRATCH = Path(
     os.environ.get("OPDIFF_BENCHMARK_DATA") or Path(tempfile.gettempdir(), "opdiff-benchmarks")
 )
+DATA = VENDOR.parents[1] / "data"
 TIME = 1_700_000_000_000_000
 
 
@@ -38,10 +39,14 @@ def kept(write):
     return folder_of
 
 
-def compare_flags(folder):
+def dumps_in(folder):
     """The vendor's tool needs the very folder of the dumps."""
-    dumps = next(path for path in (folder / "npu").rglob("*") if path.is_file()).parent
-    return ["-m", dumps, "-g", folder / "reference", "-f", folder / "graph.json", "-out", "{out}"]
+    return next(path for path in (folder / "npu").rglob("*") if path.is_file()).parent
+
+
+def compare_flags(folder):
+    sides = ["-m", dumps_in(folder), "-g", folder / "reference"]
+    return [*sides, "-f", folder / "graph.json", "-out", "{out}"]
 
 
 @kept
@@ -83,6 +88,22 @@ def chain(folder, count, *shape):
 
 
 @kept
+def trees(folder, steps, ranks=8):
+    """One operator in each run. The sides differ by rounding, so that no pair is the same bytes."""
+    for step, rank in np.ndindex(steps, ranks):
+        values = np.random.default_rng([step, rank]).normal(size=64)
+        for side, scale in (("actual", 1 + 2e-4), ("reference", 1)):
+            (run := folder / side / f"20270101000000/{rank}/net/1/{step}").mkdir(parents=True)
+            tensor = Tensor.of((values * scale).astype(np.float16))
+            write_dump(run / dump_name("Mul", "op", 0, TIME), "op", [], [tensor])
+
+
+def two_files():
+    sides = ["-m", tiny_arrays() / "actual.npy", "-g", tiny_arrays() / "reference.npy"]
+    return ["file_compare", *sides, "-out", "{out}"]
+
+
+@kept
 def tiny_arrays(folder):
     values = np.random.default_rng(0).standard_normal((4, 8), np.float32)
     np.save(folder / "actual.npy", values.astype(np.float16))
@@ -103,9 +124,7 @@ def overflow_record(folder):
 @kept
 def text_graph(folder, mebibytes):
     """A real training job's graph, repeated under other names."""
-    source = (
-        VENDOR.parents[1] / "data/graphs/ge_proto_00001_AfterInsertEventNodes.txt"
-    ).read_text()
+    source = (DATA / "graphs/ge_proto_00001_AfterInsertEventNodes.txt").read_text()
     with (folder / "ge_proto_00001_Build.txt").open("w") as file:
         for copy in range(mebibytes * MIB // len(source) + 1):
             file.write(re.sub(r'(?m)^( {2,4}(name|input): ")(?!")', rf"\g<1>copy{copy}/", source))
