@@ -137,7 +137,7 @@ def keeping_fetched() -> Iterator[None]:
 def _fetched(fetch: Callable[[], bytes]) -> bytes:
     if (kept := _kept.get()) is None:
         return fetch()
-    kept[fetch] = kept.pop(fetch, None) or fetch()  # the latest goes last
+    kept[fetch] = kept.pop(fetch, b"") or fetch()  # the latest goes last
     if len(kept) > _KEPT_TENSORS:
         del kept[next(iter(kept))]
     return kept[fetch]
