@@ -44,14 +44,17 @@ def check(
     Reports and reproducers go into `out`. Without it, reproducers go into a temporary folder.
     """
     import_extra("torch", "torch")
+    import_extra("torch._dynamo", "torch")  # now, so that code compiled in the block is seen too
+    from opdiff.frameworks.torch_compiled import bypassing
     from opdiff.pipeline.torch_check import checking
+    from opdiff.pipeline.torch_compiler import with_compiled
 
     if calls is not None and calls < 1:
         raise OpdiffError(Message("check.bad_calls"))
     with replacing_answer(out, None):
         run, folder = CheckedRun(), None if out is None else output_folder(out)
-        with checking(folder, calls, references or {}) as conclude:
+        with bypassing() as bypassed, checking(folder, calls, references or {}) as conclude:
             yield run
-        result = conclude()
+        result = with_compiled(conclude(), bypassed)
         files = writing.write_whole(result, folder) if folder else {}
         run._result = writing.finished(result, files, Options())

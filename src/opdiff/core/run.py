@@ -59,6 +59,7 @@ class Run:
     notes: tuple[str, ...] = ()  # what a reader of any comparison with this run must be told
     model: ModelFiles | None = None
     framework: str = ""  # that made the tensors, where the files say: "pytorch", "onnx", ...
+    is_later: bool = False  # it is a step of a series, and not the first
 
     def find(self, name: str) -> OpRecord | None:
         """The record of the operator whose true name is `name`."""

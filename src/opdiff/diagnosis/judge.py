@@ -92,6 +92,8 @@ class _Hearing:
             mark(ruling.gap, Standing.IN_WRONG_GAP)
         elif ruling.excused_as in CHOICES:
             mark([name], Standing.AFTER_CHOICE)
+        elif ruling.excused_as == "drift":
+            mark([name], Standing.AFTER_DRIFT)
         elif ruling.excused_as in MISPLACED:
             self._misled.add(ruling.step.port)
         is_changed = self.standings[name] & Standing.AFTER_CHOICE and ruling.step.diverges
@@ -106,7 +108,9 @@ class _Hearing:
         return step._replace(inputs=self._filtered.inputs, intake=self._filtered.intake)
 
 
-_ALONG_EDGES = Standing.AFTER_FAULT | Standing.AFTER_CHOICE | Standing.UNVOUCHED
+_ALONG_EDGES = (
+    Standing.AFTER_FAULT | Standing.AFTER_CHOICE | Standing.AFTER_DRIFT | Standing.UNVOUCHED
+)
 
 
 def _is_vouched_for(ruling: Ruling) -> bool:

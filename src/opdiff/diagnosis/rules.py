@@ -59,6 +59,14 @@ def no_evidence(step: Step, evidence: Evidence, standing: Standing) -> Ruling | 
 # Where the reference was never meant to hold the device's values.
 
 
+def inherited_drift(step: Step, evidence: Evidence, standing: Standing) -> Ruling | None:
+    """Sound: it is a weight, and earlier steps of training moved it. Two healthy runs drift."""
+    if not evidence.has_drifted:
+        return None
+    said = Message("training.drifted", error=capped(step.levels.error))
+    return Ruling(step, "sound", evidence, Excuse("drift", said))
+
+
 def statistics_after_change(step: Step, evidence: Evidence, standing: Standing) -> Ruling | None:
     """Unchecked: only statistics follow a fault or a choice. They understate what it passes on."""
     if evidence.basis == "summary" and standing & (Standing.AFTER_FAULT | Standing.AFTER_CHOICE):
@@ -222,6 +230,7 @@ def differs_at_start(step: Step, evidence: Evidence, standing: Standing) -> Ruli
 RULES: tuple[Rule, ...] = (
     shown_by_files,
     no_evidence,
+    inherited_drift,
     statistics_after_change,
     ranked_in_gap,
     random_numbers,

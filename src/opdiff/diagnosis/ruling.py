@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 MISPLACED = ("wrong_reference", "saved_elsewhere")  # one side holds another tensor
 CHOICES = ("tie", "random")  # the reference no longer says what is right
 MEANINGLESS = (*MISPLACED, "zero_sum")  # the error says nothing of the run
-ROUNDING = ("amplified", "zero_sum", "unusual")  # the next operators are still checked
+ROUNDING = ("amplified", "zero_sum", "unusual", "drift")  # the next operators are still checked
 
 
 class Symptom(NamedTuple):
@@ -42,6 +42,7 @@ class Evidence(NamedTuple):
     smallest_fault: float | None = None  # the relative error that would have been too much
     may_accuse: bool = True  # a replay whose meaning nothing confirms can only acquit
     has_tie: bool = False  # a close choice that went the other way would explain it
+    has_drifted: bool = False  # it is a weight that earlier steps of training have moved
     draw: Draw | None = None
     mix_up: str | None = None  # the proof that its reference holds another tensor's values
     other_point: str | None = None  # the proof that the device saved it at another point

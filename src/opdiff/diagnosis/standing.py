@@ -21,6 +21,7 @@ class Standing(IntFlag):
     # These pass along the dataflow.
     AFTER_FAULT = auto()  # a culprit's error reaches it
     AFTER_CHOICE = auto()  # a tie or random numbers before it went another way
+    AFTER_DRIFT = auto()  # it depends on weights that earlier steps have moved apart
     UNVOUCHED = auto()  # between that choice and here lies an operator that nothing could check
     IN_WRONG_GAP = auto()  # it reads undumped operators for which another was already blamed
     # These hold for one operator.

@@ -79,9 +79,6 @@ def hooked(
 
 @contextmanager
 def watching(model: Any, recording: Recording) -> Iterator[None]:
-    check_model(model)
-    if any(hasattr(x, "_orig_mod") or x._compiled_call_impl for x in model.modules()):
-        recording.notes.append(Message("recordings.compiled"))
     recorder = _Recorder(recording)
     weights = recorder.weights
     with ExitStack() as undo:

@@ -15,6 +15,7 @@ from opdiff.formats.recording import Entry, Recording
 from opdiff.frameworks.torch_calls import Backward, BackwardOp, Gradient
 from opdiff.frameworks.torch_gradients import Gradients
 from opdiff.frameworks.torch_origins import OriginWatcher
+from opdiff.frameworks.torch_settings import ranks
 from opdiff.frameworks.torch_values import unwatched
 
 
@@ -128,8 +129,8 @@ class Weights:
             return
         passes = [Port(each.name, 0) for each in weight.passes[weight.counted :]]
         name = calls.total_name(weight.name, len(weight.totals))
-        ranks = torch.distributed.get_world_size() if _is_distributed() else 1
-        total = self._add(name, calls.TOTAL_GRADIENT, weight.tensor.grad, passes, {"ranks": ranks})
+        attrs = {"ranks": ranks()}
+        total = self._add(name, calls.TOTAL_GRADIENT, weight.tensor.grad, passes, attrs)
         weight.totals.append(total)
         weight.counted = len(weight.passes)
 
@@ -169,7 +170,3 @@ def plain(settings: Mapping[str, Any]) -> dict[str, Any]:
         if not key.startswith("_") and (is_word or is_number):
             found[key] = value
     return found
-
-
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()

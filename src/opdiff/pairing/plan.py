@@ -46,6 +46,7 @@ class Difference(NamedTuple):
     row: int
     cause: str
     evidence: str
+    error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Plan:
     is_cut: bool = False  # only the start of some tensors is compared
     differences: tuple[Difference, ...] = ()  # that the records state, whatever the values are
     is_alone: bool = False  # one run, set beside itself
+    has_history: bool = False  # a later step of a training run, whose weights have drifted
     against_codes: bool = False  # the reference is quantised too, so it has the same losses
     unlisted: int = 0  # tensors that were compared, cannot matter, and have no row
     reference_graph: Graph | None = None  # that the reference was compiled to

@@ -81,10 +81,14 @@ def compare_pair(
     options: Options,
     given: Sequence[PathLike],
     is_brief: bool,
+    start: int,
     match: Match,
     known: Any,
 ) -> Finished:
-    """`given` are the options' files. `known` is what an earlier call stored of this pair."""
+    """`given` are the options' files, and `start` is the series' first step.
+
+    `known` is what an earlier call stored of this pair.
+    """
     (step, graph, rank), actual, reference = match
     failed = partial(
         Cell, rank, graph, step, "inconclusive", op=None, cause=None, error=None, folder=""
@@ -95,7 +99,7 @@ def compare_pair(
         )
     folder = root / folder_of(match.place)
     sources = [actual, reference, *given, *model_files(reference, options)]
-    inputs = checkpoints.fingerprint(sources, (__version__, _spelled(options)))
+    inputs = checkpoints.fingerprint(sources, (__version__, _spelled(options), step > start))
 
     def key(has_page: bool) -> str:
         names = ("report.json", "report.html") if has_page else ("report.json",)
@@ -107,7 +111,7 @@ def compare_pair(
             return done
     try:
         with replacing_answer(folder, None):
-            run = read_run(actual, options.merge_slices)
+            run = replace(read_run(actual, options.merge_slices), is_later=step > start)
             options, moment = _with_graph(options, run), Moment(step, graph, rank)
             result = compare_on(pool, run, reference, folder, options, None, moment, is_brief)
     except ClusterLost:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ from opdiff.core.precision import TF32
 from opdiff.core.result import Comparison, ToCheck
 from opdiff.core.run import Run
 from opdiff.diagnosis import summaries
+from opdiff.diagnosis.evidence import history
 from opdiff.diagnosis.evidence.gathering import Gatherer
 from opdiff.diagnosis.evidence.habits import Adopted, adopted_habit
 from opdiff.diagnosis.evidence.hidden import Hidden, hidden_precision
@@ -25,6 +27,7 @@ from opdiff.diagnosis.judge import Judgement, judge
 from opdiff.diagnosis.outputs.harm import Outlook
 from opdiff.diagnosis.outputs.losses import Losses
 from opdiff.diagnosis.outputs.of_run import RunOutputs
+from opdiff.diagnosis.recorded import differences
 from opdiff.diagnosis.standing import Standing
 from opdiff.diagnosis.steps import walk
 from opdiff.diagnosis.tolerance.settings import Settings
@@ -58,10 +61,19 @@ def diagnose(
     is_selected: bool = False,
 ) -> Comparison:
     """With `is_selected`, the user chose some operators, and the answer is about those alone."""
+    if runs[0].is_later and history.trains(plan.graph):
+        plan = replace(plan, has_history=True)
+    recordings = differences.Recordings.of(*runs) if recorded else None
     with np.errstate(all="ignore"):  # NaN and overflow are what we are looking into
+        if recordings:
+            plan = differences.with_differences(plan, outcomes, recordings, settings.tolerance == 0)
         judged = _judged(plan, outcomes, runs[1], settings, model, workers, recorded)
         inquiry = _explained(*judged, runs, settings, model, build)
+    if recordings:
+        culprits = differences.as_one(inquiry.culprits, plan.graph, recordings)
+        inquiry = inquiry._replace(culprits=culprits)
     result = concluded(inquiry, runs, settings, model is not None, is_selected)
+    result = differences.with_setup(result, recordings) if recordings else result
     situation = Situation(not model and takes_model(runs[0]), is_selected)
     return result.changed(to_check=_to_check(result, inquiry, runs, situation, build))
 
@@ -136,7 +148,7 @@ def _explained(
 
     blamed = amended(with_remedies(listed, flow.graph, mending), flow)
     blamed = habits.with_sums_as_one(blamed, flow)
-    excused = with_remedies(harmless + findings.excused(judgement), flow.graph)
+    excused = with_remedies(harmless + history.as_one(findings.excused(judgement)), flow.graph)
     if actual.framework == calls.FRAMEWORK:
         blamed, excused = advised(blamed, actual, mending), advised(excused, actual, mending)
     return Inquiry(

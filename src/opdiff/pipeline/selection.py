@@ -17,6 +17,7 @@ from opdiff.pairing.trees import Match, RunPlace, match_trees
 class Selection(NamedTuple):
     matches: list[Match]
     notes: list[str]
+    start: int  # the first step of either tree, selected or not
 
 
 def matching_runs(
@@ -49,7 +50,8 @@ def matching_runs(
             )
         )
     _check_ranks(ranks, {match.place.rank for match in at_steps})
-    return Selection(matches, list(_checked_steps(steps, {match.place.step for match in of_ranks})))
+    notes = list(_checked_steps(steps, {match.place.step for match in of_ranks}))
+    return Selection(matches, notes, every[0].place.step)
 
 
 def _check_ranks(ranks: Container[int] | None, held: set[int]) -> None:

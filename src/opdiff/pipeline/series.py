@@ -55,7 +55,9 @@ def compare_runs(
     known, is_brief = checkpoints.recalled(journal), len(matches) > MOST_PAGES and not each.advisor
     # Many pairs keep every worker busy. A few are better shared, tensor by tensor.
     outer, inner = (pool, Workers()) if len(matches) >= 2 * pool.size else (Workers(), pool)
-    task = partial(compare_pair, inner, folder.absolute(), each, files_in(each), is_brief)
+    task = partial(
+        compare_pair, inner, folder.absolute(), each, files_in(each), is_brief, selection.start
+    )
     tasks: list[_Task] = [
         partial(task, match, known.get(folder_of(match.place))) for match in matches
     ]

@@ -21,6 +21,7 @@ _BY_TYPE = {
     calls.OPTIMISER_STATE: "optimiser",
     calls.UPDATE: "optimiser",
 }
+_OF_PYTORCH = ("setting", "update", "lost_update", "compiled", "nondeterministic", "drift")
 _BY_CAUSE = {
     **dict.fromkeys(("amplified", "zero_sum", "tie", "unusual", "saved_elsewhere"), "nothing"),
     "random": "random",
@@ -38,6 +39,8 @@ def advised(findings: Sequence[Finding], actual: Run, mending: Mending) -> list[
 
 
 def _advice(finding: Finding, actual: Run, mending: Mending) -> str:
+    if finding.cause in _OF_PYTORCH:
+        return Message(f"advice.{finding.cause}")
     kind = _BY_CAUSE.get(finding.cause)
     if kind != "nothing":
         kind = _BY_TYPE.get(finding.op_type, kind)

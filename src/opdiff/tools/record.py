@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from opdiff.core.errors import import_extra
 from opdiff.core.files import PathLike
-from opdiff.formats.recording import recording
 
 if TYPE_CHECKING:
     import torch
@@ -25,7 +24,7 @@ def record(model: torch.nn.Module, out: PathLike) -> Iterator[Path]:
     The model runs as it otherwise would, on its own device. Yields the folder.
     """
     import_extra("torch", "torch")
-    from opdiff.frameworks.torch_recorder import watching
+    from opdiff.tools.record_step import recording_step
 
-    with recording(out, "pytorch", type(model).__name__) as written, watching(model, written):
-        yield written.folder
+    with recording_step(model, out) as folder:
+        yield folder

@@ -175,6 +175,26 @@ def test_ranked_in_gap(tmp_path):
     assert result.verdict == "inconclusive"
 
 
+def test_inherited_drift(tmp_path):
+    """A CANN tree. The same weights are a fault at the first step, and drift at a later one."""
+    for step, moved in enumerate((X, X + OTHER / 10)):
+        run = HandMade(tmp_path / str(step)).add("op", "Variable", [], off(moved, X))
+        run.add("relu", "Relu", ["op"], off(half(moved)[0].clip(0), X.clip(0)))
+        run.add("grad", "ReluGrad", [], half(OTHER)).compare()
+        for side in ("npu", "reference"):
+            shutil.copytree(run.folder / side, tmp_path / side / f"step{step}")
+    graph, out = run.folder / "graph.json", tmp_path / "out"
+    series = opdiff.compare_series(tmp_path / "npu", tmp_path / "reference", out, graph, jobs=1)
+    assert [cell.verdict for cell in series.cells] == ["agree", "inconclusive"]
+    weight, reader = opdiff.load_report(out / series.cells[1].folder).ops[:2]
+    assert (weight.rule, reader.check, reader.standing) == (
+        "inherited_drift",
+        "sound",
+        ("after_drift",),
+    )
+    assert [each.op for each in run.compare().culprits] == ["op"]
+
+
 def test_gradient_of_fault(tmp_path):
     from tests.pytorch.models import Net, after, recorded, step
 

@@ -17,6 +17,7 @@ from opdiff.diagnosis.evidence import (
     choices,
     draws,
     growth,
+    history,
     norms,
     other_points,
     rerouting,
@@ -65,6 +66,8 @@ class Gatherer:
 
     def evidence_of(self, step: Step, standing: Standing) -> Evidence:
         reading, own = step.reading, self._replayed.get(step.port)
+        if self._flow.plan.has_history and history.has_drifted(step):
+            return Evidence("tolerance", has_drifted=True)
         if reading and reading.stats.summarised:
             return self._of_summary(step, reading, standing)
         declined = self._objection(step, own, standing) if own else self._declined.get(step.port)

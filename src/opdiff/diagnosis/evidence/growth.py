@@ -13,7 +13,7 @@ from opdiff.diagnosis.steps import Step
 from opdiff.diagnosis.tolerance.levels import Levels
 from opdiff.diagnosis.tolerance.one_tensor import is_rescaled, is_stuck, lost_values
 
-_AFTER_CHANGE = Standing.AFTER_FAULT | Standing.AFTER_CHOICE
+_AFTER_CHANGE = Standing.AFTER_FAULT | Standing.AFTER_CHOICE | Standing.AFTER_DRIFT
 
 
 def evidence_of(step: Step, result: Reading, standing: Standing) -> Evidence:
@@ -49,6 +49,9 @@ def least_growth() -> float:
 def _bounds(step: Step, result: Reading, is_strict: bool) -> tuple[Levels, float]:
     """`bound`, and the error that it would allow if it were strict."""
     op, passed = step.op, step.inherited.times(_amplification(step, result))
+    if step.is_module and step.traits & Trait.UPDATES:
+        # An optimiser may divide by a gradient's size, so noise near zero flips whole steps.
+        passed = passed._replace(error=max(passed.error, math.sqrt(passed.error)))
     is_simple = not (step.span or step.products_in_span) and len(op.original_names) <= 1
     is_bounded = step.traits & Trait.MOVES or (is_simple and traits(op.type) & Trait.GENTLE)
     growth = thresholds.GRADUAL_GROWTH if is_strict or is_bounded else thresholds.GROWTH

@@ -16,7 +16,7 @@ from opdiff.diagnosis.steps import Step
 
 def shown_by(flow: Flow) -> Iterator[tuple[Step, Evidence]]:
     """Overwritten inputs, calls with other arguments and, in a lone run, where NaN is born."""
-    stated = ((row, Symptom(cause, words)) for row, cause, words in flow.plan.differences)
+    stated = ((each.row, Symptom(*each[1:])) for each in flow.plan.differences)
     born = births(flow) if flow.plan.is_alone else ()
     for number, symptom in chain(overwritten_inputs(flow), stated, born):
         row = flow.rows[number]

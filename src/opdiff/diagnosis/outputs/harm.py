@@ -60,7 +60,7 @@ class Outlook:
         self.spoiled: dict[int, str] = {}  # by row, with the reason
         self.harms: dict[str, Harm] = {}  # by the operator to blame
         self.lossy: list[tuple[Reading, str]] = []  # results that quantising spoils, and why
-        self.blind_spot: Ruling | None = None  # a choice, after which a result cannot be checked
+        self.blind_spot: Ruling | None = None  # a choice or drift, which hides a result's error
         for result, is_output in self._results():
             self._examine(result, is_output)
 
@@ -85,6 +85,10 @@ class Outlook:
         if is_meaningless or result.stats.summarised or standing & Standing.AFTER_FAULT:
             return
         reason = self._judged(result, is_output)
+        if reason and standing & Standing.AFTER_DRIFT and not result.stats.nonfinite_mismatches:
+            drifted = (x for x in self._rulings.values() if x.excused_as == "drift")
+            self.blind_spot = self.blind_spot or next(drifted)
+            return
         if reason and standing & Standing.AFTER_CHOICE:
             reason = self._after_choices(result, reason)
         if reason:

@@ -1,0 +1,1 @@
+"""What a PyTorch recording shows apart from its operators' errors: settings, updates and bits."""
