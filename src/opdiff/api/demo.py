@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opdiff.api.compare import compare
+from opdiff.api.run import run
 from opdiff.core.files import PathLike
 
 if TYPE_CHECKING:
@@ -29,7 +29,8 @@ class Demo:
 
 
 def demo(out: PathLike = "opdiff-demo", *, healthy: bool = False) -> Demo:
-    """Emulate a small network with one planted fault, and compare it with its reference."""
+    """Run a small network on an emulated device with one planted fault, and find the fault."""
+    from opdiff.devices.emulated import EmulatedDevice
     from opdiff.emulation import demo_network
     from opdiff.emulation.emulator import Emulator
     from opdiff.emulation.planting import Fault
@@ -38,9 +39,9 @@ def demo(out: PathLike = "opdiff-demo", *, healthy: bool = False) -> Demo:
     folder, picture = Path(out), demo_network.picture()
     emulator = Emulator(demo_network.network(), {demo_network.INPUT: picture})
     faults = [] if healthy else [Fault("tail", "conv2", 0.1, "zero")]
+    # The manual's examples of the other commands read these files.
     planted = emulator.write_run(folder, faults).planted
     publish_array(folder / "input.npy", picture)
-    result = compare(
-        folder / "npu", folder / "reference", graph=folder / "graph.json", out=folder / "result"
-    )
+    device = EmulatedDevice("all", faults=faults)
+    result = run(folder / "model.onnx", folder / "result", inputs={"": picture}, device=device)
     return Demo(folder, next(iter(planted), None), result)

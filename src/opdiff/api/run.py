@@ -79,7 +79,10 @@ def run(
             _refuse_inside(folder, (model, weights, om, *(inputs or {}).values()))
             bench = Bench(chosen, announce)
             found = examine(bench, subject, build, output_folder(vacated(folder)), options, pool)
-            return reported(*found, None if out is None else folder.parent, options, pool)
+            result = reported(*found, None if out is None else folder.parent, options, pool)
+    if out is not None and result.device and (smallest := result.device.smallest):
+        return result.changed(files={**result.files, "smallest": str(Path(out, smallest.path))})
+    return result
 
 
 def _refuse_inside(folder: Path, given: Iterable[object]) -> None:

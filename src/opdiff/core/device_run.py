@@ -17,9 +17,9 @@ class Attempt:
     """One model that the device was given."""
 
     purpose: Purpose
-    outcome: AttemptOutcome  # of its results
     nodes: int
     exposed: int = 0  # tensors that were added to its outputs
+    outcome: AttemptOutcome = "failed"  # of its results
     error: str | None = None  # why it failed
 
 
@@ -27,7 +27,7 @@ class Attempt:
 class SmallestModel:
     """A piece of the model that is wrong on the device by itself."""
 
-    path: str
+    path: str  # from the report's folder, as are the inputs
     inputs: Mapping[str, str]  # the file of each
     nodes: tuple[str, ...]
 

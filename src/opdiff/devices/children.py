@@ -30,6 +30,10 @@ class DeviceFailed(OpdiffError):
     """A device refused a model, crashed, hung, or did not return the model's outputs."""
 
 
+class DeviceHung(DeviceFailed):
+    """It was stopped at the time limit, which is too long to wait for again."""
+
+
 def lacking_outputs(device: str, given: Collection[str], names: Iterable[str]) -> Message | None:
     if not (lacking := [name for name in names if name not in given]):
         return None
@@ -64,7 +68,8 @@ class Child:
             raise self.failure(Message("device.status", device=self._name, status=status))
 
     def hung(self) -> DeviceFailed:
-        return self.failure(Message("device.hung", device=self._name, seconds=self._limit))
+        said = Message("device.hung", device=self._name, seconds=self._limit)
+        return DeviceHung(self.failure(said).message)
 
     def failure(self, what: Message) -> DeviceFailed:
         lines = [*filter(str.strip, self.printed(_LAST_BYTES).splitlines())][-_LAST_LINES:]

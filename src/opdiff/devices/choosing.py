@@ -92,6 +92,10 @@ def build_options(
     for field, flag in _FLAGS.items():
         if getattr(options, field) and field not in device.supports:
             raise OpdiffError(Message("device.unsupported", device=device.name, flag=flag))
+    if options.keep_float32 and (precision or device.default_precision) == "float32":
+        raise OpdiffError(Message("device.already_float32"))
+    if options.keep_unquantised and "int8" in device.precisions and precision != "int8":
+        raise OpdiffError(Message("device.not_quantised"))
     for name in (*options.keep_float32, *options.keep_unquantised):
         if name not in nodes:
             raise OpdiffError(sentences(Message("device.no_node", name=name), nearest(name, nodes)))

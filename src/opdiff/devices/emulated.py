@@ -51,6 +51,8 @@ class EmulatedDevice(Device):
     def build(self, source: Source, options: BuildOptions, folder: Path) -> Built:
         if options.precision == "int8" and source.framework != "onnx":
             raise OpdiffError(Message("networks.int8_needs_onnx", path=source.path))
+        for name in options.passes_off:
+            check_choice("--pass-off", name, (_ALL_PASSES,))
         model = load(ModelFiles(str(source.path), str(source.weights) if source.weights else None))
         faults = [fault for fault in self._faults if fault.op in model.by_name]
         fusion: Fusion = "off" if _ALL_PASSES in options.passes_off else self._fusion

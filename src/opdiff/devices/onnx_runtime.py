@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from opdiff.core.errors import OpdiffError, nearest
+from opdiff.core.messages import Message, sentences
 from opdiff.devices.hosted import HostedDevice, settings_of
-from opdiff.devices.protocol import TIME_LIMIT, BuildOptions, Source
+from opdiff.devices.protocol import TIME_LIMIT, BuildOptions, Built, Source
+from opdiff.frameworks.onnx_file import read_outline
+from opdiff.frameworks.onnx_model import name_nodes
 
 _START = """\
 import os
@@ -21,8 +26,16 @@ _FLOAT16 = """
 import onnx
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-keep_float32 = {keep!r}
-model = convert_float_to_float16(onnx.load(model), keep_io_types=True, node_block_list=keep_float32)
+model = onnx.load(model)
+for place, name in {names!r}.items():  # the converter needs a distinct name for each node
+    model.graph.node[place].name = name
+keep_float32, original = {keep!r}, {{node.name for node in model.graph.node}}
+model = convert_float_to_float16(model, keep_io_types=True, node_block_list=keep_float32)
+if keep_float32:  # between two kept nodes, the converter still casts to float16 and back
+    casts = {{node.output[0]: node for node in model.graph.node if node.name not in original}}
+    for cast in casts.values():
+        if cast.attribute[0].i == onnx.TensorProto.FLOAT and cast.input[0] in casts:
+            cast.input[0] = casts[cast.input[0]].input[0]
 model = model.SerializeToString()
 """
 _SESSION = """
@@ -44,29 +57,64 @@ if provider not in session.get_providers():
 def run(inputs):
     return dict(zip([each.name for each in session.get_outputs()], session.run(None, inputs)))
 """
-_PASSES = (
-    "ConvAddFusion ConvMulFusion ConvBNFusion ConvActivationFusion MatMulAddFusion GemmSumFusion"
-)
+_APPLIED = re.compile(r"GraphTransformer (\w+) modified: (\d)")
+# Its log names only the group of these.
+_RULE_GROUP = "Level1_RuleBasedTransformer"
+_RULES = """CastElimination ClipQuantRewrite ConvAddFusion ConvBNFusion ConvMulFusion DivMulFusion
+    EliminateDropout EliminateIdentity EliminateSlice ExpandElimination FuseReluClip GemmSumFusion
+    GemmTransposeFusion MatMul_BatchNormalization_Fusion NoopElimination NotWhereFusion Pad_Fusion
+    PreShapeNodeElimination ReluQuantRewrite UnsqueezeElimination"""
 
 
 class OnnxRuntime(HostedDevice):
     precisions = ("float32", "float16")
+    default_precision = "float32"
     supports = frozenset({"keep_float32", "passes_off", "arguments"})
 
     def __init__(self, provider: str = "", limit: float = TIME_LIMIT) -> None:
         super().__init__(f"onnxruntime:{provider}" if provider else "onnxruntime", limit)
         self._provider = (provider or "cpu").lower().removesuffix("executionprovider")
+        self._known = set(_RULES.split())  # passes
 
     def script(self, source: Source, options: BuildOptions) -> str:
         """The user's own arguments are the provider's options, each as KEY=VALUE."""
-        narrowing = _FLOAT16 if options.precision == "float16" else ""
-        return (_START + narrowing + _SESSION).format(
+        is_narrow = options.precision == "float16"
+        return (_START + _FLOAT16 * is_narrow + _SESSION).format(
             path=str(source.path),
+            names=_new_names(source.path) if is_narrow else {},
             keep=list(options.keep_float32),
             provider=self._provider,
             settings=settings_of(options.arguments),
             passes_off=list(options.passes_off),
         )
 
+    def build(self, source: Source, options: BuildOptions, folder: Path) -> Built:
+        if unknown := set(options.passes_off) - self._known:  # which it would ignore
+            self._logged(self.script(source, options._replace(passes_off=())), folder)
+            for name in unknown - self._known:
+                said = Message("device.no_pass", device=self.name, name=name)
+                raise OpdiffError(sentences(said, nearest(name, self._known)))
+        return super().build(source, options, folder)
+
     def passes(self, script: Path) -> Sequence[str]:
-        return _PASSES.split()
+        applied = self._logged(script.read_text("utf-8"), script.parent)
+        return [x for name in applied for x in (_RULES.split() if name == _RULE_GROUP else [name])]
+
+    def _logged(self, script: str, folder: Path) -> Collection[str]:
+        """Build with its log on, which names every pass. Returns those that changed the model."""
+        path = folder.absolute() / "logged.py"
+        start, mark, rest = script.partition("\nmodel = ")
+        loud, quiet = (f"\nort.set_default_logger_severity({level})\n" for level in (1, 2))
+        path.write_text(start + loud + mark + rest + quiet, "utf-8")
+        self.host.call("build", script=path)
+        found = _APPLIED.findall(self.host.printed())
+        self._known.update(name for name, _ in found)
+        return dict.fromkeys(name for name, changed in found if changed == "1")
+
+
+def _new_names(path: Path) -> dict[int, str]:
+    """By its place in the file, each node that opdiff names otherwise than the file does."""
+    proto = read_outline(path)[0]
+    stated = [node.name for node in proto.graph.node]
+    name_nodes(proto.graph.node)
+    return {n: node.name for n, node in enumerate(proto.graph.node) if node.name != stated[n]}

@@ -8,7 +8,6 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
 from opdiff.devices.hosted import HostedDevice, settings_of
 from opdiff.devices.protocol import TIME_LIMIT, BuildOptions, Source
-from opdiff.frameworks.onnx_model import OnnxModel
 
 _TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _SCRIPT = """\
@@ -22,14 +21,6 @@ core = openvino.Core()
 model = core.read_model({path!r})
 if shapes := {shapes!r}:
     model.reshape(shapes)
-
-# The results of the nodes that stay in float32. A node may have become several operations.
-keep_float32 = {keep!r}
-pending = [op for op in model.get_ops() if any(x.names & {{*keep_float32}} for x in op.outputs())]
-while pending:
-    op = pending.pop()
-    op.get_rt_info()["precise_0"] = ""
-    pending += [x.get_node() for x in op.input_values() if not x.names]
 
 precision = {precision!r}
 properties = {{"INFERENCE_PRECISION_HINT": precision, **{settings!r}}}
@@ -46,7 +37,7 @@ def run(inputs):
 
 class OpenVino(HostedDevice):
     precisions = tuple(_TYPES)
-    supports = frozenset({"keep_float32", "arguments"})
+    supports = frozenset({"arguments"})  # its mark for float32 does nothing in bfloat16
 
     def __init__(self, target: str = "", limit: float = TIME_LIMIT) -> None:
         if not find_spec("openvino"):  # it is imported only in the child
@@ -56,15 +47,10 @@ class OpenVino(HostedDevice):
 
     def script(self, source: Source, options: BuildOptions) -> str:
         """The user's own arguments are properties of the device."""
-        kept: list[str] = []
-        if options.keep_float32:
-            nodes = OnnxModel.load(source.path, is_outline=True).by_name
-            kept = [value for name in options.keep_float32 for value in nodes[name].output if value]
         fixed = source.shapes[0] if len(source.shapes) == 1 else {}
         return _SCRIPT.format(
             path=str(source.path),
             shapes={name: list(shape) for name, shape in fixed.items()},
-            keep=kept,
             precision=_TYPES[options.precision or "float32"],
             target=self._target,
             settings=settings_of(options.arguments),

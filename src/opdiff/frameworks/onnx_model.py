@@ -40,7 +40,7 @@ class OnnxModel:
     ) -> None:
         self.proto, self.path, self._places = proto, path, places or {}
         graph = proto.graph
-        _name_nodes(graph.node)
+        name_nodes(graph.node)
         self.by_name = {node.name: node for node in graph.node}
         self.producers = {
             value: Port(node.name, slot)
@@ -255,7 +255,7 @@ class OnnxModel:
         return ordered
 
 
-def _name_nodes(nodes: Sequence[NodeProto]) -> None:
+def name_nodes(nodes: Sequence[NodeProto]) -> None:
     """ATC numbers the unnamed nodes from 0, in file order, with one counter for all types."""
     taken = {node.name for node in nodes}
     seen: set[str] = set()

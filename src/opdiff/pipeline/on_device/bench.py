@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from onnx import ModelProto
 from opdiff.core.device_run import Attempt
 from opdiff.core.dtypes import BY_NAME
 from opdiff.core.messages import Message
-from opdiff.devices.children import DeviceFailed, lacking_outputs
+from opdiff.devices.children import DeviceFailed, DeviceHung, lacking_outputs
 from opdiff.devices.protocol import Arrays, BuildOptions, Built, Device, DeviceDumps, Ran, Source
 from opdiff.frameworks.onnx_cuts import save_model
 from opdiff.pipeline.on_device.subject import shapes_of
@@ -58,6 +59,21 @@ class Bench:
             save_model(proto, path)
             with self.built(source, options) as built:
                 return self.run(built, source, inputs).outputs
+
+    def try_copy(
+        self, proto: ModelProto, options: BuildOptions, inputs: Arrays, attempt: Attempt
+    ) -> Arrays | None:
+        """As `run_copy`, but a device may well refuse a copy. Then that is noted as `attempt`."""
+        try:
+            return self.run_copy(proto, options, inputs)
+        except DeviceHung:
+            raise
+        except DeviceFailed as error:
+            self.attempts.append(replace(attempt, outcome="failed", error=error.message))
+            return None
+
+    def note(self, attempt: Attempt, is_wrong: bool) -> None:
+        self.attempts.append(replace(attempt, outcome="wrong" if is_wrong else "right"))
 
     def _complete(self, outputs: Arrays, names: Sequence[str]) -> Arrays:
         device = self.device.name

@@ -6,13 +6,14 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from opdiff.core import thresholds
 from opdiff.core.dtypes import Array
 from opdiff.core.quality import OutputKind
 from opdiff.core.view import View
 from opdiff.devices.protocol import Arrays
 from opdiff.diagnosis.outputs.judge import Output, judge_output
 from opdiff.diagnosis.outputs.of_samples import relative_error
-from opdiff.diagnosis.tolerance.settings import Settings
+from opdiff.diagnosis.tolerance.settings import Settings, Tolerance
 from opdiff.frameworks.onnx_model import OnnxModel
 
 
@@ -29,9 +30,8 @@ class Standard(NamedTuple):
         maker = self.model.producers.get(name)
         types = [self.model.by_name[maker.op].op_type] if maker else []
         kind = self.kinds.get(name, self.kinds.get("")) if name in self.model.outputs else None
-        allowed = Settings(self.precision, self.tolerance).tolerances()[self.precision]
         pair = View.of(actual), View.of(expected)
-        return judge_output([pair], allowed, Output([name], types, kind)).spoiled
+        return judge_output([pair], self._allowed, Output([name], types, kind)).spoiled
 
     def wrong(self, actual: Arrays, expected: Arrays) -> dict[str, str]:
         """The spoiled ones of the `expected` tensors, and why."""
@@ -45,13 +45,27 @@ class Standard(NamedTuple):
     def stands_for(self, watched: Arrays, unchanged: Arrays, expected: Arrays) -> bool:
         """Whether a watched run gave the unchanged run's outputs.
 
-        Without fusion the roundings differ. So each output must be right where that run's is, and
-        elsewhere wrong in the same way: nearer to that run's than to the reference.
+        Without fusion the roundings differ, so the bits need not be the same.
         """
-        wrong = self.wrong(unchanged, expected).keys()
-        return wrong == self.wrong(watched, expected).keys() and all(
-            _error(watched[x], unchanged[x]) < _error(watched[x], expected[x]) for x in wrong
+        return same_bits(watched, unchanged) or all(
+            self._is_alike(name, watched[name], unchanged[name], x) for name, x in expected.items()
         )
+
+    def _is_alike(self, name: str, watched: Array, unchanged: Array, expected: Array) -> bool:
+        is_wrong = bool(self.spoiled(name, unchanged, expected))
+        if is_wrong != bool(self.spoiled(name, watched, expected)):
+            return False
+        if is_wrong:  # in the same way: close to that run, or closer than to the reference
+            return not self.spoiled(name, watched, unchanged) or (
+                _error(watched, unchanged) < _error(watched, expected)
+            )
+        # Watching must not hide a small fault either.
+        floor = max(_error(watched, expected), self._allowed.step)
+        return _error(unchanged, expected) <= thresholds.FLOORS * floor
+
+    @property
+    def _allowed(self) -> Tolerance:
+        return Settings(self.precision, self.tolerance).tolerances()[self.precision]
 
 
 def distance(actual: Arrays, expected: Arrays) -> float:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import NamedTuple, TypeVar
 
 from onnx import GraphProto, ModelProto
@@ -16,7 +16,6 @@ from onnx import GraphProto, ModelProto
 from opdiff.core.device_run import Attempt, Purpose
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
-from opdiff.devices.children import DeviceFailed
 from opdiff.devices.protocol import Arrays, BuildOptions
 from opdiff.frameworks.onnx_cuts import Cut, Cutter
 from opdiff.frameworks.onnx_nodes import reads
@@ -31,6 +30,7 @@ _MOST_CUTS = 24  # from each end of a stretch, in one model
 _MOST_BYTES = 1 << 28  # of their weights and inputs
 _LEAST_STRIDE = 12  # nodes between two exposed tensors
 _TRIES = 2  # of other tensors to expose, and of cuts to confirm alone
+_MOST_REFUSALS = 6  # of several cuts, that are answered by trying fewer at once
 
 
 class FailingPiece(NamedTuple):
@@ -60,6 +60,7 @@ class Narrower:
         self._model = reference.model
         self._cutter = Cutter(self._model, reference.value)
         self._fails: dict[Cut, bool] = {}
+        self._refusals = 0
 
     def narrowed(self, output: str) -> Narrowed:
         """Search behind one wrong output of the model."""
@@ -80,18 +81,14 @@ class Narrower:
             probes = [max(reversed(each), key=self._is_between_kernels) for each in windows]
             untried = [name for name in untried if name not in probes]
             self._bench.announce(Message("run.probing", count=len(probes)))
-            size = len(self._model.nodes), len(probes)
-            try:
-                values = exposed_run(self._bench, self._options, self._reference, probes)
-            except DeviceFailed as error:
-                self._bench.attempts.append(Attempt("probed", "failed", *size, error.message))
+            attempt = Attempt("probed", len(self._model.nodes), len(probes))
+            values = exposed_run(self._bench, self._options, self._reference, probes, attempt)
+            if values is None:
                 break
-            is_wrong = self._is_wrong(whole.target, values)
-            self._bench.attempts.append(Attempt("probed", "wrong" if is_wrong else "right", *size))
+            self._bench.note(attempt, is_wrong := self._is_wrong(whole.target, values))
             if is_wrong:
-                right = [name for name in probes if not self._is_wrong(name, values)]
-                first = next((name for name in probes if name not in right), whole.target)
-                before = probes[: probes.index(first)] if first in probes else probes
+                first = next(x for x in (*probes, whole.target) if self._is_wrong(x, values))
+                before = takewhile(first.__ne__, probes)
                 cleared = {node for name in before for node in self._cutter.cone(name).nodes}
                 return values, self._cutter.cone(first, set(whole.nodes) - cleared)
         return None, whole
@@ -106,14 +103,14 @@ class Narrower:
         found: list[Cut] = []
         while True:
             heads, tails, is_every_one = self._parts(cut)
-            self._try_together([x for x in (*heads, *tails) if x not in self._fails], "cuts")
-            head, tail = (
-                min(filter(self._fails.get, side), key=lambda x: len(x.nodes), default=None)
-                for side in (heads, tails)
-            )
-            failing = sorted(filter(None, (head, tail)), key=lambda x: len(x.nodes))
-            if head and tail and (both := self._cutter.cone(head.target, tail.nodes)).nodes:
-                failing[:0] = [both] if self._fails.get(both, True) else []
+            self._try_together([x for x in (*heads, *tails) if x not in self._fails])
+            heads, tails = ([x for x in side if self._fails[x]] for side in (heads, tails))
+            failing = [min(side, key=_size) for side in (heads, tails) if side]
+            if heads and tails:  # one fault lies in all of them
+                shared = set(cut.nodes).intersection(*(each.nodes for each in tails))
+                both = self._cutter.cone(failing[0].target, shared)
+                failing += [both] if both.nodes and self._fails.get(both, True) else []
+            failing.sort(key=_size)
             found[:0] = failing
             if not failing or failing[0] == cut or (is_every_one and self._is_chain(failing[0])):
                 return list(dict.fromkeys(found))[:_TRIES]
@@ -146,8 +143,13 @@ class Narrower:
         ran = self._run({"": cut}, "smallest")
         return FailingPiece(cut, *ran) if ran and self._fails[cut] else None
 
-    def _try_together(self, cuts: Sequence[Cut], purpose: Purpose) -> None:
-        self._run({f"cut{number}_": cut for number, cut in enumerate(cuts)}, purpose)
+    def _try_together(self, cuts: Sequence[Cut]) -> None:
+        """One cut that the device refuses takes the others with it. Then they go in halves."""
+        ran = self._run({f"cut{number}_": cut for number, cut in enumerate(cuts)}, "cuts")
+        if not ran and cuts[1:] and self._refusals < _MOST_REFUSALS:
+            self._refusals += 1
+            self._try_together(cuts[: len(cuts) // 2])
+            self._try_together(cuts[len(cuts) // 2 :])
 
     def _run(
         self, cuts: Mapping[str, Cut], purpose: Purpose
@@ -161,17 +163,13 @@ class Narrower:
         inputs = {key + x: y for key, (_, feeds) in pieces.items() for x, y in feeds.items()}
         proto = self._cutter.side_by_side(graphs)
         self._bench.announce(Message("run.cutting", count=len(pieces)))
-        size = len(proto.graph.node)
-        try:
-            outputs = self._bench.run_copy(proto, self._options_for(cuts), inputs)
-        except DeviceFailed as error:
-            self._bench.attempts.append(Attempt(purpose, "failed", size, error=error.message))
+        attempt = Attempt(purpose, len(proto.graph.node))
+        if not (outputs := self._bench.try_copy(proto, self._options_for(cuts), inputs, attempt)):
             return None
         for key in pieces:
             target = cuts[key].target
             self._fails[cuts[key]] = self._is_wrong(target, {target: outputs[key + target]})
-        is_wrong = any(map(self._fails.get, cuts.values()))
-        self._bench.attempts.append(Attempt(purpose, "wrong" if is_wrong else "right", size))
+        self._bench.note(attempt, any(map(self._fails.get, cuts.values())))
         return proto, inputs, outputs
 
     def _options_for(self, cuts: Mapping[str, Cut]) -> BuildOptions:
@@ -186,6 +184,10 @@ class Narrower:
     def _is_wrong(self, name: str, values: Arrays) -> bool:
         expected = self._reference.value(name)
         return expected is not None and bool(self._standard.spoiled(name, values[name], expected))
+
+
+def _size(cut: Cut) -> int:
+    return len(cut.nodes)
 
 
 def _spread(items: Sequence[T], most: int) -> Sequence[T]:

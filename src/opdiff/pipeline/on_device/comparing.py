@@ -1,0 +1,52 @@
+"""What a device showed, diagnosed as `compare` diagnoses any run."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from opdiff.core.options import Options
+from opdiff.core.result import Comparison
+from opdiff.devices.protocol import Arrays, DeviceDumps
+from opdiff.engine.workers import Workers
+from opdiff.formats.recording import recording
+from opdiff.pairing.planning import Planned
+from opdiff.pipeline.comparison import diagnosed
+from opdiff.pipeline.on_device.subject import CapturedValues
+from opdiff.pipeline.sources import read_and_plan
+
+
+class Diagnosed(NamedTuple):
+    result: Comparison
+    planned: Planned  # which the reports read
+
+
+def of_dumps(
+    dumps: DeviceDumps, reference: CapturedValues, options: Options, pool: Workers
+) -> Diagnosed:
+    """Dumps show their own precision."""
+    options = options._replace(graph=dumps.graph, quant_rules=dumps.quant_rules, precision=None)
+    return _compared(dumps.folder, reference, options, pool)
+
+
+def of_values(
+    values: Arrays, folder: Path, reference: CapturedValues, options: Options, pool: Workers
+) -> Diagnosed:
+    """Save tensors that the device returned in `folder`, under the reference's names."""
+    model = reference.model
+    with recording(folder, "onnx", Path(model.path).name) as written, written.writing_behind():
+        for name, array in reference.inputs.items():
+            written.add_arrays(model.input_name(name), "Data", {0: array})
+        for node in model.nodes:
+            if known := {slot: values[x] for slot, x in enumerate(node.output) if x in values}:
+                written.add_arrays(node.name, node.op_type, known)
+    return _compared(folder, reference, options, pool)
+
+
+def _compared(
+    actual: Path, reference: CapturedValues, options: Options, pool: Workers
+) -> Diagnosed:
+    planned = read_and_plan(actual, reference.run, options, pool)
+    # The emulator stands for Ascend, and can confirm no remedy for another device.
+    result = diagnosed(planned, options, pool, with_trials=bool(options.toolchain))
+    return Diagnosed(result, planned)

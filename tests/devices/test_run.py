@@ -1,0 +1,176 @@
+"""`opdiff.run` on devices whose fault is known."""
+
+import itertools
+from functools import partial
+
+import numpy as np
+import onnx
+import pytest
+
+import opdiff
+from opdiff.devices.emulated import EmulatedDevice
+from opdiff.emulation.builder import Builder
+from opdiff.emulation.planting import Fault
+from tests.capture.boards import TINY
+from tests.devices.small_models import WIDTH, residual_blocks, sound, wrong_fusion, wrong_sigmoid
+from tests.support import extra, needs_shared
+
+X = np.random.default_rng(1).normal(size=(4, WIDTH)).astype(np.float32)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return residual_blocks(tmp_path / "model.onnx", 3, odd=1)
+
+
+def outcomes(result):
+    return [(each.purpose, each.outcome) for each in result.device.attempts]
+
+
+def suspects(result):
+    return {*result.culprits[0].span, result.culprits[0].op}
+
+
+def test_a_sound_device_agrees_and_seeded_inputs_are_named(model):
+    result = opdiff.run(model, device=sound)
+    assert (result.verdict, result.files, result.certainty.unchecked) == ("agree", {}, 0)
+    assert (result.device.builds, result.device.runs, result.device.repeats) == (2, 3, True)
+    assert result.device.seeded_inputs == ("x",) and "seeded" in result.notes[0]
+    assert opdiff.run(model, device=sound, inputs={"x": X}).notes == ()
+
+
+def test_a_wrong_kernel_is_found_by_the_watched_run(model):
+    result = opdiff.run(model, device=wrong_sigmoid)
+    assert [(each.op, each.span, each.remedy.flag) for each in result.culprits] == [
+        ("squash1", (), None)
+    ]
+    assert outcomes(result) == [("unchanged", "wrong"), ("watched", "wrong")]
+
+
+@pytest.mark.parametrize("odd", [0, 11, 26, 43])
+def test_a_fault_of_fusion_is_cut_out_of_220_nodes_in_few_runs(tmp_path, odd):
+    model, out = residual_blocks(tmp_path / "model.onnx", 44, odd), tmp_path / "out"
+    result = opdiff.run(model, out, device=wrong_fusion)
+    smallest = result.device.smallest
+    assert result.verdict == "diverge" and result.device.runs <= 7
+    assert suspects(result) == set(smallest.nodes) == {f"squash{odd}", f"scale{odd}"}
+    assert opdiff.load_report(out / "report.json").device == result.device
+
+    path = result.files["smallest"]
+    inputs = {name: np.load(out / file) for name, file in smallest.inputs.items()}
+    onnx.checker.check_model(path, full_check=True)
+    (ours,), (theirs,) = wrong_fusion(path, inputs).values(), sound(path, inputs).values()
+    assert np.abs(ours - theirs).max() > 0.1
+    with pytest.raises(opdiff.OpdiffError, match="another folder"):
+        opdiff.run(path, out, device=wrong_fusion)
+
+
+def test_a_fault_of_fusion_within_the_outputs_tolerance_is_found_too(tmp_path):
+    net, model = Builder(), tmp_path / "model.onnx"
+    x = net.add("Sigmoid", "squash1", net.add("Tanh", "first", "x"))
+    x = net.add("Add", "last", net.add("Mul", "scale1", x, np.float32([0.3])), "x")
+    onnx.save(net.model("m", {"x": X.shape}, {x: X.shape}, opset=17), model)
+
+    def faint(path, inputs):
+        right, wrong = sound(path, inputs), wrong_fusion(path, inputs)
+        return {name: x + np.float32(0.002) * (wrong[name] - x) for name, x in right.items()}
+
+    result = opdiff.run(model, device=faint)
+    assert (result.verdict, result.device.wrong_outputs) == ("diverge", {})
+    assert result.device.smallest.nodes == ("squash1", "scale1")
+
+
+def test_a_cut_that_the_device_refuses_does_not_end_the_search(model):
+    def choosy(path, inputs):
+        if any(name.endswith("squash2.out") for name in inputs):
+            raise ValueError("unsupported input")
+        return wrong_fusion(path, inputs)
+
+    result = opdiff.run(model, device=choosy)
+    assert ("cuts", "failed") in outcomes(result)
+    assert result.device.smallest.nodes == ("squash1", "scale1")
+
+
+@pytest.mark.parametrize("refuses_copies", [False, True])
+def test_a_run_that_is_wrong_only_unchanged_never_agrees(model, refuses_copies):
+    def device(path, inputs):
+        if refuses_copies and path != str(model):
+            raise ValueError("no such model")
+        return (wrong_sigmoid if path == str(model) else sound)(path, inputs)
+
+    result = opdiff.run(model, device=device)
+    assert (result.verdict, result.device.smallest, result.device.watched) == (
+        "diverge",
+        None,
+        None,
+    )
+    assert "squash1" in suspects(result)
+
+
+def test_a_run_that_is_wrong_only_when_watched_has_no_culprit(model):
+    result = opdiff.run(
+        model, device=lambda x, y: (sound if x == str(model) else wrong_sigmoid)(x, y)
+    )
+    assert (result.verdict, result.culprits, result.device.watched) == ("agree", (), None)
+
+
+@pytest.mark.parametrize("bad_run", [0, 1])
+def test_a_device_that_is_wrong_once_does_not_repeat_and_does_not_agree(model, bad_run):
+    calls = itertools.count()
+    result = opdiff.run(
+        model, device=lambda *x: (wrong_sigmoid if next(calls) == bad_run else sound)(*x)
+    )
+    assert (result.verdict, result.device.repeats) == ("diverge", False)
+    assert any("does not repeat" in note for note in result.notes)
+
+
+def test_the_worst_of_samples_of_different_shapes_is_diagnosed(tmp_path):
+    model = residual_blocks(tmp_path / "model.onnx", 2, odd=1, batch="n")
+    (folder := tmp_path / "样本 1").mkdir()
+    for rows in (1, 3, 4):
+        np.save(folder / f"{rows}.npy", X[:rows])
+
+    def device(path, inputs):
+        return (wrong_sigmoid if len(inputs["x"]) == 3 else sound)(path, inputs)
+
+    result = opdiff.run(model, device=device, inputs={"": folder})
+    assert (result.device.samples, result.device.worst_sample) == (3, "3.npy")
+    assert result.culprits[0].op == "squash1"
+    assert result.notes == ("Of 3 samples, 1 gave a wrong output. The worst is 3.npy.",)
+
+
+def test_a_cut_keeps_constants_and_shapes_constant(tmp_path):
+    net = Builder()
+    x = net.add("Sigmoid", "squash", net.add("Relu", "first", "x"))
+    factor = net.add("Neg", "factor", np.float32([2]))
+    x = net.add(
+        "Reshape", "same", net.add("Mul", "scale", x, factor), net.add("Shape", "size", "x")
+    )
+    onnx.save(net.model("m", {"x": X.shape}, {x: X.shape}, opset=17), tmp_path / "m.onnx")
+    smallest = opdiff.run(tmp_path / "m.onnx", device=wrong_fusion).device.smallest
+    assert (smallest.nodes, [*smallest.inputs]) == (("squash", "scale"), ["first.out"])
+
+
+def test_the_emulator_is_watched_by_its_dumps(model):
+    result = opdiff.run(model, device=EmulatedDevice(faults=[Fault("scale", "squash1")]))
+    assert (result.device.watched, result.device.builds) == ("dumps", 1)
+    assert "squash1" in result.culprits[0].originals
+
+
+@needs_shared
+def test_a_caffe_model_runs_where_the_device_takes_it():
+    extra("cv2")
+    run = partial(opdiff.run, TINY / "tiny.caffemodel", inputs={"": TINY / "input.npy"})
+    assert run(device="emulator").verdict == "agree"
+    with pytest.raises(opdiff.OpdiffError, match="cannot run a caffe model"):
+        run(device="onnxruntime")
+
+
+def test_a_failed_run_leaves_no_earlier_answer_and_loses_nothing(model, tmp_path):
+    before, out = model.read_bytes(), tmp_path / "out"
+    opdiff.run(model, out, device=sound)
+    with pytest.raises(opdiff.OpdiffError, match=r"did not return sum2\.out\. It returned: y"):
+        opdiff.run(model, out, device=lambda *_: {"y": X})
+    assert not (out / "report.json").exists()
+    assert len([*out.glob("report_*.json")]) == len([*out.glob("device_run_*/watched")]) == 1
+    assert model.read_bytes() == before
