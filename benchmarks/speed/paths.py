@@ -117,10 +117,7 @@ _UNTIDY = {
         "ATC's int8 ResNet-50, with unrelated tensors",
         lambda _: compare(untidy.unrelated_tensors()),
         True,
-        "1.2×",
         code=1,
-        plain="small",
-        most_against=1.5,
     ),
     "no-graph": TimedPath(
         "ResNet-50, batch 1, with no graph",

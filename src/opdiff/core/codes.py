@@ -50,8 +50,9 @@ class Coding:
         return replace(self, is_clipped=False, find=lambda: self.scale)
 
     def values(self, codes: Array) -> Array:
-        centred = np.subtract(codes, self.scale.zero, dtype=np.float32)
-        return np.asarray(centred * np.float32(self.scale.step))
+        values = np.asarray(np.subtract(codes, self.scale.zero, dtype=np.float32))
+        values *= np.float32(self.scale.step)
+        return values
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from opdiff.core.errors import OpdiffError
 from opdiff.core.stats import Stats
+from opdiff.core.tensor import keeping_fetched
 from opdiff.core.view import View
 from opdiff.metrics.copies import Copies
 from opdiff.metrics.measure import measure, same_values
@@ -34,6 +35,10 @@ class Job(NamedTuple):
     forms: Sequence[Sequence[Pair]]
 
     def run(self, run_all: RunAll | None = None) -> list[Outcome]:
+        with keeping_fetched():  # each pass opens its tensors again
+            return self._outcomes(run_all)
+
+    def _outcomes(self, run_all: RunAll | None) -> list[Outcome]:
         outcomes: list[Outcome] = []
         for made, *copies in self.forms:
             held = Copies(made.actual.tensor, [x.actual.tensor for x in copies])

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial, reduce
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,8 @@ from opdiff.replay.floor import FEW_DRAWS, Arithmetic, Weight, weigh
 from opdiff.replay.protocol import Backend, Contract, Declined, Replay, Site
 from opdiff.replay.rounding import Rounding
 
-_FAR = 0.25  # a relative error from which a guess is tried last
+_FAR = 0.25  # a relative error from which a guess is tried last, or not at all
+_LIKELIEST = 6  # guesses, of a brief search
 
 
 class Question(NamedTuple):
@@ -31,6 +33,7 @@ class Question(NamedTuple):
     centre: tuple[int, ...]  # where the result is furthest from its reference
     is_whole: bool = False  # a sample is not enough
     has_grown: bool = False  # the result is further from its reference than the inputs were
+    is_brief: bool = False  # only the likeliest guesses are tried
 
 
 class OwnError(NamedTuple):
@@ -129,28 +132,33 @@ def _trusted(replay: Replay, question: Question) -> OwnError | Message:
 
 
 def _near_ones_first(question: Question, replays: Iterator[Replay]) -> Iterator[Replay]:
-    """The replays, with the guesses that are far from the reference last.
+    """The replays. Of the guesses that are far from the reference, only the nearest comes, last.
 
-    To reject a guess takes many draws, which are saved if a nearer one is trusted.
+    To reject a guess takes many draws, and a far one is right only if its floor is as wide.
     """
-    far = []
-    for replay in replays:
-        if replay.is_guess and replay.basis == "operator" and _is_far(replay, question):
-            far.append(replay)
+    far: list[tuple[float, Replay]] = []
+    for place, replay in enumerate(replays):
+        if question.is_brief and place == _LIKELIEST:
+            raise Declined(Message("declined.search_stopped"))
+        is_guess = replay.is_guess and replay.basis == "operator"
+        if is_guess and (distance := _distance(replay, question)) > _FAR:
+            far.append((distance, replay))
         else:
             yield replay
-    yield from far
+    if far:
+        yield min(far, key=itemgetter(0))[1]
 
 
-def _is_far(replay: Replay, question: Question) -> bool:
+def _distance(replay: Replay, question: Question) -> float:
+    """Its relative error against the reference, or 0 where that cannot be told."""
     sound, (view, reference, *_) = replay.on_reference(), question.site.result
     with suppress(Declined, OpdiffError):
         if sound and reference and reference.shape == view.shape and not replay.contract():
             box = sound.sample(question.centre)
             truth = reading.read(reference, box).astype(np.float32, copy=False)
             error = sound.run(box) - truth
-            return bool(np.vdot(error, error) > _FAR**2 * np.vdot(truth, truth))
-    return False
+            return _ratio(float(np.vdot(error, error).real), float(np.vdot(truth, truth)))
+    return 0.0
 
 
 def _own_error(replay: Replay, question: Question) -> OwnError:

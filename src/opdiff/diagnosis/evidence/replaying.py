@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import ChainMap
-from collections.abc import Iterable, Sequence
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from operator import attrgetter
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 _AFTER_A_CULPRIT = 1 << 25
 _LARGE_RUN = 1 << 26  # elements, from which the model replays fewer items of a batch
 _WORTH_A_PROCESS = 16  # operators
+_FRUITLESS = 2  # whole searches for a guess, beyond those that succeed, for one operator type
 _MODEL_RUNS = 32  # that the replays of overlapping gaps may add up to
 _LOOK = 1 << 12  # elements
 # These choose where and how much to replay. They move no limit.
@@ -159,7 +160,8 @@ class Replayer:
 
     def _sampled_in_numpy(self, steps: list[Step]) -> dict[Port, OwnError]:
         tasks = [partial(self._detached_sample, step) for step in steps]
-        found = self._noted(steps, self.workers.run_in_python(tasks, _WORTH_A_PROCESS))
+        answers = self.workers.run_in_python(tasks, _WORTH_A_PROCESS)
+        found = self._noted(steps, self._searched_further(steps, answers))
         for step in steps:
             if (own := found.get(step.port)) and isinstance(own.replay, Deferred):
                 again = partial(Replayer._examine, self, step, False)
@@ -167,8 +169,20 @@ class Replayer:
         return found
 
     def _detached_sample(self, step: Step) -> OwnError | Message:
-        own = self._examine(step, False)
+        own = self._examine(step, False, is_brief=True)
         return own if isinstance(own, Message) else own._replace(replay=Deferred.of(own.replay))
+
+    def _searched_further(
+        self, steps: list[Step], answers: Iterable[OwnError | Message]
+    ) -> Iterator[OwnError | Message]:
+        """Tries every guess where the likeliest failed, while that helps operators of that type."""
+        fruitless: Counter[str] = Counter()
+        for step, answer in zip(steps, answers, strict=True):
+            is_open = isinstance(answer, Message) and answer.code == "declined.search_stopped"
+            if is_open and fruitless[step.op.type] < _FRUITLESS:
+                answer = self._examine(step, False)
+                fruitless[step.op.type] += 1 if isinstance(answer, Message) else -1
+            yield answer
 
     def _wrong_in_odd_slices(
         self, steps: list[Step], found: dict[Port, OwnError]
@@ -196,7 +210,12 @@ class Replayer:
         return wrong
 
     def _examine(
-        self, step: Step, is_whole: bool, is_pooled: bool = False, centre: tuple[int, ...] = ()
+        self,
+        step: Step,
+        is_whole: bool,
+        is_pooled: bool = False,
+        centre: tuple[int, ...] = (),
+        is_brief: bool = False,
     ) -> OwnError | Message:
         site, known = self.site(step), self._arithmetic(step)._replace(has_leaning_peers=is_pooled)
         explained = _USUAL_GROWTH * step.inherited.error + thresholds.FLOORS * known.step
@@ -209,7 +228,8 @@ class Replayer:
 
         def asked(backends: list[Backend]) -> OwnError | Message:
             arithmetic, backends = quantised.adapted(self.flow, step, known, backends)
-            return examine(Question(site, arithmetic, centre, is_whole, has_grown), backends)
+            question = Question(site, arithmetic, centre, is_whole, has_grown, is_brief)
+            return examine(question, backends)
 
         if not self.habit:
             return asked(backends)
