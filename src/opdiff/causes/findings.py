@@ -59,7 +59,7 @@ def _wrong_operators(flow: Flow, rulings: Iterable[Ruling], reference: Run) -> l
             with_sums += 1
             continue
         is_searched = len(found) - with_sums < _NAMED
-        cause, evidence, _, node = name_cause(
+        cause, evidence, _, node, _ = name_cause(
             flow, ruling.step, ruling.evidence, reference, is_searched
         )
         with_sums += cause == NARROW_SUMS

@@ -5,40 +5,39 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
-import numpy as np
-
-from opdiff.causes import neighbours, ranges, regions, values
-from opdiff.causes.probe import LARGEST_WHOLE, PROBED, Probe
-from opdiff.causes.search import Explanation, explain
-from opdiff.causes.whereabouts import whereabouts
-from opdiff.core import boxes, thresholds
-from opdiff.core.boxes import Box
-from opdiff.core.dtypes import Array
+from opdiff.causes import neighbours
+from opdiff.causes.asking import ask
+from opdiff.causes.probe import LARGEST_WHOLE, Probe
+from opdiff.causes.probing import filled, probe_of
+from opdiff.causes.questions import grid, ranges, regions
+from opdiff.causes.search import REGIONS, Explanation, explain
+from opdiff.core import boxes
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message, sentences
-from opdiff.core.optypes import Trait, traits
+from opdiff.core.optypes import Trait
 from opdiff.core.run import Run
 from opdiff.diagnosis import summaries
 from opdiff.diagnosis.evidence import growth
-from opdiff.diagnosis.evidence.replaying import Replayer, focus
+from opdiff.diagnosis.evidence.replaying import focus
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.ruling import Evidence, Ruling
 from opdiff.diagnosis.steps import Step
-from opdiff.diagnosis.tolerance.levels import capped, own_allowance
+from opdiff.diagnosis.tolerance.levels import capped
 from opdiff.diagnosis.tolerance.one_tensor import judge
 from opdiff.replay.own_error import OwnError
 from opdiff.replay.protocol import Declined
 
-_SYMPTOMS = (*regions.CAUSES, "nan", "dirty_padding")
+# What the host can do to a model's input. Only a picture or floats are preprocessed.
+_OF_INPUTS = ("input_dtype", "inputs_swapped", "layout", "row_stride", "overflow", "underflow")
+_OF_PREPROCESSING = ("channel_order", "normalisation")
 _MEANINGS = ("variant", "resize_mode", "epsilon", "gelu_form", "inputs_swapped")
 
 
 def name_cause(
     flow: Flow, step: Step, evidence: Evidence, reference: Run, search: bool
 ) -> Explanation:
-    """The cause of a wrong output, and its proof. Without `search`, no hypothesis is tried."""
+    """The cause of a wrong output, and its proof. Without `search`, no question is asked."""
     own = evidence.own
     if evidence.symptom:
         return Explanation(*evidence.symptom[:2])
@@ -59,14 +58,22 @@ def name_cause(
             more = found.evidence if found else ""
             return Explanation("constant", Message("finding.constant", more=more))
     if found:
-        return found
+        return _of_input(found, reading) if is_input and reading else found
     if own and own.weight.is_wrong and own.error < math.inf:
         said = _own_error(own)
     else:
         said = (reading and reading.divergence) or _growth(step)
     cause = "constant" if step.op.name in flow.plan.constants else "unknown"
-    cause = "nan" if reading and _agrees_but_for_nan(reading) else "input" if is_input else cause
+    cause = "input" if is_input else "nan" if reading and _agrees_but_for_nan(reading) else cause
     return Explanation(cause, sentences(said, place))
+
+
+def _of_input(found: Explanation, reading: Reading) -> Explanation:
+    """No kernel made a model's input. What was found stays as its evidence."""
+    assert reading.row.actual
+    is_preprocessed = reading.is_float or reading.row.actual.tensor.dtype.bits == 8
+    causes = _OF_INPUTS + _OF_PREPROCESSING * is_preprocessed
+    return found if found.cause in causes else found._replace(cause="input")
 
 
 def _searched(
@@ -78,20 +85,13 @@ def _searched(
         found = neighbours.other_input(flow, reading)
     else:
         found = neighbours.earlier_tensor(flow, step)
-    if found or not (probe := _probe(flow, step, own)):
+    if found or not (probe := probe_of(flow, step, own, reference)):
         return found, ""
     found = _tested_cause(flow, step, probe)
-    if not (found or probe.own) and reading and step.inputs:
-        # The noise may have grown by as much as a sound operator's can.
-        noise = probe.noise.joined(growth.bound(step, reading, is_strict=False))
-        found = _tested_cause(flow, step, replace(probe, noise=noise))
-    is_vague = not found or found.cause in regions.CAUSES  # they say where, not why
+    is_vague = not found or found.cause in REGIONS  # they say where, not why
     if is_vague and reading and not step.traits & Trait.INPUT:
         found = neighbours.constant_result(reading) or found
-    # A replay has already tried the why.
-    if not found or found.cause == "not_written" or (found.cause in _SYMPTOMS and not own):
-        found = ranges.out_of_range(flow, step.port, reference) or found
-    return found, "" if found else whereabouts(probe)
+    return found, "" if found else regions.whereabouts(probe)
 
 
 def _other_meaning_compiled(step: Step, own: OwnError) -> Explanation | None:
@@ -119,12 +119,12 @@ def name_harm(flow: Flow, steepest: Ruling, reference: Run) -> tuple[str, str]:
     if step.reading and step.reading.stats.summarised:
         return summaries.cause_of(flow, step)
     with suppress(OpdiffError, Declined):
-        probe = _probe(flow, step, steepest.own) if step.diverges else None
+        probe = probe_of(flow, step, steepest.own, reference) if step.diverges else None
         # A sound float operator's result lies on a lattice only because its inputs cancelled.
         is_float = steepest.own and flow.own_tolerance(step.port).precision != "int8"
-        lattice = [] if is_float else [values.coarse_step]
-        found = probe and explain(probe, [values.overflow, values.underflow, *lattice])
-        if found := found or ranges.out_of_range(flow, step.port, reference):
+        lattice = [] if is_float else [grid.even_grid]
+        questions = [ranges.overflow, ranges.underflow, ranges.range_inside, ranges.tiny_inputs]
+        if found := probe and explain(probe, [*questions, *lattice]):
             return found.cause, found.evidence
     if step.reading and not step.diverges and not steepest.own:
         return "unknown", ""  # only a user's reading shows it, and nothing vouches for it
@@ -149,62 +149,21 @@ def _agrees_but_for_nan(reading: Reading) -> bool:
 
 
 def _tested_cause(flow: Flow, step: Step, probe: Probe) -> Explanation | None:
-    found, shape = explain(probe), probe.view.shape
+    probes, shape = [probe], probe.view.shape
+    if not probe.own and step.reading and step.inputs:
+        # The noise may have grown by as much as a sound operator's can.
+        noise = probe.noise.joined(growth.bound(step, step.reading, is_strict=False))
+        probes.append(replace(probe, noise=noise))
+    found = ask(*probes)
     if probe.actual.size == math.prod(shape):
         return found
-    is_region = found is None or (found.cause in regions.CAUSES and found.cause != "tail")
+    is_region = found is None or (found.cause in REGIONS and found.cause != "tail")
     if is_region and math.prod(shape) <= LARGEST_WHOLE:
-        wider = _filled(flow, step, replace(probe, box=boxes.whole(shape)))
-        if whole := explain(wider, [regions.region]):
-            return whole
+        wider = filled(flow, step, probe, boxes.whole(shape))
+        for each in probes:
+            if whole := explain(replace(wider, noise=each.noise), [regions.region]):
+                return whole
     share = probe.actual.size / math.prod(shape)
     return found and found._replace(
         evidence=Message("finding.in_part", share=share, said=found.evidence)
     )
-
-
-def _probe(flow: Flow, step: Step, own: OwnError | None) -> Probe | None:
-    view, wrong = flow.rows[flow.witness[step.port]].actual, None
-    if view is None or view.tensor.dtype.kind == "complex" or not (own or step.reading):
-        return None
-    if own and own.weight.is_wrong:
-        floor = own.floor if own.floor < thresholds.GROSS else 0.0
-        wrong, noise, centre = own, own_allowance(max(own.step, floor)), own.weight.worst
-        if step.reading and step.reading.stats.typical_error > thresholds.GROSS:
-            centre = focus(view.shape, step.reading)
-    else:
-        grown = step.inherited.times(thresholds.GRADUAL_GROWTH)
-        rounding = flow.own_tolerance(step.port).step
-        if step.reading and step.traits & Trait.MATRIX:
-            rounding = max(rounding, step.reading.tolerance.matrix_step)
-        noise = own_allowance(rounding).joined(grown._replace(bias=grown.error / 2, slice=math.inf))
-        centre = focus(view.shape, step.reading)
-    numbers = (flow.input_row(step.op, slot) for slot in flow.input_slots(step.op))
-    sources = tuple(filter(None, (flow.rows[n].actual for n in numbers if n is not None)))
-    kinds = [traits(flow.graph.ops[name].type) for name in (step.op.name, *step.span)]
-    only_moves = all(kind & (Trait.INPUT | Trait.MOVES) for kind in kinds)
-    is_input = bool(step.traits & Trait.INPUT) or (
-        only_moves and any(x & Trait.INPUT for x in kinds)
-    )
-    normalises = bool(step.traits & Trait.NORMALISES) and not step.span
-    box, nothing = boxes.slab(view.shape, centre, PROBED), np.empty(0)
-    probe = Probe(view, box, nothing, nothing, noise, wrong, sources, is_input, normalises)
-    if wrong and wrong.replay.basis != "operator":
-        probe.compiled = partial(Replayer(flow, None).sample, step)
-    probe.op_type, probe.nan_maker = step.op.type, neighbours.nan_maker(flow, step)
-    return _filled(flow, step, probe)
-
-
-def _expected(step: Step, own: OwnError | None, box: Box) -> Array:
-    if own:
-        return own.replay.run(box)
-    assert step.reading and step.reading.row.reference
-    return boxes.read(step.reading.row.reference, box)
-
-
-def _filled(flow: Flow, step: Step, probe: Probe) -> Probe:
-    actual, expected = boxes.read(probe.view, probe.box), _expected(step, probe.own, probe.box)
-    dtype = np.promote_types(actual.dtype, np.float32)
-    actual, expected = (np.ascontiguousarray(x, dtype) for x in (actual, expected))
-    actual, expected = flow.masks.zeroed(step.op.name, actual, expected)
-    return replace(probe, box=probe.box or (slice(0, 1),), actual=actual, expected=expected)

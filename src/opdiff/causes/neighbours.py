@@ -9,6 +9,7 @@ import numpy as np
 from opdiff.causes.probe import LARGEST_WHOLE
 from opdiff.causes.search import Explanation
 from opdiff.core import boxes, thresholds
+from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.stats import Stats
@@ -44,12 +45,22 @@ def earlier_tensor(flow: Flow, step: Step) -> Explanation | None:
         theirs, view = other.stats.actual, other.row.actual
         if (theirs.min, theirs.max) != (ours.min, ours.max) or other.op in read or not view:
             continue
-        is_earlier = flow.position.get(other.op, math.inf) < flow.position[step.op.name]
-        if not is_earlier or _does_the_same(flow, step, other.op):
-            continue
-        if has_values(other.row) and _holds(reading, view):
+        is_stale = _is_earlier(flow, step, other) and not _does_the_same(flow, step, other.op)
+        if is_stale and _holds(reading, view):
             return Explanation("not_written", Message("evidence.stale", op=other.op), 0.0)
     return None
+
+
+def earlier_tensors(flow: Flow, step: Step, shape: Shape) -> dict[str, View]:
+    """The device's tensors of a shape that were made before this one, the latest first."""
+    alike = (x for x in flow.readings.values() if x.shape == shape and _is_earlier(flow, step, x))
+    latest = sorted(alike, key=lambda x: -flow.position[x.op])
+    return {x.op: x.row.actual for x in latest if x.row.actual}
+
+
+def _is_earlier(flow: Flow, step: Step, other: Reading) -> bool:
+    is_before = flow.position.get(other.op, math.inf) < flow.position[step.op.name]
+    return is_before and has_values(other.row)
 
 
 def _does_the_same(flow: Flow, step: Step, name: str) -> bool:

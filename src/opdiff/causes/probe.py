@@ -1,28 +1,31 @@
-"""What a hypothesis is given, and what it gives back."""
+"""What a question is given, and what it gives back."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from opdiff.core import boxes
+from opdiff.core import boxes, thresholds
 from opdiff.core.boxes import Box
-from opdiff.core.dtypes import Array
+from opdiff.core.dtypes import FLOAT16, Array, DType
 from opdiff.core.layouts import Recipe, Shape
-from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait
 from opdiff.core.view import View, covering_dims
 from opdiff.diagnosis.tolerance.levels import Levels
 from opdiff.replay.own_error import OwnError
+from opdiff.replay.protocol import Dumped
 
 # These bound the cost of the search, in elements. They decide nothing.
 PROBED = 1 << 21  # on which causes are tested
 LARGEST_WHOLE = 1 << 24  # of a tensor that is read whole
 _SAMPLE = 1 << 15  # that a few parameters are fitted to
-_BLOCKS = (16, 32, 64, 128)  # the sizes in which kernels cut an axis
+BLOCKS = (16, 32, 64, 128)  # the sizes in which kernels cut an axis
+RARE = math.erfc(thresholds.CHANCE / math.sqrt(2))  # CHANCE, as a probability
 
 
 class Guess(NamedTuple):
@@ -43,17 +46,38 @@ class Probe:
     expected: Array  # the replay's result, or else the reference
     noise: Levels  # what may be left once the cause is undone
     own: OwnError | None = None  # where a replay shows it to be wrong
-    sources: tuple[View, ...] = ()  # the operator's inputs
+    inputs: Sequence[Dumped] = ()  # the operator's, with its weights
+    traits: Trait = Trait.NONE  # of the operator, and of the gap before it
     is_model_input: bool = False
-    normalises: bool = False
+    inner: Mapping[str, View] = field(default_factory=dict)  # the reference's, inside a fusion
+    earlier: Callable[[Shape], Mapping[str, View]] = lambda _: {}  # the run's tensors of a shape
     # Beside a model's replay: that of the compiled operator, which can work on a small part.
     compiled: Callable[[], OwnError | None] = lambda: None
-    op_type: str = ""
     nan_maker: str | None = None  # the operator that made the NaN or inf in its inputs
 
     @property
     def is_whole(self) -> bool:
         return self.box == boxes.whole(self.view.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.view.tensor.dtype.kind == "float"
+
+    @property
+    def narrow_type(self) -> DType:
+        """A float32 result can have passed through float16 on its way."""
+        dtype = self.view.tensor.dtype
+        return dtype if self.is_float and dtype.bits < 32 else FLOAT16
+
+    @property
+    def channel_axes(self) -> list[int]:
+        """The axes that may count channels. Where the layout does not say, the operator may."""
+        letters, last = self.view.recipe.letters, self.actual.ndim - 1
+        if "C" in letters:
+            return [letters.index("C")]
+        if self.traits & Trait.SLIDES and last > 1:
+            return [1]
+        return [1, last] if last > 1 and not self.traits & Trait.NORMALISES else [last]
 
     @cached_property
     def size(self) -> float:
@@ -64,36 +88,76 @@ class Probe:
     @cached_property
     def local_error(self) -> Array:
         """Each element's error over its own size plus the tensor's."""
-        error = np.abs(self.actual - self.expected)
-        error /= np.abs(self.expected) + np.float32(self.size or 1)
-        return error
+        return self.distance(self.actual, self.expected)
+
+    def distance(self, ours: Array, theirs: Array) -> Array:
+        return np.asarray(np.abs(ours - theirs) / (np.abs(theirs) + np.float32(self.size or 1)))
+
+    @cached_property
+    def wrong(self) -> Array:
+        """The elements that are further off than noise takes any."""
+        return self.further_than(self.noise.peak)
+
+    def further_than(self, limit: float) -> Array:
+        is_same = (self.actual == self.expected) | (np.isnan(self.actual) & np.isnan(self.expected))
+        return np.asarray(~(self.local_error <= limit) & ~is_same)
 
     @cached_property
     def sample(self) -> tuple[Array, Array]:
         """Finite pairs from all over the box: enough to fit a few parameters."""
-        stride = self.actual.size // _SAMPLE | 1
-        actual, expected = (x.reshape(-1)[::stride] for x in (self.actual, self.expected))
+        actual, expected = sampled(self.actual), sampled(self.expected)
         finite = np.isfinite(actual) & np.isfinite(expected)
         return actual[finite], expected[finite]
 
-    def fits_sample(self, predicted: Array) -> bool:
-        """A cheap first test of a prediction for `sample`."""
-        left = np.linalg.norm((self.sample[0] - predicted).astype(np.float64))
-        return bool(left <= self.noise.error * np.linalg.norm(predicted.astype(np.float64)))
+    def is_near(self, ours: Array, theirs: Array) -> bool:
+        """A cheap first test of a guess, on a few values."""
+        left = np.linalg.norm((ours - theirs).astype(np.float64))
+        return bool(left <= self.noise.error * np.linalg.norm(theirs.astype(np.float64)) < math.inf)
+
+    def within(self, margin: Array | float) -> Array:
+        """The expected values, each moved towards the device's by at most `margin`."""
+        # Unlike `clip`, these let no NaN through, which the guess would then seem to explain.
+        return np.asarray(
+            self.expected + np.fmin(np.fmax(self.actual - self.expected, -margin), margin)
+        )
+
+    def setting_aside(self, where: Array) -> Array:
+        """The prediction that the device is right, except there."""
+        return np.where(where, self.actual, self.expected)
+
+    def first(self, marked: Array) -> Array:
+        """The first marked element's index in the whole tensor."""
+        return np.add(np.unravel_index(marked.argmax(), marked.shape), boxes.origin(self.box))
+
+    def aligned(self, view: View | None) -> Array | None:
+        """The same box of another tensor, if it has this one's shape."""
+        if view is None or view.shape != self.view.shape or view.tensor.dtype.kind == "complex":
+            return None
+        return (
+            boxes.read(view, self.box if view.shape else ())
+            .astype(self.actual.dtype)
+            .reshape(self.actual.shape)
+        )
 
 
-Hypothesis = Callable[[Probe], Iterator[Guess]]
+Question = Callable[[Probe], Iterator[Guess]]
 
 
-def partial_block(probe: Probe, marked: Array, is_filled: bool = False) -> str:
-    """Says so if all marks lie in the last block of an axis, which a kernel must pad."""
-    for axis, extent in enumerate(marked.shape if probe.is_whole else ()):
-        along = np.moveaxis(marked, axis, 0).reshape(extent, -1)
-        first = int(along.any(1).argmax())
-        is_last = first and any(first == extent // size * size for size in _BLOCKS)
-        if is_last and (along[first:].all() or not is_filled):
-            return Message("evidence.last_block", first=first, extent=extent, axis=axis)
-    return ""
+def sampled(values: Array) -> Array:
+    return values.reshape(-1)[:: values.size // _SAMPLE | 1]
+
+
+def with_kept_axes(shape: Shape, source: Shape) -> Shape | None:
+    """A result's shape in the rank of its source, with a 1 for each axis that was reduced."""
+    if len(shape) == len(source):
+        return shape
+    rest = [extent for extent in shape if extent > 1]
+    kept = tuple(rest.pop(0) if rest[:1] == [extent] else 1 for extent in source)
+    return None if rest else kept
+
+
+def some(values: Array) -> str:
+    return ", ".join(f"{x:.4g}" for x in values[:4]) + ", ..." * (len(values) > 4)
 
 
 def tiling(recipe: Recipe, shape: Shape) -> Recipe | None:

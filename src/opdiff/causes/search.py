@@ -1,4 +1,4 @@
-"""Trying every hypothesis, and keeping the one that leaves the least error."""
+"""Testing the guesses of some questions, and keeping the one that leaves the least error."""
 
 from __future__ import annotations
 
@@ -7,35 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opdiff.causes import formulas, nonfinite, rearranged, regions, semantics, values
-from opdiff.causes.probe import Guess, Hypothesis, Probe
+from opdiff.causes.probe import Guess, Probe, Question
 from opdiff.core import thresholds
+from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message
 from opdiff.diagnosis.tolerance.levels import Levels
 from opdiff.metrics.measure import measure_arrays
 
-# The more specific come first. A later one wins only if it leaves clearly less error.
-# A new cause is a function here and a row in `remedies.CAUSES`.
-HYPOTHESES: tuple[Hypothesis, ...] = (
-    rearranged.other_dtype,
-    values.overflow,
-    values.underflow,
-    rearranged.channel_order,
-    rearranged.transposed,
-    rearranged.unconverted,
-    rearranged.row_stride,
-    values.clipping,
-    values.one_sided,
-    values.affine,
-    semantics.other_meaning,
-    formulas.overflowing_exp,
-    formulas.one_pass_variance,
-    semantics.other_sampling,
-    nonfinite.first_nan,
-    regions.region,
-    values.coarse_step,
-    values.affine_per_channel,
-)
+REGIONS = ("tail", "range", "channel", "spikes")  # they say where, not why
 
 
 class Explanation(NamedTuple):
@@ -43,36 +22,49 @@ class Explanation(NamedTuple):
     evidence: str
     left: float = 0.0
     node: str | None = None
+    is_fitted: bool = False  # with so much freedom that a sound kernel's error might fit too
 
 
-def explain(probe: Probe, hypotheses: Sequence[Hypothesis] = HYPOTHESES) -> Explanation | None:
+def explain(probe: Probe, questions: Sequence[Question]) -> Explanation | None:
+    """The simpler questions come first. A later guess wins only if it leaves clearly less."""
     best: Explanation | None = None
     before = Levels.of(measure_arrays(probe.actual, probe.expected))
-    for hypothesis in hypotheses:
-        earlier = best
-        for guess in hypothesis(probe):
-            found = _tested(guess, probe, before)
+    for question in questions:
+        is_replayed = False
+        for guess in question(probe):
+            left = guess.left if guess.predicted is None else _left(guess, probe, before)
             # Restoring a region also removes its rounding, so it must win twice over.
-            needed = thresholds.BETTER ** (2 if guess.cause in regions.CAUSES else 1)
-            if found and (best is None or found.left < needed * best.left):
-                best = found
-        if best and best is not earlier and hypothesis is semantics.other_meaning:
-            break  # a replay leaves the weights' rounding, which a fit of many numbers can absorb
-        if best and best.left <= probe.view.tensor.dtype.roundoff / 2:
-            break  # storing the result costs this much, so nothing can do better
+            needed = thresholds.BETTER ** (2 if guess.cause in REGIONS else 1)
+            if left is not None and (best is None or left < needed * best.left):
+                evidence = Message("evidence.leaves", undoing=guess.undoing, error=left)
+                best = Explanation(guess.cause, evidence, left, guess.node)
+                is_replayed = guess.predicted is None or guess.cause == "constant"
+        # A replay leaves the weights' rounding, which a fit of many numbers can absorb. And nothing
+        # can leave less than storing the result costs.
+        if best and (is_replayed or best.left <= probe.view.tensor.dtype.roundoff / 2):
+            break
     return best
 
 
-def _tested(guess: Guess, probe: Probe, before: Levels) -> Explanation | None:
-    left = guess.left
-    if guess.predicted is not None:
-        predicted = np.asarray(guess.predicted, probe.actual.dtype)
-        # Noise is relative to the whole, so what rightly overflowed still counts in its size.
-        hit = np.isinf(predicted) & (predicted == probe.actual)
-        sides = (np.where(hit, probe.expected, x) for x in (probe.actual, predicted))
-        after = Levels.of(measure_arrays(*sides))
-        if after.over(probe.noise) > min(1, thresholds.BETTER**2 * before.over(probe.noise)):
-            return None
-        left = after.error
-    evidence = Message("evidence.leaves", undoing=guess.undoing, error=left)
-    return Explanation(guess.cause, evidence, left, guess.node)
+def _left(guess: Guess, probe: Probe, before: Levels) -> float | None:
+    """The error that remains, if that is only noise and the guess has removed the rest."""
+    predicted = np.asarray(guess.predicted, probe.actual.dtype)
+    # Noise is relative to the whole, so what rightly overflowed still counts in its size.
+    hit = np.isinf(predicted) & (predicted == probe.actual)
+    after = Levels.of(
+        measure_arrays(*(np.where(hit, probe.expected, x) for x in (probe.actual, predicted)))
+    )
+    if after.over(probe.noise) > min(1, thresholds.BETTER**2 * before.over(probe.noise)):
+        return None
+    # A lean is a claim about the error's sign, and not about its size.
+    return (
+        after.error if guess.cause == "biased_rounding" or _removes_most(probe, predicted) else None
+    )
+
+
+def _removes_most(probe: Probe, predicted: Array) -> bool:
+    """Whether it accounts for most of the error, in the elements that it speaks of."""
+    changed = predicted != probe.expected
+    actual = probe.actual[changed].astype(np.float64)
+    before, after = (np.square(actual - x[changed]).sum() for x in (probe.expected, predicted))
+    return not after > thresholds.UNEXPLAINED_SHARE * before

@@ -45,7 +45,8 @@ class Witnesses:
         if self._searched[kind] >= _SEARCHED:
             return first is not None
         self._searched[kind] += 1
-        if name_cause(self._flow, step, evidence, self._reference, True).cause in _NO_CAUSE:
+        found = name_cause(self._flow, step, evidence, self._reference, True)
+        if found.cause in _NO_CAUSE or found.is_fitted:
             return False
         self._explained.setdefault(kind, own)
         return True
@@ -63,5 +64,5 @@ class Witnesses:
 
 def lean_alike(own: OwnError, first: OwnError) -> bool:
     """Whether it is off by a rounding or two, and to the same side as the first."""
-    is_slight = own.error <= thresholds.FLOORS * own.step
+    is_slight = own.error <= thresholds.SLIGHT_STEPS * own.step
     return is_slight and bool(np.dot(own.weight.leaning, first.weight.leaning) > 0)

@@ -40,6 +40,7 @@ class Trait(IntFlag):
     CONVERTS = auto()  # in another dtype
     JOINS = auto()  # of several inputs, side by side
     RESAMPLES = auto()  # it resizes an image
+    SLIDES = auto()  # a window moves along the axes after its channels
     KEEPS_VALUES = auto()  # by their size, it picks among its inputs' values, or changes a sign
 
     MATRIX = auto()  # it runs on a matrix unit, which may round float32 to 10 bits
@@ -50,6 +51,7 @@ class Trait(IntFlag):
     GENTLE = auto()  # its slope is about 1 at most, so absolute error does not grow
     SUMS = auto()  # the errors of many elements add up
     EXPONENTIAL = auto()  # absolute error becomes relative error
+    HIDES_EXP = auto()  # by the textbook, it is the logarithm of a sum of exponentials
     LOCATES = auto()  # an input holds coordinates, whose error grows with the picture's size
     NORMALISES = auto()  # only its input's spread counts, not the mean
     UNCENTRED = auto()  # but this norm does not subtract the mean
@@ -157,7 +159,17 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
     (_T.MOVES | _T.RESHAPES | _T.CONVERTS, "Cast CastLike"),
     (_T.MOVES | _T.JOINS, "Concat ConcatD ConcatV2 ConcatV2D"),
     (_T.LOCATES, "GridSample GridSampler2D GridSampler3D aten.grid_sampler_2d"),
-    (_T.RESAMPLES, "Interp Resize Upsample"),
+    (
+        _T.RESAMPLES | _T.SLIDES,
+        """Interp Resize ResizeBilinear ResizeBilinearV2 ResizeBilinearV2D ResizeD
+        ResizeNearestNeighbor ResizeNearestNeighborV2 ResizeNearestNeighborV2D Upsample""",
+    ),
+    (
+        _T.SLIDES,
+        """AveragePool AvgPool AvgPool1d AvgPool2d AvgPoolV2 Conv Conv1d Conv2D Conv2d ConvTranspose
+        ConvTranspose1d ConvTranspose2d Convolution Deconvolution GridSample LpPool MaxPool
+        MaxPool1d MaxPool2d MaxPoolV3 Pooling RoiAlign""",
+    ),
     (
         _T.MOVES,
         """BroadcastTo BroadcastToD DepthToSpace Expand ExpandD Pack Permute PixelShuffle
@@ -192,6 +204,7 @@ _ROWS: tuple[tuple[Trait, str], ...] = (
     ),
     (_T.APPROXIMATED | _T.NEAR_ONE | _T.GENTLE | _T.IGNORES_MASK, "LogSoftmax LogSoftmaxV2"),
     (_T.APPROXIMATED | _T.EXPONENTIAL, "Exp"),
+    (_T.HIDES_EXP, "LogSoftmax LogSoftmaxV2 ReduceLogSumExp Softplus SoftplusV2"),
     (_T.APPROXIMATED, "Div Pow Power RealDiv Reciprocal Rsqrt Sqrt Tan"),
     (_T.APPROXIMATED | _T.NEAR_ONE, "Log"),
     (

@@ -247,8 +247,30 @@ UNCHECKED_WORK = 0.1
 
 # A cause takes the place of a simpler one only if it leaves under this share of that one's error.
 BETTER = 0.75
+# A cause may leave this share of the squared error in the elements that it speaks of. One that
+# leaves more describes a part of the error, and is not its reason.
+UNEXPLAINED_SHARE = 0.5
+# No more values than this fit a line, an order or a byte pattern by chance.
+FIT_BY_CHANCE = 3
+# An error of up to this many rounding steps is what a few roundings make.
+SLIGHT_STEPS = 3.5
+# Rounding to one side leans by up to this many steps. More than that is a wrong gain.
+LEANING_STEPS = 2.0
+# A value that is up to this many times below a type's limit may overflow too: in a sum of a few,
+# or in a kernel that stops short of the limit.
+NEAR_LIMIT = 16.0
 # Wrong values in more than this share of a tensor are error all over, and no region.
 REGION = 0.6
+# A channel or a range of inputs is wholly wrong if under this share of it is right, by chance.
+RIGHT_AMID_WRONG = 1 / 16
+# At the end of a wrong run, the elements that look right may be this many times its length's root.
+RIGHT_AT_AN_END = 0.25
+# Wrong channels are a fault of those channels if they are at most this share of all,
+FEW_CHANNELS = 0.25
+# and this share of their elements is wrong.
+WRONG_IN_CHANNEL = 0.25
+# Wrong elements are isolated if they number at most this many times the root of all.
+SPIKES = 0.25
 
 
 def by_chance(count: float) -> float:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opdiff.causes.probe import LARGEST_WHOLE, Guess, Probe, partial_block
+from opdiff.causes.probe import LARGEST_WHOLE, Guess, Probe
+from opdiff.causes.questions.regions import partial_block
 from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message
 from opdiff.core.view import View
@@ -15,14 +16,13 @@ def first_nan(probe: Probe) -> Iterator[Guess]:
     new = ~np.isfinite(probe.actual) & np.isfinite(probe.expected)
     if not (count := np.count_nonzero(new)):
         return
-    first = np.add(np.unravel_index(new.argmax(), new.shape), [x.start for x in probe.box])
     cause, origin = _origin(probe, new)
-    undoing = Message("evidence.not_finite", count=count, index=first, origin=origin)
-    yield Guess(cause, undoing, np.where(new, probe.actual, probe.expected))
+    undoing = Message("evidence.not_finite", count=count, index=probe.first(new), origin=origin)
+    yield Guess(cause, undoing, probe.setting_aside(new))
 
 
 def _origin(probe: Probe, new: Array) -> tuple[str, str]:
-    if any(map(_has_dirty_padding, probe.sources)):
+    if any(_has_dirty_padding(x.actual) for x in probe.inputs):
         return "dirty_padding", Message("evidence.from_padding")
     if probe.nan_maker:
         return "leak", Message("evidence.from_input", op=probe.nan_maker)

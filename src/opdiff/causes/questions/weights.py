@@ -1,0 +1,102 @@
+"""The weights that the device holds, beside the model's."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from opdiff.causes.probe import LARGEST_WHOLE, Guess, Probe, sampled
+from opdiff.causes.questions import functions, grid, places, ranges, regions
+from opdiff.causes.search import explain
+from opdiff.core import boxes
+from opdiff.core.dtypes import Array
+from opdiff.core.messages import Message, sentences
+from opdiff.core.view import View
+from opdiff.diagnosis.tolerance.levels import Levels, capped
+
+_MOST_PAIRINGS = 8  # of dumped weights with the model's; it bounds the cost
+_QUESTIONS = (
+    ranges.overflow,
+    ranges.underflow,
+    places.known_layouts,
+    places.slices,
+    functions.clipping,
+    functions.line,
+    places.strides,
+    regions.region,
+    grid.even_grid,
+    grid.fewer_bits,
+    functions.line_per_channel,
+)
+
+
+def difference(actual: Array, expected: Array, noise: Levels) -> str:
+    """How far one weight is from another, and what the questions find between them."""
+    if actual.size == 1:
+        return Message("evidence.other_number", actual=actual.item(), expected=expected.item())
+    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    said = Message("evidence.weight_off", error=capped(float(np.nan_to_num(error, nan=np.inf))))
+    # A kernel may keep a matrix transposed, and its loops then count from that.
+    for is_turned in (False, True)[: 1 + (actual.ndim == 2)]:
+        ours, theirs = (
+            np.ascontiguousarray(x.T if is_turned else x, "f4") for x in (actual, expected)
+        )
+        probe = Probe(View.of(ours), boxes.whole(ours.shape), ours, theirs, noise)
+        if found := explain(probe, _QUESTIONS):
+            return sentences(
+                said, Message("evidence.transposed") if is_turned else "", found.evidence
+            )
+    return said
+
+
+def dumped(probe: Probe) -> Iterator[Guess]:
+    """The model's nodes give the device's result if they get the weights that it holds.
+
+    A compiler may fold or transpose a weight and be right, so a difference alone shows nothing.
+    """
+    held = [
+        x.actual for x in probe.inputs if x.is_constant and x.actual.tensor.size <= LARGEST_WHOLE
+    ]
+    if not (held and probe.own and probe.own.replay.basis != "operator"):
+        return
+    program = probe.own.replay.found()
+    stated = {name: x.actual for name, x in program.inputs().items() if x.is_constant}
+    pairings = itertools.product(
+        *filter(None, (_in_place_of(x, stated, probe.noise) for x in held))
+    )
+    for pairing in map(dict, itertools.islice(pairings, _MOST_PAIRINGS)):
+        if pairing and (predicted := program.fed(pairing).trial(probe.box)) is not None:
+            said = (
+                sentences(
+                    Message("evidence.weight", name=name),
+                    difference(values, _values(stated[name]), probe.noise),
+                )
+                for name, values in pairing.items()
+            )
+            if probe.is_near(*(np.nan_to_num(sampled(x)) for x in (probe.actual, 1.0 * predicted))):
+                yield Guess(
+                    "constant", sentences(*said, Message("evidence.held_weights")), predicted
+                )
+
+
+def _in_place_of(held: View, stated: Mapping[str, View], noise: Levels) -> list[tuple[str, Array]]:
+    """The model's weights that a dumped one may stand for, in their shape, unless it is one."""
+    found: list[tuple[str, Array]] = []
+    for name, view in stated.items():
+        if math.prod(view.shape) != math.prod(held.shape):
+            continue
+        ours, theirs = _values(held), _values(view)
+        is_turned = ours.shape == theirs.shape[::-1] and ours.ndim == 2
+        for values in [ours.reshape(theirs.shape)] + [ours.T] * is_turned:
+            if np.linalg.norm(values - theirs) <= noise.error * np.linalg.norm(theirs):
+                # A square matrix that matches when transposed may still be read as it lies.
+                return [x for x in found if x[0] == name and ours.shape == theirs.shape]
+            found.append((name, values))
+    return found
+
+
+def _values(view: View) -> Array:
+    return np.asarray(boxes.read(view, boxes.whole(view.shape)), np.float64)
