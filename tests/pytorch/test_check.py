@@ -29,7 +29,8 @@ def test_a_wrong_backward_kernel_is_named_with_its_module_line_and_reproducer(tm
     result = opdiff.load_report(run.result.files["json"])
     (culprit,) = result.culprits
     assert culprit.op == "model.b.experts.act.backward.aten.silu_backward.0"
-    assert culprit.cause == "scale"
+    assert (culprit.cause, culprit.effect) == ("scale", None)
+    assert result.coverage.activations == len(result.ops) > 50
     op = next(op for op in result.ops if op.name == culprit.op)
     assert op.parent == "model.b.experts.act" and "models.py:" in op.source
     script = tmp_path / "operators" / "1" / "reproduce.py"
@@ -86,7 +87,8 @@ def test_another_librarys_operator_is_listed_unless_it_has_a_reference(tmp_path)
         library.impl("twice", lambda x: x * 2.1, "CPU")
         with opdiff.check() as run:
             torch.ops.vendor.twice(x)
-        assert run.result.verdict == "inconclusive" and "vendor.twice" in run.result.notes[0]
+        assert run.result.verdict == "inconclusive"
+    assert "vendor.twice" in run.result.to_check[0].remedy.advice
         with opdiff.check(tmp_path, references={"vendor.twice": lambda x: x * 2}) as run:
             torch.ops.vendor.twice(x)
         assert [x.op_type for x in run.result.culprits] == ["vendor.twice"]

@@ -153,6 +153,8 @@ def test_attention_with_dropout_is_unchecked_and_the_verdict_says_so():
         )
     assert result.verdict == "inconclusive"
     assert "npu.npu_fusion_attention could not be checked" in result.summary
+    (group,) = result.to_check
+    assert len(group.ops) == result.certainty.unchecked and "references=" in group.remedy.advice
 
 
 @pytest.mark.parametrize("indices", [torch.int8, torch.int32], ids=str)

@@ -12,6 +12,7 @@ from opdiff.core.messages import Message, worded
 from opdiff.emulation.builder import Builder
 from opdiff.emulation.planting import Fault
 from opdiff.report import html_file, terminal
+from tests.devices.small_models import residual_blocks, wrong_fusion
 from tests.diagnosis.runs import HandMade, NpyDevice, half, normal
 from tests.report.results import compared, emulator
 from tests.support import DATA, needs_shared
@@ -180,3 +181,14 @@ def test_numbers_and_lists_read_well():
     assert "8,680 times" in Message("finding.own_error", error=1, floor=1e-4, floors=8681.0)
     pair = Message("variant.value", name="a", value="1", stated="2")
     assert "；" in worded(Message("core.names", names=[pair, pair]), "zh")
+
+
+def test_the_page_of_a_run_lists_its_builds_and_the_smallest_model(visit, tmp_path):
+    model = residual_blocks(tmp_path / "model.onnx", blocks=4, odd=2)
+    result = opdiff.run(model, tmp_path / "out", device=wrong_fusion)
+    page = visit(result.files["html"])
+    outcomes = page.locator("#device tbody .badge").all_text_contents()
+    assert outcomes == [x.outcome.title() for x in result.device.attempts]
+    assert outcomes[:2] == ["Wrong", "Right"]
+    assert page.locator("#device .chips code").all_text_contents() == ["squash2", "scale2"]
+    assert result.device.smallest.path in page.text_content("#device")

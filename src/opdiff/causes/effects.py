@@ -6,17 +6,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from opdiff.core.calls import is_gradient
 from opdiff.core.result import Finding
 from opdiff.diagnosis.culprits import Culprit
 from opdiff.diagnosis.flow import Flow, Reading
 from opdiff.diagnosis.outputs.propagation import propagated
 from opdiff.diagnosis.ruling import MEANINGLESS, Ruling
 from opdiff.diagnosis.tolerance.levels import UNBOUNDED, bounded
+from opdiff.formats.calls import AFTER_BACKWARD, GRADIENT
 
 if TYPE_CHECKING:
     from opdiff.replay.sources.model import Model
 
 _TRACED = 20  # culprits; the rest are ranked by their own error, up to the outputs'
+_OF_WEIGHTS = (GRADIENT, *AFTER_BACKWARD)
 
 
 def ranked(
@@ -28,6 +31,9 @@ def ranked(
     left_out = {x.step.port for x in rulings if x.excuse and x.excuse.cause in MEANINGLESS}
     ends = [end for end in flow.last_readings if end.row.port not in left_out]
     at_most = max((end.levels.error for end in ends), default=UNBOUNDED)
+    # A step's gradients and new weights rank its culprits too, but they are not its outputs.
+    outputs = [end for end in ends if not is_gradient(end.op)]
+    outputs = [end for end in outputs if flow.graph.ops[end.op].type not in _OF_WEIGHTS]
     keyed = []
     for count, (finding, _, ruling) in enumerate(culprits):
         added = UNBOUNDED if finding.error is None else finding.error
@@ -41,6 +47,8 @@ def ranked(
                 effect = _reached(flow, ends, finding.op, added if len(culprits) > 1 else UNBOUNDED)
         weight = min(added, at_most) if effect is None else effect
         key = (-min(weight, 1.0), flow.position[finding.op])
+        if effect is not None and len(outputs) < len(ends):
+            effect = _reached(flow, outputs, finding.op, effect)
         keyed.append((key, replace(finding, effect=bounded(effect))))
     return [finding for _, finding in sorted(keyed, key=lambda entry: entry[0])]
 

@@ -18,7 +18,16 @@ from opdiff.core.graph import Op, Port
 from opdiff.core.messages import Message, sentences
 from opdiff.core.options import Options
 from opdiff.core.optypes import Trait
-from opdiff.core.result import Certainty, Comparison, Coverage, Finding, OpResult, Remedy, Verdict
+from opdiff.core.result import (
+    Certainty,
+    Comparison,
+    Coverage,
+    Finding,
+    OpResult,
+    Remedy,
+    ToCheck,
+    Verdict,
+)
 from opdiff.diagnosis.plots import with_plots
 from opdiff.diagnosis.tolerance.settings import Settings
 from opdiff.diagnosis.torch_check import Checked, Checker, Suspect
@@ -135,13 +144,11 @@ def _result(checker: Checker, suspects: SavedSuspects) -> Comparison:
         smallest_fault_anywhere=sizes[-1] if sizes else None,
         unseen=(),
     )
+    coverage = Coverage(len(ops), replayed, {})
     if found is None or found.verdict == "agree":
         verdict, summary = _without_culprits(checker, replayed)
         excused = found.excused if found else ()
-        found = Comparison(
-            verdict, summary, (), excused, (),
-            Coverage(len(ops), replayed, {}), "", "", None, (), (),
-        )  # fmt: skip
+        found = Comparison(verdict, summary, (), excused, (), coverage, "", "", None, (), ())
     culprits = tuple(_with_reproducer(_named(x, suspects), suspects) for x in found.culprits)
     if culprits and (first := culprits[0]).op in suspects.departures:
         headline = Message("verdict.diverges", op=first.op, title=first.title)
@@ -149,7 +156,14 @@ def _result(checker: Checker, suspects: SavedSuspects) -> Comparison:
         found = replace(found, summary=sentences(headline, others))
     tensors = tuple(x for x in found.tensors if x.op in suspects.reproducers)
     found = replace(found, culprits=culprits, notes=tuple(_notes(checker)), tensors=tensors)
-    return replace(found, ops=ops, certainty=certainty)
+    return replace(found, ops=ops, certainty=certainty, coverage=coverage, to_check=_to_check(ops))
+
+
+def _to_check(ops: Sequence[OpResult]) -> tuple[ToCheck, ...]:
+    if not (unchecked := [op for op in ops if op.check == "unchecked"]):
+        return ()
+    advice = Message("check.unchecked", names=list(dict.fromkeys(op.type for op in unchecked)))
+    return (ToCheck(Remedy(advice), tuple(op.name for op in unchecked)),)
 
 
 def _without_culprits(checker: Checker, replayed: int) -> tuple[Verdict, Message]:
@@ -193,13 +207,12 @@ def _named(finding: Finding, suspects: SavedSuspects) -> Finding:
 
 def _with_reproducer(finding: Finding, suspects: SavedSuspects) -> Finding:
     script = Message("check.reproducer", path=suspects.reproducers[finding.op])
-    return replace(finding, remedy=Remedy(sentences(finding.remedy.advice, script)))
+    # Each operator is checked alone, so what it does to the model's outputs is not known.
+    return replace(finding, remedy=Remedy(sentences(finding.remedy.advice, script)), effect=None)
 
 
 def _notes(checker: Checker) -> Iterator[str]:
     checked = checker.checked
-    if unchecked := list(dict.fromkeys(x.type for x in checked if x.check == "unchecked")):
-        yield Message("check.unchecked", names=unchecked)
     fused = {x.type for x in checked if x.type.startswith("npu.") and x.check != "unchecked"}
     if untried := sorted(fused & torch_npu_ops.CPU_FORMS.keys()):
         yield Message("check.untried", names=untried)

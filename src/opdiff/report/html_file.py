@@ -19,6 +19,7 @@ _CHARTS = ("vendor/uPlot.iife.min.js", "charts.js")
 _VIEWS = (
     "model.js",
     "results.js",
+    "device.js",
     "checks.js",
     "curve.js",
     "floors.js",

@@ -41,6 +41,7 @@ def of_comparison(result: Comparison) -> dict[str, Any]:
         "losses": result.losses,
         "toCheck": [(x.remedy, [place[name] for name in x.ops]) for x in result.to_check],
         "modelOutputs": result.model_outputs,
+        "device": result.device,
         "moment": result.moment,
         "removed": result.removed,
         "ops": lambda: {

@@ -53,10 +53,16 @@ function momentView(moment) {
   );
 }
 
+function verdictLine(verdict, word = verdicts()[verdict]) {
+  const mark = { agree: "M4 10.5l4 4 8-9", diverge: "M5 5l10 10M15 5L5 15" }[verdict];
+  const icon = svg("svg", { viewBox: "0 0 20 20" }, svg("path", { d: mark ?? "M10 4v7M10 15v.5" }));
+  return h("p.verdict", icon, word);
+}
+
+const notesList = (notes) => notes.length > 0 && h("ul.notes", notes.map((note) => h("li", said(note))));
+
 /** `figures` stand beside the summary. */
 function verdictBanner(figures) {
-  const mark = { agree: "M4 10.5l4 4 8-9", diverge: "M5 5l10 10M15 5L5 15" }[data.verdict];
-  const icon = svg("svg", { viewBox: "0 0 20 20" }, svg("path", { d: mark ?? "M10 4v7M10 15v.5" }));
   const [, headline, rest] = summaryText().match(/^(.*?(?:[^.]\.(?= )|。|$)) *(.*)$/s);
   const sources = [
     [t("Actual"), data.actual],
@@ -68,17 +74,13 @@ function verdictBanner(figures) {
     h(
       "div.summary",
       data.moment && momentView(data.moment),
-      h("p.verdict", icon, verdicts()[data.verdict]),
+      verdictLine(data.verdict),
       h("h1", breakable(headline)),
       rest && h("p.rest", rest),
       facts("dl.sources", sources),
     ),
     h("div.figures", figures),
-    data.notes.length > 0 &&
-      h(
-        "ul.notes",
-        data.notes.map((note) => h("li", said(note))),
-      ),
+    notesList(data.notes),
   );
 }
 

@@ -47,11 +47,13 @@ start(
   () => {
     views = [floorsView(), curveView(), dataflowView(), modulesView(), suspectsView(), tableView()].filter(Boolean);
     return [
+      ...fixSections(),
       verdictBanner(coverageFigures()),
       findingsSection("culprits", t("Culprits"), data.culprits, operatorLink),
       findingsSection("excused", t("Differences that are no fault"), data.excused, operatorLink),
       resultsSection(),
       lossesSection(),
+      deviceSection(),
       checksSection(),
       ...views.map((view) => view.element),
     ];
