@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from opdiff.api.emulate import emulate as emulate
     from opdiff.api.extract import extract as extract
     from opdiff.api.file_compare import file_compare as file_compare
+    from opdiff.api.fix import fix as fix
     from opdiff.api.mapping import map_tensors as map_tensors
     from opdiff.api.report import load_report as load_report
     from opdiff.api.report import rebuild_report as rebuild_report
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from opdiff.api.single_op import compare_op as compare_op
     from opdiff.core.batch import Batch as Batch
     from opdiff.core.errors import OpdiffError as OpdiffError
+    from opdiff.core.fix import Fix as Fix
     from opdiff.core.options import Options as Options
     from opdiff.core.result import Comparison as Comparison
     from opdiff.core.result import Finding as Finding
@@ -45,6 +47,7 @@ _HOMES = {
     "Batch": "core.batch",
     "Comparison": "core.result",
     "Finding": "core.result",
+    "Fix": "core.fix",
     "OpdiffError": "core.errors",
     "Options": "core.options",
     "Series": "core.series",
@@ -63,6 +66,7 @@ _HOMES = {
     "emulate": "api.emulate",
     "extract": "api.extract",
     "file_compare": "api.file_compare",
+    "fix": "api.fix",
     "inspect": "tools.inspect",
     "load": "tools.load",
     "load_report": "api.report",

@@ -23,6 +23,7 @@ _interrupts: list[int] = []
 
 COMMANDS = {
     "run": "build and run a model on a device, and find the operator that makes it differ",
+    "fix": "find build options or an equivalent graph that make a model right on a device",
     "compare": "find the operator that makes a run differ from its reference",
     "capture": "run a model on the CPU and save every tensor as the reference",
     "demo": "catch a planted fault in a small emulated network",

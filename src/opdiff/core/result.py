@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from opdiff.core.compact import Slotted, also_dataclass
 from opdiff.core.device_run import DeviceRun
+from opdiff.core.fix import Fix
 from opdiff.core.plots import Plots
 from opdiff.core.quality import LayerLoss, OutputQuality
 from opdiff.core.stats import Stats
@@ -227,7 +228,8 @@ class Comparison(Viewable):
     losses: tuple[LayerLoss, ...] = ()  # of the quantised layers, the costliest first
     to_check: tuple[ToCheck, ...] = ()  # every unchecked operator is in one
     model_outputs: tuple[ModelOutput, ...] = ()  # those that were compared
-    device: DeviceRun | None = None  # only of `opdiff run`
+    device: DeviceRun | None = None  # only of `opdiff run` and `opdiff fix`
+    fix: Fix | None = None  # the rest of such a report is about the model before the mends
 
     def __repr__(self) -> str:
         return f"<Comparison {self.verdict}: {self.summary}>"

@@ -75,7 +75,10 @@ class _PrecisionSearch:
         self.kernels = [
             x for x in emulator.kernels if x.type != VIEW and wide.isdisjoint(_nodes([x]))
         ]
-        whys = (next(_hazards(kernel, trace, emulator.precision), "") for kernel in self.kernels)
+        whys = (
+            next(out_of_range(x.inputs, x.outputs, trace, emulator.precision), "")
+            for x in self.kernels
+        )
         self.hazards = [(k, why) for k, why in zip(self.kernels, whys, strict=True) if why]
         self.agrees = agrees if any(_can_tie(x, trace) for x in emulator.kernels) else None
         self.given: Sequence[str] = ()
@@ -108,11 +111,12 @@ def _nodes(kernels: Sequence[Kernel]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(node.name for kernel in kernels for node in kernel.originals))
 
 
-def _hazards(kernel: Kernel, trace: Trace, precision: DType) -> Iterator[str]:
-    for name in (*kernel.outputs, *kernel.inputs):
-        role = (
-            _RESULT if name in kernel.outputs else _CONSTANT if trace.is_constant(name) else _INPUT
-        )
+def out_of_range(
+    inputs: Sequence[str], outputs: Sequence[str], trace: Trace, precision: DType
+) -> Iterator[str]:
+    """Why `precision` cannot hold some of an operator's values."""
+    for name in (*outputs, *inputs):
+        role = _RESULT if name in outputs else _CONSTANT if trace.is_constant(name) else _INPUT
         value = trace[name]
         if precision.largest < value.peak < np.inf:
             yield Message(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -64,6 +65,13 @@ class Rewrite(NamedTuple):
     nodes: Sequence[NodeProto]
     constants: Mapping[str, Array]
     shape: str  # of the input that it holds for, as "?,?,7,9"; empty if it holds for any
+
+    @property
+    def digest(self) -> str:
+        """Its name in another process too."""
+        parts = [x.SerializeToString() for x in self.nodes]
+        parts += [x.tobytes() for x in self.constants.values()]
+        return hashlib.sha256(b"".join(parts)).hexdigest()
 
     @property
     def words(self) -> str:

@@ -77,8 +77,15 @@ class Sketch:
             names += [""] * (slots.index(key) + 1 - len(names))
             names[slots.index(key)] = self.named(settings.pop(key))
         name = self.fresh(kind)
-        self.nodes.append(helper.make_node(kind, names, [f"{name}_out"], name, **settings))
-        return f"{name}_out"
+        node = helper.make_node(kind, names, [made := f"{name}_out"], name, **settings)
+        specimen, given = self.specimen, reads(node)
+        if all(x in self.constants or x in specimen.fixed for x in given):
+            # Some compilers refuse a node that reads only constants.
+            feeds = {x: specimen.value(x) for x in given if x not in self.constants}
+            self.constants |= specimen.model.run([node], feeds | self.constants)
+        else:
+            self.nodes.append(node)
+        return made
 
     def again(self, x: str, **changes: Any) -> str:
         """The node itself, on `x`. An attribute that is changed to None is left out."""
@@ -108,6 +115,7 @@ class Sketch:
         """Let `value`, which was made here, be the model's value `output`."""
         if not any(value in node.output for node in self.nodes):
             value = self.add("Identity", value)
+            require(value not in self.constants)
         for node in self.nodes:
             for names in (node.input, node.output):
                 names[:] = [output if name == value else name for name in names]

@@ -1,0 +1,105 @@
+"""The mends that fit a diagnosis, cheapest first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from opdiff.core.dtypes import BY_NAME, FLOAT16
+from opdiff.core.errors import OpdiffError
+from opdiff.core.optypes import Trait, traits
+from opdiff.emulation.prediction import out_of_range
+from opdiff.emulation.trace import Trace
+from opdiff.frameworks.onnx_nodes import reads
+from opdiff.pipeline.fixing.candidates import Mends, Part
+from opdiff.pipeline.fixing.trials import Blamed, Trials
+
+_MOST_NODES = 8  # of one culprit, whose equivalent graphs are tried
+
+
+class Proposal(NamedTuple):
+    part: Part
+    items: tuple[str, ...]
+    # What it is meant to clear. Without any, it counts only if the outputs become right.
+    culprits: Sequence[Blamed] = ()
+
+
+class Proposer:
+    def __init__(self, trials: Trials) -> None:
+        self._bench, self._workshop = trials.bench, trials.workshop
+        self._model, precision = trials.workshop.original.model, trials.standard.precision
+        supports = trials.bench.device.supports
+        self._is_narrow = precision not in ("exact", "float32", "float64")
+        self._can_widen = self._is_narrow and "keep_float32" in supports
+        self._can_skip = precision == "int8" and "keep_unquantised" in supports
+        self._range = BY_NAME["bfloat16"] if precision == "bfloat16" else FLOAT16
+
+    def proposals(
+        self, mends: Mends, blamed: Sequence[Blamed], is_right: bool
+    ) -> Iterator[Proposal]:
+        """Where the outputs are right, only wrong kernels are left: other inputs may show them."""
+        for fault in (each for each in blamed if not each.is_rounding):
+            yield from self._options_for(fault)
+            yield from self._graphs_for(fault, "rewritten", mends)
+        if is_right:
+            return
+        rounding = [each for each in blamed if each.is_rounding]
+        if self._is_narrow:
+            yield from self._for_precision(mends, rounding)
+        if "passes_off" in self._bench.device.supports:
+            yield Proposal("passes_off", tuple(self._bench.passes))
+        for each in rounding:
+            yield from self._graphs_for(each, "rescaled", mends)
+            yield from self._graphs_for(each, "rewritten", mends)
+
+    def _options_for(self, fault: Blamed) -> Iterator[Proposal]:
+        supports = self._bench.device.supports
+        if fault.flag and "arguments" in supports:
+            yield Proposal("arguments", (fault.flag,), [fault])
+        if "passes_off" in supports:
+            yield Proposal("passes_off", tuple(self._bench.passes), [fault])
+        if self._can_widen:  # which takes another kernel
+            yield Proposal("keep_float32", tuple(fault.nodes), [fault])
+
+    def _graphs_for(self, culprit: Blamed, part: Part, mends: Mends) -> Iterator[Proposal]:
+        for node in culprit.nodes[:_MOST_NODES]:
+            for key in self._workshop.graphs_for(node, part, mends):
+                yield Proposal(part, (key,), [culprit])
+
+    def _for_precision(self, mends: Mends, rounding: Sequence[Blamed]) -> Iterator[Proposal]:
+        """In each list the least likely come first, since the first are the first to be dropped."""
+        suspects = [name for each in rounding for name in each.nodes]
+        if self._can_skip:
+            layers = [x.name for x in self._model.nodes if traits(x.op_type) & Trait.MATRIX]
+            yield Proposal("keep_unquantised", _ranked(layers, suspects), rounding)
+        floats, hazards = self._surveyed()
+        if self._can_widen:
+            likely = {*hazards, *suspects}
+            yield Proposal("keep_float32", tuple(name for name in floats if name in likely))
+            yield Proposal("keep_float32", _ranked(floats, [*suspects, *hazards]), rounding)
+        together = mends
+        for node in hazards:  # one diagnosis for each would take many builds
+            keys = islice(self._workshop.graphs_for(node, "rescaled", together), 1)
+            together = together.adding("rescaled", keys)
+        yield Proposal("rescaled", together.rescaled, rounding)
+
+    def _surveyed(self) -> tuple[list[str], list[str]]:
+        """The nodes that compute in floats, and those of them that meet values out of range."""
+        nodes = [node for node in self._model.nodes if node.op_type != "Constant"]
+        with suppress(OpdiffError):  # it holds values that are no numbers
+            trace, floats, hazards = Trace(self._model, self._workshop.sample), [], []
+            for node in nodes:
+                values = [x for x in (*reads(node), *node.output) if x and x not in trace.sequences]
+                if any(trace[name].dtype.kind == "f" for name in values):
+                    floats.append(node.name)
+                    if any(out_of_range(values, (), trace, self._range)):
+                        hazards.append(node.name)
+            return floats, hazards
+        return [node.name for node in nodes], []
+
+
+def _ranked(names: Sequence[str], likeliest: Sequence[str]) -> tuple[str, ...]:
+    places = {name: place for place, name in enumerate(reversed(likeliest))}
+    return tuple(sorted(names, key=lambda name: places.get(name, -1)))

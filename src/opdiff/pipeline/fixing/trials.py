@@ -1,0 +1,190 @@
+"""Putting mends to the device: within a number of builds, and never the same question twice."""
+
+from __future__ import annotations
+
+import hashlib
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from opdiff.core.device_run import AttemptOutcome
+from opdiff.core.fix import BuildTried
+from opdiff.core.messages import Message
+from opdiff.core.options import Options
+from opdiff.core.result import Comparison
+from opdiff.devices.children import DeviceFailed
+from opdiff.devices.protocol import Arrays, BuildOptions, Built, Device, Source
+from opdiff.diagnosis.culprits import PRECISION_CAUSES
+from opdiff.diagnosis.outputs import losses
+from opdiff.pipeline.fixing.candidates import Mends, Workshop
+from opdiff.pipeline.on_device.answer import examine
+from opdiff.pipeline.on_device.bench import Announce, Bench
+from opdiff.pipeline.on_device.judging import Standard
+
+
+class OutOfBuilds(DeviceFailed):
+    """A diagnosis takes it as it takes any build that failed, and says what it can."""
+
+
+class RationedBench(Bench):
+    """It keeps the last build of the whole model, which a diagnosis or a confirmation can use."""
+
+    def __init__(self, device: Device, most_builds: int, announce: Announce | None) -> None:
+        super().__init__(device, announce)
+        self.most_builds, self.spare = most_builds, 0  # builds that are kept back
+        self.refusals = 0
+        self.passes: dict[str, None] = {}  # that any build has used
+        self._held: tuple[Source, BuildOptions, Built] | None = None
+        self._holding = ExitStack()
+
+    def hold(self, source: Source, options: BuildOptions) -> Built:
+        if not (self._held and self._held[:2] == (source, options)):
+            self._check_ration()
+            self.release()
+            built = self._holding.enter_context(super().built(source, options))
+            self._held = source, options, built
+            self.passes |= dict.fromkeys(built.passes())
+        return self._held[2]
+
+    def release(self) -> None:
+        self._held = None
+        self._holding.close()
+
+    @contextmanager
+    def built(self, source: Source, options: BuildOptions) -> Iterator[Built]:
+        if self._held and self._held[:2] == (source, options):
+            yield self._held[2]
+            return
+        self._check_ration()
+        with super().built(source, options) as built:
+            yield built
+
+    def _check_ration(self) -> None:
+        if self.builds + self.spare >= self.most_builds:
+            self.refusals += 1
+            raise OutOfBuilds(Message("fix.out_of_builds", count=self.most_builds))
+
+
+class Exercise(NamedTuple):
+    """A sample, and what the user's own model gives for it on the reference."""
+
+    inputs: Arrays
+    expected: Arrays
+
+
+class Score(NamedTuple):
+    is_right: bool
+    error: float | None  # None if the device failed
+    failure: str | None = None
+    worst: int = 0  # of the exercises
+    seconds: float = 0.0  # for the first
+    wrong: Sequence[int] = ()  # the exercises
+
+
+class Blamed(NamedTuple):
+    """A culprit, by the user's nodes. The likeliest come first."""
+
+    nodes: Sequence[str]
+    is_rounding: bool  # a narrow type is the cause, and no wrong kernel
+    flag: str | None  # that the diagnosis advises, and that needs no file
+
+
+class Trials:
+    def __init__(
+        self,
+        bench: RationedBench,
+        workshop: Workshop,
+        standard: Standard,
+        exercises: Sequence[Exercise],
+        recalled: Mapping[str, Any],
+        remember: Callable[[str, object], None],
+    ) -> None:
+        """`recalled` holds what an interrupted search gave to `remember`."""
+        self.bench, self.workshop, self.standard = bench, workshop, standard
+        self.exercises, self._recalled, self._remember = exercises, recalled, remember
+        self.tried: list[BuildTried] = []
+        self._known: dict[str, Any] = {}
+
+    def score(self, mends: Mends) -> Score:
+        key = self._key("score", mends)
+        if key not in self._known:
+            if key in self._recalled:
+                found, passes = self._recalled[key]
+                self._known[key] = Score(*found)
+                self.bench.passes |= dict.fromkeys(passes)
+            else:
+                self._known[key] = self.measured(mends, self.exercises)
+                if self._known[key].error is not None:  # the device may have been busy, or stopped
+                    self._remember(key, [self._known[key], list(self.bench.passes)])
+            self.note(self.workshop.title(mends), self._known[key], key in self._recalled)
+        return self._known[key]
+
+    def measured(self, mends: Mends, exercises: Sequence[Exercise]) -> Score:
+        """Always from the device itself."""
+        bench, source = self.bench, self.workshop.subject(mends).source
+        bench.announce(
+            Message("fix.trying", number=bench.builds + 1, mend=self.workshop.title(mends))
+        )
+        try:
+            built = bench.hold(source, self.workshop.options(mends))
+            ran = [bench.run(built, source, each.inputs) for each in exercises]
+        except OutOfBuilds:
+            raise
+        except DeviceFailed as error:
+            bench.release()
+            return Score(False, None, error.message)
+        pairs = [(x.outputs, y.expected) for x, y in zip(ran, exercises, strict=True)]
+        badness = [self.standard.badness(*pair) for pair in pairs]
+        error_of_all = min(max(error for _, error in badness), 1.0)
+        worst = max(badness)
+        wrong = [number for number, (is_wrong, _) in enumerate(badness) if is_wrong]
+        return Score(not wrong, error_of_all, None, badness.index(worst), ran[0].seconds, wrong)
+
+    def note(self, mend: str, score: Score, is_recalled: bool = False) -> None:
+        outcome: AttemptOutcome = "right" if score.is_right else "wrong"
+        outcome = "failed" if score.error is None else outcome
+        self.tried.append(BuildTried(mend, outcome, score.error, score.failure, is_recalled))
+
+    def blamed(self, mends: Mends) -> list[Blamed]:
+        """What is still wrong with these mends in place."""
+        key = self._key("blamed", mends)
+        if key not in self._known and key in self._recalled:
+            self._known[key] = [Blamed(*each) for each in self._recalled[key]]
+        elif key not in self._known:
+            worst = self.exercises[self.score(mends).worst]
+            result = self.diagnosis(mends, worst.inputs)
+            self.learn(mends, result)
+            self._remember(key, self._known[key])
+        return self._known[key]
+
+    def learn(self, mends: Mends, result: Comparison) -> None:
+        """Take `result` as the diagnosis of these mends."""
+        ops = {op.name: op.originals or (op.name,) for op in result.ops}
+        piece = result.device.smallest.nodes if result.device and result.device.smallest else ()
+        found = []
+        for each in result.culprits:
+            names = (x for op in (each.op, *each.span) for x in ops.get(op, ()))
+            nodes = self.workshop.originals((*each.originals, *names, *piece), mends)
+            is_rounding = each.cause in (*PRECISION_CAUSES, *losses.CAUSES)
+            found.append(Blamed(nodes, is_rounding, None if each.remedy.file else each.remedy.flag))
+        costly = (x for loss in result.losses for x in ops.get(loss.op, ()))
+        if result.verdict != "agree" and (layers := self.workshop.originals(costly, mends)):
+            found.append(Blamed(layers, True, None))
+        self._known[self._key("blamed", mends)] = found
+
+    def diagnosis(self, mends: Mends, inputs: Arrays) -> Comparison:
+        bench, standard = self.bench, self.standard
+        subject = self.workshop.subject(mends)._replace(samples=[inputs], sample_names=[""])
+        options = Options(tolerance=standard.tolerance, output_kinds=standard.kinds or None)
+        refusals = bench.refusals
+        with tempfile.TemporaryDirectory(prefix="opdiff-") as folder:
+            found = examine(bench, subject, self.workshop.options(mends), Path(folder), options)
+        if bench.refusals > refusals:
+            raise OutOfBuilds(Message("fix.out_of_builds", count=bench.most_builds))
+        return found.result
+
+    def _key(self, question: str, mends: Mends) -> str:
+        asked = question, len(self.exercises), [sorted(part) for part in mends]
+        return hashlib.sha256(ascii(asked).encode()).hexdigest()
