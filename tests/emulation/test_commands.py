@@ -28,7 +28,7 @@ def large_layer_norm(net, x):
 def test_the_demo_catches_its_fault_twice_running(cli, tmp_path):
     for _ in range(2):
         done = cli("demo")
-        assert done.code == 0 and "was caught" in done.out
+        assert done.code == 0 and "was caught" in done.out and "\nFIXED" in done.out
     names = {path.name for path in (tmp_path / "opdiff-demo").iterdir()}
     assert {"model.onnx", "input.npy", "npu", "reference", "graph.json"} <= names
 

@@ -1,6 +1,5 @@
 """`opdiff fix`, on devices whose faults are known. Each result is checked without opdiff."""
 
-import json
 import os
 import subprocess
 
@@ -10,7 +9,9 @@ import pytest
 
 import opdiff
 from opdiff.cli.main import main
+from opdiff.devices.demo_device import DemoDevice
 from opdiff.emulation import demo_network
+from opdiff.emulation.planting import Fault
 from opdiff.frameworks.onnx_model import OnnxModel
 from opdiff.frameworks.onnx_sessions import session_of
 from opdiff.report.fix_screen import fix_screen
@@ -179,8 +180,7 @@ def test_atc_gets_the_one_faulty_pass_turned_off(tmp_path, monkeypatch):
     found = opdiff.fix(path, tmp_path / "out", inputs={"image": demo_network.picture()})
     assert found.tried[0].outcome == "right"  # the network hides it, and other inputs might not
     assert found.is_confirmed and found.passes_off == (faulty,) and not found.keep_float32
-    switches = json.loads((tmp_path / "out/fusion_switch.cfg").read_text())["Switch"]
-    assert {name for section in switches.values() for name in section} == {faulty}
+    assert (tmp_path / "out/fusion_switch.cfg").read_text() == f"{faulty}:off\n"
 
 
 def test_a_model_that_is_right_is_left_alone(tmp_path, capsys):
@@ -194,3 +194,10 @@ def test_the_model_is_never_the_file_to_be_written(tmp_path):
     with pytest.raises(opdiff.OpdiffError, match=r"fixed\.onnx"):
         opdiff.fix(path, tmp_path, inputs={"x": X}, device=misreading)
     assert os.listdir(tmp_path) == ["fixed.onnx"]
+
+
+def test_the_demo_ends_with_a_model_that_agrees_on_its_faulty_device(tmp_path):
+    found = opdiff.demo(tmp_path).fix
+    device = DemoDevice(demo_network.network(), [Fault("tail", "conv2", 0.1, "zero")])
+    assert opdiff.run(found.model, device=device).verdict == "agree"
+    assert opdiff.run(tmp_path / "model.onnx", device=device).verdict == "diverge"

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opdiff.api.fix import fix
 from opdiff.api.run import run
 from opdiff.core.files import PathLike
 
 if TYPE_CHECKING:
+    from opdiff.core.fix import Fix
     from opdiff.core.result import Comparison
     from opdiff.emulation.planting import Planted
 
@@ -19,6 +21,7 @@ class Demo:
     folder: Path
     planted: Planted | None
     result: Comparison
+    fix: Fix | None = None  # of the planted fault
 
     @property
     def is_right(self) -> bool:
@@ -29,8 +32,8 @@ class Demo:
 
 
 def demo(out: PathLike = "opdiff-demo", *, healthy: bool = False) -> Demo:
-    """Run a small network on an emulated device with one planted fault, and find the fault."""
-    from opdiff.devices.emulated import EmulatedDevice
+    """Run a small network on an emulated device with one planted fault, then find and mend it."""
+    from opdiff.devices.demo_device import DemoDevice
     from opdiff.emulation import demo_network
     from opdiff.emulation.emulator import Emulator
     from opdiff.emulation.planting import Fault
@@ -42,6 +45,8 @@ def demo(out: PathLike = "opdiff-demo", *, healthy: bool = False) -> Demo:
     # The manual's examples of the other commands read these files.
     planted = emulator.write_run(folder, faults).planted
     publish_array(folder / "input.npy", picture)
-    device = EmulatedDevice("all", faults=faults)
-    result = run(folder / "model.onnx", folder / "result", inputs={"": picture}, device=device)
-    return Demo(folder, next(iter(planted), None), result)
+    device = DemoDevice(emulator.model, faults)
+    model, inputs = folder / "model.onnx", {"": picture}
+    result = run(model, folder / "result", inputs=inputs, device=device)
+    mended = fix(model, folder / "mended", inputs=inputs, device=device) if planted else None
+    return Demo(folder, next(iter(planted), None), result, mended)

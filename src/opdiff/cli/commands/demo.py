@@ -2,7 +2,7 @@ from argparse import ArgumentParser, Namespace
 
 from opdiff.api.demo import demo
 from opdiff.cli.commands.compare import show
-from opdiff.cli.console import Exit, complain, say
+from opdiff.cli.console import Exit, complain, language, say
 from opdiff.core.messages import Message
 
 EXAMPLE = "  opdiff demo"
@@ -28,8 +28,13 @@ def run(args: Namespace) -> Exit:
     say()
     show(done.result)
     say()
-    if not done.is_right:
+    if not done.is_right or (done.fix and not done.fix.is_confirmed):
         complain(Message("cli.demo_wrong"))
         return Exit.FAILED
     say(Message("cli.demo_caught") if done.planted else Message("cli.demo_healthy"))
+    if done.fix:
+        from opdiff.report.fix_screen import fix_screen
+
+        for line in (Message("cli.demo_fixing"), "", fix_screen(done.fix, language())):
+            say(line)
     return Exit.DONE

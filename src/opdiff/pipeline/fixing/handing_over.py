@@ -61,7 +61,7 @@ def fixed(
             bench, workshop, standard, exercises, earlier, lambda k, v: remember(job + k, v)
         )
         before = trials.score(Mends())
-        trials.learn(Mends(), result)
+        trials.start_from(result)
         found = MendSearch(trials, held_back, can_vary).mended()
         fix = Fix(
             is_confirmed=False,

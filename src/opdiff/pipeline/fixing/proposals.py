@@ -28,9 +28,9 @@ class Proposal(NamedTuple):
 
 class Proposer:
     def __init__(self, trials: Trials) -> None:
-        self._bench, self._workshop = trials.bench, trials.workshop
+        self._trials, self._workshop = trials, trials.workshop
         self._model, precision = trials.workshop.original.model, trials.standard.precision
-        supports = trials.bench.device.supports
+        self._supports = supports = trials.bench.device.supports
         self._is_narrow = precision not in ("exact", "float32", "float64")
         self._can_widen = self._is_narrow and "keep_float32" in supports
         self._can_skip = precision == "int8" and "keep_unquantised" in supports
@@ -41,25 +41,24 @@ class Proposer:
     ) -> Iterator[Proposal]:
         """Where the outputs are right, only wrong kernels are left: other inputs may show them."""
         for fault in (each for each in blamed if not each.is_rounding):
-            yield from self._options_for(fault)
+            yield from self._options_for(fault, mends)
             yield from self._graphs_for(fault, "rewritten", mends)
         if is_right:
             return
         rounding = [each for each in blamed if each.is_rounding]
         if self._is_narrow:
             yield from self._for_precision(mends, rounding)
-        if "passes_off" in self._bench.device.supports:
-            yield Proposal("passes_off", tuple(self._bench.passes))
+        if "passes_off" in self._supports:
+            yield Proposal("passes_off", self._trials.passes(mends))
         for each in rounding:
             yield from self._graphs_for(each, "rescaled", mends)
             yield from self._graphs_for(each, "rewritten", mends)
 
-    def _options_for(self, fault: Blamed) -> Iterator[Proposal]:
-        supports = self._bench.device.supports
-        if fault.flag and "arguments" in supports:
+    def _options_for(self, fault: Blamed, mends: Mends) -> Iterator[Proposal]:
+        if fault.flag and "arguments" in self._supports:
             yield Proposal("arguments", (fault.flag,), [fault])
-        if "passes_off" in supports:
-            yield Proposal("passes_off", tuple(self._bench.passes), [fault])
+        if "passes_off" in self._supports:
+            yield Proposal("passes_off", self._trials.passes(mends), [fault])
         if self._can_widen:  # which takes another kernel
             yield Proposal("keep_float32", tuple(fault.nodes), [fault])
 

@@ -35,7 +35,6 @@ class RationedBench(Bench):
         super().__init__(device, announce)
         self.most_builds, self.spare = most_builds, 0  # builds that are kept back
         self.refusals = 0
-        self.passes: dict[str, None] = {}  # that any build has used
         self._held: tuple[Source, BuildOptions, Built] | None = None
         self._holding = ExitStack()
 
@@ -45,7 +44,6 @@ class RationedBench(Bench):
             self.release()
             built = self._holding.enter_context(super().built(source, options))
             self._held = source, options, built
-            self.passes |= dict.fromkeys(built.passes())
         return self._held[2]
 
     def release(self) -> None:
@@ -111,13 +109,11 @@ class Trials:
         key = self._key("score", mends)
         if key not in self._known:
             if key in self._recalled:
-                found, passes = self._recalled[key]
-                self._known[key] = Score(*found)
-                self.bench.passes |= dict.fromkeys(passes)
+                self._known[key] = Score(*self._recalled[key])
             else:
                 self._known[key] = self.measured(mends, self.exercises)
                 if self._known[key].error is not None:  # the device may have been busy, or stopped
-                    self._remember(key, [self._known[key], list(self.bench.passes)])
+                    self._remember(key, self._known[key])
             self.note(self.workshop.title(mends), self._known[key], key in self._recalled)
         return self._known[key]
 
@@ -149,18 +145,34 @@ class Trials:
 
     def blamed(self, mends: Mends) -> list[Blamed]:
         """What is still wrong with these mends in place."""
-        key = self._key("blamed", mends)
-        if key not in self._known and key in self._recalled:
-            self._known[key] = [Blamed(*each) for each in self._recalled[key]]
-        elif key not in self._known:
+
+        def ask() -> list[Blamed]:
             worst = self.exercises[self.score(mends).worst]
-            result = self.diagnosis(mends, worst.inputs)
-            self.learn(mends, result)
+            return self._blamed_by(self.diagnosis(mends, worst.inputs), mends)
+
+        return [Blamed(*each) for each in self._answer("blamed", mends, ask)]
+
+    def passes(self, mends: Mends) -> tuple[str, ...]:
+        """The fusion passes that can be turned off in this build."""
+
+        def ask() -> Sequence[str]:
+            source = self.workshop.subject(mends).source
+            return self.bench.hold(source, self.workshop.options(mends)).passes()
+
+        return tuple(self._answer("passes", mends, ask))
+
+    def start_from(self, result: Comparison) -> None:
+        """Take `result` as the diagnosis of the model as it is."""
+        self._known[self._key("blamed", Mends())] = self._blamed_by(result, Mends())
+
+    def _answer(self, question: str, mends: Mends, ask: Callable[[], Any]) -> Any:
+        key = self._key(question, mends)
+        if key not in self._known:
+            self._known[key] = self._recalled[key] if key in self._recalled else ask()
             self._remember(key, self._known[key])
         return self._known[key]
 
-    def learn(self, mends: Mends, result: Comparison) -> None:
-        """Take `result` as the diagnosis of these mends."""
+    def _blamed_by(self, result: Comparison, mends: Mends) -> list[Blamed]:
         ops = {op.name: op.originals or (op.name,) for op in result.ops}
         piece = result.device.smallest.nodes if result.device and result.device.smallest else ()
         found = []
@@ -172,7 +184,7 @@ class Trials:
         costly = (x for loss in result.losses for x in ops.get(loss.op, ()))
         if result.verdict != "agree" and (layers := self.workshop.originals(costly, mends)):
             found.append(Blamed(layers, True, None))
-        self._known[self._key("blamed", mends)] = found
+        return found
 
     def diagnosis(self, mends: Mends, inputs: Arrays) -> Comparison:
         bench, standard = self.bench, self.standard
