@@ -88,7 +88,7 @@ def test_another_librarys_operator_is_listed_unless_it_has_a_reference(tmp_path)
         with opdiff.check() as run:
             torch.ops.vendor.twice(x)
         assert run.result.verdict == "inconclusive"
-    assert "vendor.twice" in run.result.to_check[0].remedy.advice
+        assert "vendor.twice" in run.result.to_check[0].remedy.advice
         with opdiff.check(tmp_path, references={"vendor.twice": lambda x: x * 2}) as run:
             torch.ops.vendor.twice(x)
         assert [x.op_type for x in run.result.culprits] == ["vendor.twice"]
