@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from opdiff.core.graph import Op
@@ -27,6 +28,12 @@ class Culprit(NamedTuple):
     finding: Finding
     row: int  # that shows it
     ruling: Ruling | None = None
+
+    def with_cause(self, cause: str, evidence: str) -> Culprit:
+        title = Message(f"cause.{cause}")
+        return self._replace(
+            finding=replace(self.finding, cause=cause, title=title, evidence=evidence)
+        )
 
 
 def added_error(ruling: Ruling) -> float:

@@ -19,6 +19,7 @@ from opdiff.emulation.kernel import Lowered
 from opdiff.emulation.stand_ins import ShapeOf, StandIn
 from opdiff.frameworks.onnx_model import OnnxModel
 from opdiff.frameworks.onnx_nodes import outside_values
+from opdiff.frameworks.onnx_sessions import Way
 from opdiff.replay.program import Node
 from opdiff.replay.runners.network import Foreign, Network
 from opdiff.replay.runners.onnx_network import OnnxNetwork
@@ -74,13 +75,14 @@ class ForeignModel(OnnxModel):
         nodes: Sequence[NodeProto],
         feeds: Mapping[str, Array],
         outputs: Sequence[str] | None = None,
+        way: Way = "here",
     ) -> dict[str, Array]:
         values = self._gather(nodes, feeds)
         for node in nodes:
             if node is self.by_name.get(node.name) and not self.stand_ins[node.name].constants:
                 values |= self._run_own(node, values)
             else:
-                values |= super().run([node], values)
+                values |= super().run([node], values, way=way)
         made = [value for node in nodes for value in node.output if value]
         return {name: values[name] for name in (made if outputs is None else outputs)}
 

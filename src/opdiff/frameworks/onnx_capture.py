@@ -12,6 +12,7 @@ from onnx import NodeProto
 
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Port
+from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.formats import notes
 from opdiff.formats.recording import Recording
@@ -62,6 +63,10 @@ class OnnxCapture:
                 random.append(node.name)
         recording.add_results(list(map(port_of, model.outputs)))
         recording.notes += notes.about_random(random)
+        if model.evaluated:
+            recording.notes.append(
+                Message("readings.evaluated", ops=notes.some([*model.evaluated]))
+            )
 
     def _steps(self, feeds: Mapping[str, Array]) -> Iterator[_ComputedNode]:
         live = dict(feeds)

@@ -9,7 +9,7 @@ import graphlib
 import heapq
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from opdiff.frameworks import onnx_amct
 from opdiff.frameworks.inputs import Input
 from opdiff.frameworks.onnx_file import Place, read_outline
 from opdiff.frameworks.onnx_nodes import attributes, bodies, outside_values, reads
-from opdiff.frameworks.onnx_sessions import session_of
+from opdiff.frameworks.onnx_sessions import Way, session_for
 from opdiff.frameworks.onnx_weights import array_at, array_of, load_external
 
 
@@ -56,7 +56,8 @@ class OnnxModel:
         self.outputs = [info.name for info in graph.output]
         self.nodes = self._in_order(list(graph.node))
         self._constants: dict[str, Array] = {}
-        self._sessions: dict[bytes, Any] = {}
+        self._sessions: dict[tuple[bytes, Way], Any] = {}
+        self.evaluated: dict[str, None] = {}  # the nodes that onnxruntime left to `onnx.reference`
         self.reuse_memory = False  # through one arena for the whole process
 
     @staticmethod
@@ -145,6 +146,7 @@ class OnnxModel:
         nodes: Sequence[NodeProto],
         feeds: Mapping[str, Array],
         outputs: Sequence[str] | None = None,
+        way: Way = "here",
     ) -> dict[str, Array]:
         """Run `nodes` as written, by value name. By default every output is returned.
 
@@ -155,14 +157,15 @@ class OnnxModel:
         values = self._gather(nodes, feeds)
         if outputs is None:
             outputs = [value for node in nodes for value in node.output if value]
+        standard = partial(self._run_standard, way)
         if not any(node.name in self._amct for node in nodes):
-            return self._run_standard(nodes, values, outputs)
+            return standard(nodes, values, outputs)
         for node in nodes:
             if node.name in self._amct:
                 attrs = {**attributes(node), **self._amct[node.name]}
-                values[node.output[0]] = onnx_amct.run(node, attrs, values, self._run_standard)
+                values[node.output[0]] = onnx_amct.run(node, attrs, values, standard)
             else:
-                values |= self.run([node], values)
+                values |= self.run([node], values, way=way)
         return {name: values[name] for name in outputs}
 
     @cached_property
@@ -170,14 +173,19 @@ class OnnxModel:
         return onnx_amct.survey(self.nodes)
 
     def _run_standard(
-        self, nodes: Sequence[NodeProto], values: Mapping[str, Array], outputs: Sequence[str]
+        self,
+        way: Way,
+        nodes: Sequence[NodeProto],
+        values: Mapping[str, Array],
+        outputs: Sequence[str],
     ) -> dict[str, Array]:
         graph = GraphProto(name="nodes", node=nodes)
         alias = _anonymise(graph.node, values)
         graph.input.extend(_describe(alias[name], array) for name, array in values.items())
         graph.output.extend(onnx.ValueInfoProto(name=alias[name]) for name in outputs)
         try:
-            results = self._session(graph).run(None, {alias[k]: v for k, v in values.items()})
+            session = self._session(graph, way)
+            results = session.run(None, {alias[k]: v for k, v in values.items()})
         except MemoryError:
             raise
         except Exception as error:  # onnxruntime's errors share no narrower base
@@ -190,12 +198,14 @@ class OnnxModel:
                     error=str(error).strip(),
                 )
             ) from error
+        if session.is_evaluated:
+            self.evaluated |= dict.fromkeys(node.name for node in nodes)
         return dict(zip(outputs, results, strict=True))
 
-    def _session(self, graph: GraphProto) -> Any:
-        key = graph.SerializeToString()
+    def _session(self, graph: GraphProto, way: Way) -> Any:
+        key = graph.SerializeToString(), way
         if key not in self._sessions:
-            self._sessions[key] = session_of(self.around(graph), self.reuse_memory)
+            self._sessions[key] = session_for(self.around(graph), way, self.reuse_memory)
         return self._sessions[key]
 
     def around(self, graph: GraphProto) -> ModelProto:

@@ -14,7 +14,7 @@ from opdiff.core.messages import Message
 from opdiff.formats.prototxt import LayerText
 from opdiff.frameworks.caffe_model import CaffeModel
 from opdiff.replay.program import Node
-from opdiff.replay.runners.network import run_in_order
+from opdiff.replay.runners.network import Network, run_in_order
 
 # Old files spell types in capitals, as INNER_PRODUCT. These do not become the new name by rule.
 _OLD_TYPES = {name.upper(): name for name in ("AbsVal", "ArgMax", "BNLL", "ELU", "LRN", "MVN")}
@@ -58,6 +58,8 @@ class CaffeNetwork:
         self, nodes: Sequence[Node], feeds: Mapping[str, Array], outputs: Sequence[str]
     ) -> Mapping[str, Array]:
         return run_in_order(self, self._run_node, nodes, feeds, outputs)
+
+    trial = Network.trial
 
     def _run_node(self, node: Node, inputs: Sequence[Array], slots: Sequence[int]) -> list[Array]:
         stated = self.nodes.get(node.name)

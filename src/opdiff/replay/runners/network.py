@@ -13,6 +13,9 @@ from opdiff.core.messages import Message
 from opdiff.frameworks.inputs import Input
 from opdiff.replay.program import Node, outside_values
 
+# Whether an array has the shape that a value had in the reference and, if asked, its values too.
+IsUsual = Callable[[str, Array, bool], bool]
+
 
 class Network(Protocol):
     @property
@@ -34,6 +37,12 @@ class Network(Protocol):
         self, nodes: Sequence[Node], feeds: Mapping[str, Array], outputs: Sequence[str]
     ) -> Mapping[str, Array]:
         """`nodes` may be edited copies. What `feeds` lacks is a constant. Raises OpdiffError."""
+
+    def trial(
+        self, node: Node, feeds: Mapping[str, Array], is_usual: IsUsual
+    ) -> Mapping[str, Array]:
+        """One node's outputs, where it or its inputs may be anything. Raises OpdiffError."""
+        return self.run([node], feeds, [value for value in node.outputs if value])
 
 
 class Foreign(Network, Protocol):

@@ -24,7 +24,7 @@ from opdiff.replay.checks import (
     reshaped,
 )
 from opdiff.replay.contracts import Ranking, Suppression
-from opdiff.replay.program import Node, Program, Reads, Runner, outside_values
+from opdiff.replay.program import Node, Program, Reads, Runner, Values, outside_values
 from opdiff.replay.protocol import Contract, Declined, Dumped
 from opdiff.replay.rounding import Rounding
 
@@ -40,6 +40,7 @@ class Nodes(Runner):
     model: Model
     is_in_large_run: bool = False
     held: Callable[[Array, Node, Rounding], Array] | None = None  # constants, by a device's habit
+    run_node: Callable[[Node, Values], Values] | None = None  # in place of the framework
 
     def sample(self, program: Program, centre: Sequence[int]) -> Box:
         """Some items of the batch. Whether the nodes treat each alone shows when they run."""
@@ -118,6 +119,7 @@ class Nodes(Runner):
     ) -> dict[str, Array]:
         """Node by node, so that each can round what it reads."""
         network, values = self.model.network, self.feeds(program, items)
+        run = self.run_node or partial(self.model.trial, items=items)
 
         def given(value: str) -> Array:
             found = values[value] if value in values else network.constant(value)
@@ -134,7 +136,7 @@ class Nodes(Runner):
 
         def compute(node: Node, reads: Reads) -> Array:
             feeds = {x: reads(x, read(x, node)) for x in node.reads}
-            values.update(network.run([node], feeds, [value for value in node.outputs if value]))
+            values.update(run(node, feeds))
             return values[node.result]
 
         last_reader = {value: node for node in nodes for value in node.reads}

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cache, cached_property
-from typing import Any
+from functools import cached_property
 
-from onnx import NodeProto, defs, helper
+from onnx import NodeProto, helper
 
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Port
 from opdiff.frameworks.onnx_model import OnnxModel
-from opdiff.frameworks.onnx_nodes import attributes, reads
+from opdiff.frameworks.onnx_nodes import attributes, defaults, reads
+from opdiff.frameworks.onnx_sessions import Way
 from opdiff.replay.program import Node
+from opdiff.replay.runners.network import IsUsual
+from opdiff.replay.runners.steering import steers
 
 
 class OnnxNetwork:
@@ -20,6 +22,7 @@ class OnnxNetwork:
         self._runner, self.outputs = model, model.outputs
         self.is_constant, self.constant = model.is_constant, model.constant
         self.nodes = {proto.name: self._node(proto) for proto in model.nodes}
+        self._functions = {each.name for each in model.proto.functions}
         self.inputs = {each.name: Port(model.input_name(each.name), 0) for each in model.inputs}
 
     @cached_property
@@ -32,6 +35,21 @@ class OnnxNetwork:
     ) -> Mapping[str, Array]:
         return self._runner.run(self.protos(nodes), feeds, outputs)
 
+    def trial(
+        self, node: Node, feeds: Mapping[str, Array], is_usual: IsUsual
+    ) -> Mapping[str, Array]:
+        """In another process, unless all that steers the kernel is as it was in the reference."""
+        is_function = node.type in self._functions  # anything may steer what is inside
+        is_safe = node is self.nodes.get(node.name) and all(
+            is_usual(name, x, is_function or steers(node, name, x)) for name, x in feeds.items()
+        )
+        apart: Way = "second_reading" if node.name in self._runner.evaluated else "apart"
+        return self._runner.run(self.protos([node]), feeds, way="here" if is_safe else apart)
+
+    def second_reading(self, node: Node, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
+        """One node's outputs by `onnx.reference`. Raises OpdiffError."""
+        return self._runner.run(self.protos([node]), feeds, way="second_reading")
+
     def protos(self, nodes: Sequence[Node]) -> list[NodeProto]:
         return [self._proto(node) for node in nodes]
 
@@ -41,8 +59,8 @@ class OnnxNetwork:
             attrs.setdefault("axis", -1 if self._runner.opset >= 13 else 1)
         captured = tuple(value for value in reads(proto) if value not in proto.input)
         inputs, outputs = tuple(proto.input), tuple(proto.output)
-        defaults = _defaults(proto.op_type, self._runner.opset)
-        return Node(proto.name, proto.op_type, inputs, outputs, attrs, captured, defaults)
+        usual = defaults(proto.op_type, self._runner.opset)
+        return Node(proto.name, proto.op_type, inputs, outputs, attrs, captured, usual)
 
     def _proto(self, node: Node) -> NodeProto:
         stated = self._runner.by_name.get(node.name)
@@ -52,11 +70,3 @@ class OnnxNetwork:
         return helper.make_node(
             node.type, node.inputs, node.outputs, node.name, domain=domain, **node.attrs
         )
-
-
-@cache
-def _defaults(kind: str, opset: int) -> dict[str, Any]:
-    if not defs.has(kind, opset):
-        return {}
-    known = (x.default_value for x in defs.get_schema(kind, opset).attributes.values())
-    return attributes(NodeProto(attribute=[x for x in known if x.type]))

@@ -27,7 +27,7 @@ from opdiff.frameworks.tensorflow_runner import (
     signature,
 )
 from opdiff.replay.program import Node
-from opdiff.replay.runners.network import run_in_order
+from opdiff.replay.runners.network import Network, run_in_order
 
 _FED = ("Placeholder", "Data")
 _VARIABLES = ("Variable", "VariableV2")
@@ -108,6 +108,8 @@ class TensorFlowNetwork:
         self, nodes: Sequence[Node], feeds: Mapping[str, Array], outputs: Sequence[str]
     ) -> Mapping[str, Array]:
         return run_in_order(self, self._run_node, nodes, feeds, outputs)
+
+    trial = Network.trial
 
     def _run_node(self, node: Node, inputs: Sequence[Array], slots: Sequence[int]) -> list[Array]:
         stated = self.nodes.get(node.name)

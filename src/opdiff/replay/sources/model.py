@@ -16,7 +16,7 @@ from opdiff.core.optypes import Trait, traits, traits_of_any
 from opdiff.core.run import Run, mangle
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
-from opdiff.replay.program import Node, Program, outside_values
+from opdiff.replay.program import Node, Program, Values, outside_values
 from opdiff.replay.protocol import Declined, Dumped, Site
 from opdiff.replay.runners.network import Network
 from opdiff.replay.runners.nodes import Nodes
@@ -35,6 +35,10 @@ class Model:
         shared = Counter(map(mangle, {port.op for port in self.ports.values()}))
         self.values = {x: value for x, value in spelled.items() if shared[x.op] == 1} | self.values
         self._position = {name: place for place, name in enumerate(network.nodes)}
+
+    @property
+    def is_onnx(self) -> bool:
+        return hasattr(self.network, "second_reading")  # to ask its class would import onnx
 
     @cached_property
     def varying(self) -> set[str]:
@@ -138,13 +142,31 @@ class Model:
         nodes = self._nodes_for(outputs, is_given)
         unread = Counter(value for node in nodes for value in node.reads)
         for node in nodes:  # one at a time, so that nothing is kept long
-            made = [value for value in node.outputs if value and value not in feeds]
-            feeds |= self.network.run([node], feeds, made)
+            read = {value: feeds[value] for value in node.reads if value in feeds}
+            feeds |= {k: x for k, x in self.trial(node, read).items() if k not in feeds}
             unread.subtract(node.reads)
             for value in node.reads:
                 if not unread[value] and value not in outputs:
                     feeds.pop(value, None)
         return {self.ports[value]: feeds[value] for value in outputs}
+
+    def trial(self, node: Node, feeds: Values, items: slice | None = None) -> Values:
+        """One node's outputs, on any values. They may hold only some `items` of the batch."""
+
+        def is_usual(value: str, array: Array, in_values: bool) -> bool:
+            if (weight := self.network.constant(value) if in_values else None) is not None:
+                return np.array_equal(array, weight)
+            if not (
+                isinstance(array, np.ndarray | np.generic) and (tensor := self.reference(value))
+            ):
+                return not in_values and 0 not in np.shape(array)
+            shape = tensor.shape
+            part = items if items and shape and array.shape != shape else ...
+            if array.shape != np.broadcast_to(0, shape)[part].shape:
+                return False
+            return not in_values or np.array_equal(array, tensor.read()[part])
+
+        return self.network.trial(node, feeds, is_usual)
 
     def holding(self, value: str, array: Array) -> Array:
         """A device's array in the model's dtype and, if it has as many elements, its shape."""

@@ -13,7 +13,7 @@ from opdiff.core import boxes, thresholds
 from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message
 from opdiff.core.view import View
-from opdiff.replay.floor import Arithmetic
+from opdiff.replay.floor import Arithmetic, Weight
 from opdiff.replay.own_error import weight_of
 from opdiff.replay.program import Program
 from opdiff.replay.protocol import Declined, Replay
@@ -40,15 +40,31 @@ def matches(
             yield from _Search(program, view, known, program.sample(centre)).matches(only_sums)
 
 
+def left_by(
+    variant: Program, program: Program, view: View, known: Arithmetic, box: boxes.Box
+) -> float | None:
+    """The relative error that one variant leaves, if it explains `view` and `program` does not."""
+    search = _Search(program, view, known, box)
+    with suppress(Declined):  # `program` may give another shape
+        search.least = search.distance(program)
+    with suppress(Declined):
+        return _left(weight) if (weight := search.tried(variant)) else None
+    return None
+
+
+def _left(weight: Weight) -> float:
+    return math.sqrt(weight.error / (weight.size or 1))
+
+
 class _Search:
     def __init__(self, program: Program, view: View, known: Arithmetic, box: boxes.Box) -> None:
         self.program, self.view, self.known, self.box = program, view, known, box
         self.actual = boxes.read(view, box).astype(np.float64)
-        self.runs = 0
+        self.runs, self.least = 0, math.inf
 
     def matches(self, only_sums: bool) -> Iterator[Fit]:
         source = Variants(self.program, self.box, self.known.step)
-        least = self._distance(self.program)
+        self.least = self.distance(self.program)
         for each in source.of_sums() if only_sums else self._variants(source):
             if self.runs * source.work > _MOST_WORK:
                 return
@@ -56,14 +72,20 @@ class _Search:
                 cause, change, program, node = (
                     self._fitted(each) if isinstance(each, Dial) else each
                 )
-                if (distance := self._distance(program)) >= thresholds.BETTER * least:
-                    continue
-                weight = weight_of(program, self.view, self.box, self.known)
-                if weight.judged and not weight.is_wrong:
-                    least = distance
-                    yield Fit(cause, change, math.sqrt(weight.error / (weight.size or 1)), node)
+                if weight := self.tried(program):
+                    yield Fit(cause, change, _left(weight), node)
                     if weight.error <= weight.floor:
                         return
+
+    def tried(self, variant: Program) -> Weight | None:
+        """Its weight, if it is sound and nearer than any before. Raises Declined."""
+        if (distance := self.distance(variant)) >= thresholds.BETTER * self.least:
+            return None
+        weight = weight_of(variant, self.view, self.box, self.known)
+        if weight.is_wrong or not weight.judged:
+            return None
+        self.least = distance
+        return weight
 
     def _variants(self, source: Variants) -> Iterator[Variant | Dial]:
         yield from source.of_range()
@@ -79,7 +101,7 @@ class _Search:
         is_alike = (result == self.actual) | (np.isnan(result) & np.isnan(self.actual))
         return np.where(is_alike, 0, result - self.actual)
 
-    def _distance(self, program: Program) -> float:
+    def distance(self, program: Program) -> float:
         return float(np.nan_to_num(np.linalg.norm(self._errors(program)), nan=math.inf))
 
     def _fitted(self, dial: Dial) -> Variant:
