@@ -151,6 +151,8 @@ def _narrowed(stored: Tensor | Unreadable, dtype_name: object) -> Tensor | Unrea
     dtype = BY_NAME.get(str(dtype_name))
     if isinstance(stored, Unreadable) or dtype is None or dtype.decoded != stored.dtype.name:
         return stored
+    if dtype is stored.dtype:  # so its parts are read from the file
+        return stored
     return Tensor(stored.path, 0, dtype, stored.shape, fetch=partial(_encoded, stored, dtype))
 
 
