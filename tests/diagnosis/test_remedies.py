@@ -8,6 +8,7 @@ import pytest
 
 import opdiff
 from opdiff.emulation.builder import Builder
+from opdiff.remedies import toolchains
 from tests.diagnosis.runs import HandMade, compared, emulator_of, half, model_of, normal
 
 X = normal(9, 40)
@@ -98,12 +99,19 @@ def overflowing(folder):
     [
         ("tensorflow", "mixlist.json", "precision_mode to allow_mix_precision"),
         ("mindspore-lite", "mixlist.json", "mixprecision_list_path"),
-        ("hi3403", None, "a wider type"),
     ],
 )
 def test_only_atc_is_given_a_flag(tmp_path, toolchain, file, words):
     remedy = overflowing(tmp_path).compare(toolchain=toolchain).culprits[0].remedy
     assert (remedy.flag, remedy.file) == (None, file) and words in remedy.advice
+
+
+def test_hi3403_is_given_the_flags_of_its_own_atc(tmp_path):
+    remedy = overflowing(tmp_path).compare(toolchain="hi3403").culprits[0].remedy
+    assert (remedy.flag, remedy.file) == ("--force_to_cpu=op", None)
+    assert toolchains.keep_wide("hi3403", ["a", "b"], []).flag == "--force_to_cpu='a;b'"
+    flags = toolchains.no_fusion("hi3403", []).flag
+    assert flags == "--layer_fusion_enable=0 --net_optimize_enable=0"
 
 
 def test_a_training_graph_needs_no_option(tmp_path):

@@ -116,6 +116,20 @@ def test_amct_operators_give_the_values_worked_out_by_hand():
     assert model.run([wide], {"x": n.f32([500, 1e9])})["y"].tolist() == [1000, 32767]
 
 
+def test_amct_undoes_its_quantiser_and_pools_its_codes():
+    net, step = Builder(), np.float32([0.01]).view(np.uint32).astype(np.uint64)
+    codes = net.add("AscendQuant", "p.quant", "x", scale=100.0, offset=-128.0)
+    undone = net.add("AscendAntiQuant", "p.anti_quant", codes, scale=0.01, offset=-128.0)
+    padded = net.add("Pad", "p_pad", codes, np.array([0, 0, 0, 1, 0, 0, 0, 0]))
+    means = net.add("AveragePool", "p", padded, kernel_shape=[1, 2])
+    pooled = net.add("AscendDequant", "p.dequant", means, step)
+    model = OnnxModel(net.model("m", {"x": (1, 1, 1, 2)}, {undone: None, pooled: None}))
+    found = model.run(model.nodes, {"x": n.f32([[[[1.62, 0.053]]]])})
+    assert found[padded].ravel().tolist() == [-128, 34, -123]
+    assert found[undone].ravel().tolist() == pytest.approx([1.62, 0.05])
+    assert found[pooled].ravel().tolist() == pytest.approx([0.81, 0.835])
+
+
 def folders(tmp_path, actual):
     """Four tensors, whose device values are `actual(reference, number)`."""
     for side in ("npu", "reference"):

@@ -84,6 +84,9 @@ def elementwise():
     yield cases("Muls", [X], X * 3, {"value": 3.0})
     yield cases("Adds", [X], X + 3, {"value": 3.0})
     yield cases("Elu", [X], F.elu(X, 0.5), {"alpha": 0.5})
+    scaled = {"alpha": 0.5, "scale": 2.0, "input_scale": 0.25}
+    yield cases("Elu", [X], torch.ops.aten.elu(X, *scaled.values()), scaled)
+    yield cases("Where", [X > 0], torch.nonzero(X > 0))
     yield cases("HardSigmoid", [X], F.hardsigmoid(X), {}, {"alpha": 1 / 6})
     yield cases("Round", [X], X.round(decimals=1), {"decimals": 1})
     affine = {"scale": 0.5, "shift": 1.0}

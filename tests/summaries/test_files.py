@@ -130,3 +130,12 @@ def test_a_pickle_is_never_run(tmp_path):
 
     torch.save(Opener(), tmp_path / "x.pt")
     assert "holds no tensor" in values_in(tmp_path)["x"] and not (tmp_path / "opened").exists()
+
+
+@pytest.mark.parametrize(("shape", "verdict"), [("0", "agree"), ("2", "inconclusive")])
+def test_the_figures_of_a_tensor_with_no_elements_are_ignored(tmp_path, shape, verdict):
+    for side, stale in {"a": "4,1,2.5", "g": "900,-7,33"}.items():
+        (tmp_path / side).mkdir()
+        empty = f"Output,1,0,DT_FLOAT,ND,{shape},{stale},0,0,0,0\n"
+        (tmp_path / side / NAME).write_text(HEADER + ROW + empty)
+    assert opdiff.compare(tmp_path / "a", tmp_path / "g").verdict == verdict

@@ -79,6 +79,10 @@ def _tensor(path: str, label: tuple[str, int], row: Mapping[str, str]) -> Tensor
     form = form_of(BY_GE_NAME.get(row["data type"].upper()), shape, layout)
     if isinstance(form, Unreadable):
         return unreadable(path, label, *form)
+    if not form.nbytes:  # an empty tensor's line repeats the figures of the line before it
+        return Tensor(path, 0, form.dtype, form.shape, layout)
+    if figure("count") == 0:
+        return unreadable(path, label, Message("formats.no_values"), False)
     top, low = figure("max value"), figure("min value")
     if figure("nan count"):  # the extremes leave NaN out
         top = low = math.nan

@@ -1,7 +1,7 @@
 """The operators of AMCT's deployable ONNX models, which onnxruntime lacks.
 
 AscendQuant makes codes. The Conv, Gemm or MatMul behind it takes their offset off, and gives int32
-sums. AscendDequant scales those by channel.
+sums; an AveragePool gives means. AscendDequant scales those by channel.
 """
 
 from __future__ import annotations
@@ -35,7 +35,8 @@ def _quant(attrs: Attributes, x: Array) -> Array:
 
 
 def _anti_quant(attrs: Attributes, codes: Array) -> Array:
-    return np.asarray((codes.astype(np.float32) + np.float32(attrs["offset"])) * _multiplier(attrs))
+    """AMCT writes the quantiser's own offset here. Only the compiled operator has its negative."""
+    return np.asarray((codes.astype(np.float32) - np.float32(attrs["offset"])) * _multiplier(attrs))
 
 
 def _dequant(attrs: Attributes, sums: Array, packed: Array) -> Array:
@@ -63,10 +64,12 @@ def survey(nodes: Sequence[NodeProto]) -> dict[str, Attributes]:
             found[node.name] = {"follows_convolution": first in convolved}
             if kind == "AscendQuant":
                 offsets[node.output[0]] = sum(x.f for x in node.attribute if x.name == "offset")
-        elif kind in _PRODUCTS and first in offsets:
+        elif kind in (*_PRODUCTS, "AveragePool") and first in offsets:
             found[node.name] = {"offset": offsets[first]}
             convolved.update(node.output if "Conv" in kind else ())
         elif first in offsets:  # such as a Flatten or a MaxPool of codes
+            if kind == "Pad":  # AMCT puts a pool's quantiser before its padding
+                found[node.name] = {"offset": offsets[first]}
             offsets[node.output[0]] = offsets[first]
         elif first in convolved:
             convolved.update(node.output)
@@ -83,6 +86,11 @@ def run(
         feeds[node.input[0]] -= np.float32(attrs["offset"])
         sums = standard([node], feeds, node.output)[node.output[0]]
         return np.asarray(np.rint(sums).clip(-(2.0**31), 2.0**31 - 128), np.int32)
+    if node.op_type not in _FUNCTIONS:
+        codes, offset = inputs[node.input[0]], np.float32(attrs["offset"])
+        feeds = inputs | {node.input[0]: codes.astype(np.float32) - offset}
+        result = standard([node], feeds, node.output)[node.output[0]]
+        return np.asarray(result + offset, codes.dtype) if node.op_type == "Pad" else result
     try:
         return _FUNCTIONS[node.op_type](attrs, *inputs.values())
     except (KeyError, TypeError, ValueError) as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shlex
 from collections.abc import Iterable, Sequence
 
 from opdiff.core.graph import Graph, Op
@@ -31,7 +32,8 @@ def keep_wide(toolchain: str, nodes: Sequence[str], ops: Iterable[Op]) -> Remedy
         name = keep_dtype.NAME
         return Remedy("", f"--keep_dtype={name}", name, keep_dtype.encode(nodes))
     if toolchain == "hi3403":
-        return Remedy(Message("remedy.wide_plain", nodes=nodes))
+        flag = f"--force_to_cpu={shlex.quote(';'.join(nodes))}"
+        return Remedy(Message("remedy.wide_plain", nodes=nodes), flag)
     advice = Message("remedy.wide_mindspore", file=MIXLIST)
     if toolchain == "tensorflow":
         advice = Message("remedy.wide_tensorflow", file=MIXLIST)
@@ -58,7 +60,9 @@ def is_fused(op: Op) -> bool:
 def no_fusion(toolchain: str, ops: Sequence[Op]) -> Remedy:
     """Turns off the passes that made these operators, or all where the graph does not name them."""
     if toolchain == "hi3403":
-        return Remedy(Message("remedy.no_fusion"))
+        return Remedy(
+            Message("remedy.no_fusion"), "--layer_fusion_enable=0 --net_optimize_enable=0"
+        )
     switch: dict[str, dict[str, str]] = {}
     mandatory: dict[str, None] = {}
     for passes in map(_passes, ops):

@@ -43,6 +43,11 @@ def _eltwise(call: Call, *terms: Array) -> Array:
     return reduce((np.multiply, np.add, np.maximum)[mode], terms)
 
 
+def _elu(call: Call, x: Array) -> Array:
+    below = call.get("alpha", 1) * np.expm1(x * call.get("input_scale", 1))
+    return call.get("scale", 1) * np.where(x < 0, below, x)
+
+
 def _round(call: Call, x: Array) -> Array:
     if abs(decimals := call.get("decimals", 0)) > sys.float_info.max_10_exp:
         raise misfit("decimals")
@@ -96,7 +101,7 @@ _WITH_ATTRIBUTES: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(("Gelu", "GeluV2"), lambda call, x: gelu(x, call.attr("approximate"))),
     "Adds": lambda call, x: x + call.attr("value"),
     "Eltwise": _eltwise,
-    "Elu": lambda call, x: np.where(x < 0, call.get("alpha", 1) * np.expm1(x), x),
+    "Elu": _elu,
     "Exp": lambda call, x: np.exp(_affine(call, x) * _log_of_base(call)),
     "HardSigmoid": lambda call, x: np.clip(x * call.attr("alpha") + call.get("beta", 0.5), 0, 1),
     "LeakyRelu": lambda call, x: np.where(x < 0, x * call.attr("negative_slope"), x),
@@ -142,10 +147,24 @@ def _alone(call: Call, box: Box) -> Array:
     return stretched(apply(call, call.op.type, operands), extents(box))
 
 
+def _where(call: Call, box: Box) -> Array:
+    """Ascend's has one input, and gives the places of its true elements. ONNX's selects."""
+    if len(call.inputs) != 1:
+        return _alone(call, box)
+    places = np.argwhere(call.read(0))
+    if places.shape != call.shape:
+        raise Declined(Message("declined.shapes"))
+    return places[box]
+
+
 def _gated(call: Call, box: Box) -> Array:
     """A module's backward call has its forward input and its gradient, among others."""
     gradient, features = (call.broadcast(slot, box) for slot in call.guessed("sources"))
     return np.where(features > 0, gradient, 0)
 
 
-REPLAYS: dict[str, Function] = {**dict.fromkeys(TYPES, _alone), "ReLUBackward": _gated}
+REPLAYS: dict[str, Function] = {
+    **dict.fromkeys(TYPES, _alone),
+    "ReLUBackward": _gated,
+    "Where": _where,
+}
