@@ -97,10 +97,14 @@ def test_it_finds_the_chip_runs_dumps_and_gives_everything_back(cann, build, mod
     assert not [*model.parent.glob("fusion_result.json"), *model.parent.glob("*.om")]
 
 
-def test_a_faulty_pass_is_found_and_can_be_turned_off(build, model, monkeypatch):
+def test_a_faulty_pass_is_found_and_can_be_turned_off(cli, build, model, monkeypatch):
     monkeypatch.setenv("STAND_IN_FAULTY_PASS", RECTIFYING)
-    (culprit,) = compared(build(), model, X).culprits
-    assert set(culprit.originals) == {"conv", "norm", "relu"}
+    np.save(x := model.with_name("x.npy"), X)
+    out = model.with_name("结果 1")
+    assert cli("run", model, "--input", x, "-out", out).code == 1
+    (culprit,) = json.loads((out / "report.json").read_bytes())["culprits"]
+    assert set(culprit["originals"]) == {"conv", "norm", "relu"}
+    assert RECTIFYING in (out / "fusion_switch.cfg").read_text()
     mended = build(passes_off=(RECTIFYING,), keep_float32=("conv", "relu", "neg"))
     assert RECTIFYING not in mended.passes()
     np.testing.assert_allclose(mended.run({"x": X}).outputs["z"], expected(X)["z"], rtol=2e-5)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from opdiff.core.errors import OpdiffError
-from opdiff.core.files import read_text
+from opdiff.core.files import output_folder, read_text
 from opdiff.core.graph import Graph
 from opdiff.core.messages import Message
 from opdiff.devices.ascend import fitting, toolkit
@@ -154,8 +154,10 @@ class _AscendBuild(Built):
             outputs = self.run(inputs, stage / "acl.json").outputs
             if not (parts := find_runs(stage)):
                 raise DeviceFailed(Message("ascend.no_dumps", path=self._path))
-            _merge(parts, folder)
-        return DeviceDumps(outputs, folder, self._path)
+            _merge(parts, dumps := output_folder(folder / "dumps"))
+        is_temporary = self._path.parent == self._folder.absolute()
+        kept = Path(shutil.copy(self._path, folder)) if is_temporary else self._path
+        return DeviceDumps(outputs, dumps, kept)
 
     def passes(self) -> Sequence[str]:
         """The graph names only the passes whose operators are still in it."""
