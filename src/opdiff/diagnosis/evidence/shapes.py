@@ -1,10 +1,11 @@
-"""An operator whose inputs agree, and whose result has another number of elements."""
+"""An operator whose inputs agree, and whose result has another number of elements or of axes."""
 
 from __future__ import annotations
 
 import math
 
 from opdiff.core import layouts
+from opdiff.core.layouts import squeezed
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.diagnosis.flow import Flow
@@ -22,7 +23,8 @@ def other_shape(flow: Flow, step: Step, has_model: bool) -> Symptom | None:
     ours, theirs = row.actual.shape, row.reference.tensor.origin_shape or row.reference.shape
     sides = (row.actual.tensor, row.reference.tensor)
     may_be_padded = any(x.layout in layouts.TILED and not x.origin_shape for x in sides)
-    if may_be_padded or math.prod(ours) == math.prod(theirs) or not row.actual.tensor.has_values:
+    is_rearranged = math.prod(ours) == math.prod(theirs) and squeezed(ours) != squeezed(theirs)
+    if may_be_padded or is_rearranged or not row.actual.tensor.has_values:
         return None
     if not _has_one_shape(step, has_model) or not _has_same_inputs(flow, step):
         return None

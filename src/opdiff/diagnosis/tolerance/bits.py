@@ -53,14 +53,22 @@ def _values(view: View, stats: Stats) -> Array:
 
 
 def is_on_own_lattice(actual: View, reference: View) -> bool:
-    """Whether the device's values look dequantised, and the reference's do not."""
-    return _is_on_lattice(actual) and not _is_on_lattice(reference)
+    """Whether the device's values look dequantised, and the reference's do not.
+
+    Quantising merges values, so the reference cannot have fewer of them.
+    """
+    if not _is_on_lattice(ours := _levels(actual)):
+        return False
+    return (theirs := _levels(reference)).size >= ours.size and not _is_on_lattice(theirs)
 
 
-def _is_on_lattice(view: View) -> bool:
-    """Whether its values are whole numbers of one step apart, within the range of 8 bits."""
+def _levels(view: View) -> Array:
     box = boxes.sample(view.shape, [0] * len(view.shape), _READ_FOR_CODES)
-    values = np.unique(boxes.read(view, box))
+    return np.unique(boxes.read(view, box))
+
+
+def _is_on_lattice(values: Array) -> bool:
+    """Whether they are whole numbers of one step apart, within the range of 8 bits."""
     if not (thresholds.LATTICE_LEVELS <= values.size <= _CODES and np.isfinite(values).all()):
         return False
     gaps = np.diff(values.astype(np.float64))

@@ -12,6 +12,7 @@ from opdiff.engine.workers import Workers
 from opdiff.formats.recording import recording
 from opdiff.pairing.planning import Planned
 from opdiff.pipeline.comparison import diagnosed
+from opdiff.pipeline.on_device.ranks import with_exact_ranks
 from opdiff.pipeline.on_device.subject import CapturedValues
 from opdiff.pipeline.sources import read_and_plan
 
@@ -47,6 +48,8 @@ def _compared(
     actual: Path, reference: CapturedValues, options: Options, pool: Workers
 ) -> Diagnosed:
     planned = read_and_plan(actual, reference.run, options, pool)
+    if not planned.actual.is_device:
+        planned = planned._replace(plan=with_exact_ranks(planned.plan))
     # The emulator stands for Ascend, and can confirm no remedy for another device.
     result = diagnosed(planned, options, pool, with_trials=bool(options.toolchain))
     return Diagnosed(result, planned)

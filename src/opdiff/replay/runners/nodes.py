@@ -106,7 +106,10 @@ class Nodes(Runner):
             is_batch &= not model.network.is_constant(value)
             if items and is_batch and not (tensor and tensor.shape != view.shape):
                 box = (items, *box[1:])
-            feeds[value] = model.holding(value, reading.read(view, box))
+            feeds[value] = model.holding(value, held := reading.read(view, box))
+            is_cast = held.dtype.kind == "f" and feeds[value].dtype.kind in "iu"
+            if is_cast and not np.array_equal(feeds[value].ravel(), held.ravel()):
+                raise Declined(Message("declined.fractions"))
         return feeds
 
     def _values(
