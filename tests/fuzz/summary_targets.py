@@ -1,5 +1,6 @@
 """Statistics dumps, mapping files and loose tensors: seeds, and how to use one."""
 
+import io
 import json
 import shutil
 
@@ -54,6 +55,11 @@ def _in_run(*seeds):
     return lambda folder: (folder / "run").mkdir() or list(seeds)
 
 
+def _npz(save):
+    save(file := io.BytesIO(), a=np.ones((2, 3), "f2"), b=np.arange(4))
+    return file.getvalue()
+
+
 def _safetensors():
     tensor = {"dtype": "F16", "shape": [2, 3], "data_offsets": [0, 12]}
     header = json.dumps({"__metadata__": {}, "a": tensor}).encode()
@@ -73,5 +79,6 @@ PARSERS = {
     "statistics_csv": (_table_seeds, _compared_as(NAME)),
     "name_map": (lambda _: [NAME_MAP], read_name_map),
     "safetensors": (_in_run(_safetensors()), read_as("run/x.safetensors")),
+    "npz": (_in_run(_npz(np.savez), _npz(np.savez_compressed)), read_as("run/x.npz")),
     "torch_bundle": (_in_run(BUNDLE), _read_bundle),
 }

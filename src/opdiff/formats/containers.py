@@ -19,7 +19,7 @@ _STARTS = {
     "v1": r"[\x0a\x10\x1a\x22]",  # the tag of one of DumpData's first fields
 }
 _START = re.compile("|".join(f"(?P<{n}>{s})" for n, s in _STARTS.items()).encode(), re.DOTALL)
-_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar", ".npz")
+_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
 _MODELS = (".onnx", ".prototxt", ".caffemodel", ".keras")
 _GRAPHS = (".om", ".json")
 _HEAD_BYTES = 2048

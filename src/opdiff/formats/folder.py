@@ -32,6 +32,10 @@ def holds_run(folder: str, files: Sequence[str]) -> bool:
     return bool(lost) or any(file.name.kind in _KINDS for file in listed)
 
 
+def holds_loose(files: Iterable[str]) -> bool:
+    return any(name[0] != "." and name.lower().endswith(loose.SUFFIXES) for name in files)
+
+
 def find_dumps(root: PathLike) -> str | None:
     """A folder at or below `root` that holds tensors that are no plain reference."""
     for folder, files, _ in tree.walk(root):
@@ -94,12 +98,16 @@ def read_folder(folder: str, files: Sequence[str], merge_slices: bool) -> Run:
 def read_loose(folder: str, files: Sequence[str]) -> Run | None:
     """Files of any names. Each tensor is the output of an operator of that name."""
     ops: dict[str, OpRecord] = {}
-    for file in sorted((name for name in files if name[0] != "."), key=tree.numeric_order):
+    visible = sorted((name for name in files if name[0] != "."), key=tree.numeric_order)
+    # These two give way to other files of the same name.
+    for file in sorted(visible, key=lambda name: name.lower().endswith((".npz", ".bin"))):
         path, found = os.path.join(folder, file), list[OpRecord]()
         if file.lower().endswith(".npy"):
             found += _array_ops([Listed(0, path, FileName("reference", file[:-4], 0))])
         elif loose.is_bundle(path):
-            found += loose.read_bundle(path, is_alone=False)
+            found += loose.read_bundle(path, is_alone=False, taken=ops)
+        elif (raw := loose.read_bin(path)) and raw.name not in ops:
+            found.append(raw)
         for op in found:
             if (known := ops.setdefault(op.name, op)) is not op:
                 raise OpdiffError(

@@ -1,6 +1,7 @@
 """Finding runs on disk and reading them. Only headers are read; tensors stay in their files."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -46,17 +47,21 @@ def read_run(path: PathLike, merge_slices: bool = True) -> Run:
 
 
 def find_runs(root: PathLike, most: int | None = None) -> list[Path]:
-    """Every run folder at or below `root`, with numbers in numeric order."""
-    runs = []
+    """Every run folder at or below `root`, with numbers in numeric order.
+
+    Folders of files of any names count only if there is no other run, and `root` is not one.
+    """
+    runs, others = list[Path](), list[Path]()
     for path, files, folders in tree.walk(root):
         if _indexed_kind(path, files + folders):
             folders.clear()  # they are parts of this run
         elif not plain.holds_run(path, files):
+            others += [Path(path)] if not runs and plain.holds_loose(files) else []
             continue
         runs.append(Path(path))
         if len(runs) == most:
             break
-    return runs
+    return runs or ([] if Path(root) in others else others[:most])
 
 
 def _indexed_kind(path: str, entries: list[str]) -> ModuleType | None:
@@ -71,14 +76,21 @@ def _indexed_kind(path: str, entries: list[str]) -> ModuleType | None:
 
 def read_file(path: PathLike) -> OpRecord:
     """One dump or .npy file of any name."""
+    return read_records(path)[0]
+
+
+def read_records(path: PathLike) -> Sequence[OpRecord]:
+    """What one file holds: an operator's dump, or tensors by name."""
     if not os.path.isfile(path):
         raise OpdiffError(Message("formats.not_a_file", path=path))
-    return _read_single(os.fspath(path)).ops[0]
+    return _read_single(os.fspath(path)).ops
 
 
 def _read_single(path: str) -> Run:
     if loose.is_bundle(path):
         return Run(path, list(loose.read_bundle(path, is_alone=True)), is_device=False)
+    if raw := loose.read_bin(path):
+        return Run(path, [raw], is_device=False)
     file_name = names.real_name(path)
     name = names.parse(file_name)
     if name and name.kind not in ("device", "overflow"):

@@ -19,7 +19,7 @@ from opdiff.core.layouts import Shape, show, squeezed
 from opdiff.core.messages import Message, sentences
 from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor, Unreadable
-from opdiff.formats.loose import read_npy
+from opdiff.formats.loose import is_raw, read_npy
 
 Extents = tuple[int | str, ...]  # a dynamic extent is a string
 Given = Mapping[str, PathLike | Array]  # the name "" stands for a model's only input
@@ -177,6 +177,8 @@ def _fitting_shape(shape: Shape, declared: Extents) -> Shape | None:
 
 
 def _from_device(wanted: Input, run: Run, graph: Graph | None, is_only: bool) -> Array:
+    if (record := run.find(wanted.name)) and is_raw(record):
+        return _fitted(_read_file(Path(record.path), wanted), wanted, record.path)
     copies = [copy for copy in _copies(wanted.name, run, graph, is_only) if copy[0] is not None]
     if not copies:
         advice = "" if graph else Message("frameworks.give_graph")

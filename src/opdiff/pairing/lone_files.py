@@ -9,6 +9,7 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
 from opdiff.core.run import OpRecord, Run, Slots, mangle
 from opdiff.core.tensor import Tensor
+from opdiff.formats.loose import SUFFIXES
 
 if TYPE_CHECKING:
     from opdiff.core.result import Direction
@@ -40,7 +41,7 @@ def choose(
     choices = held(record)
     if record.damage or not choices:
         raise OpdiffError(record.damage or Message("pairing.no_tensor", path=record.path))
-    is_array = len(choices) == 1 and record.path.lower().endswith(".npy")
+    is_array = len(choices) == 1 and record.path.lower().endswith(SUFFIXES)
     if wanted and not is_array:
         if wanted not in choices:
             listed = ", ".join(f"{direction} {slot}" for direction, slot in choices)

@@ -17,6 +17,7 @@ from opdiff.formats.checksums import is_unchanged
 from opdiff.formats.runs import find_runs
 from opdiff.pairing.planning import Planned, plan_comparison
 from opdiff.pairing.recordings import made_alike
+from opdiff.pipeline.loose_runs import under_nodes
 from opdiff.pipeline.pytorch import record_reference
 from opdiff.pipeline.reading import read_sides
 
@@ -44,9 +45,12 @@ def _planned(ours: Run, theirs: Run, options: Options) -> Planned:
             return planned
     if options.name_map:
         raise OpdiffError(Message("calls.map_unused"))
+    theirs = _with_model(theirs, options)
+    if not options.graph:
+        ours, theirs = under_nodes(ours, theirs)
     if os.path.isfile(ours.path) and os.path.isfile(theirs.path) and not options.graph:
         ours, theirs = _named_alike(ours, theirs)
-    ours, theirs = made_alike(ours, _with_model(theirs, options))
+    ours, theirs = made_alike(ours, theirs)
     if theirs.model and not (theirs.graph or theirs.is_device):
         from opdiff.replay.sources.dataflow import with_model_dataflow
 
