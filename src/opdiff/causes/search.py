@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message
 from opdiff.diagnosis.tolerance.levels import Levels
 from opdiff.metrics.measure import measure_arrays
+from opdiff.replay.protocol import Declined
 
 REGIONS = ("tail", "range", "channel", "spikes")  # they say where, not why
 
@@ -31,7 +33,7 @@ def explain(probe: Probe, questions: Sequence[Question]) -> Explanation | None:
     before = Levels.of(measure_arrays(probe.actual, probe.expected))
     for question in questions:
         is_replayed = False
-        for guess in question(probe):
+        for guess in _guesses(question, probe):
             left = guess.left if guess.predicted is None else _left(guess, probe, before)
             # Restoring a region also removes its rounding, so it must win twice over.
             needed = thresholds.BETTER ** (2 if guess.cause in REGIONS else 1)
@@ -44,6 +46,12 @@ def explain(probe: Probe, questions: Sequence[Question]) -> Explanation | None:
         if best and (is_replayed or best.left <= probe.view.tensor.dtype.roundoff / 2):
             break
     return best
+
+
+def _guesses(question: Question, probe: Probe) -> Iterator[Guess]:
+    """A replay that one question cannot make does not stop the others."""
+    with suppress(Declined):
+        yield from question(probe)
 
 
 def _left(guess: Guess, probe: Probe, before: Levels) -> float | None:

@@ -34,7 +34,8 @@ def clipping(probe: Probe) -> Iterator[Guess]:
     slack = probe.noise.error * max(-low, high)
     cuts = [Message("evidence.below", limit=low)] * bool(probe.expected.min() < low - slack)
     cuts += [Message("evidence.above", limit=high)] * bool(probe.expected.max() > high + slack)
-    if cuts and low < high and probe.is_near(probe.sample[0], probe.sample[1].clip(low, high)):
+    is_told = cuts and low < high and probe.actual.size > thresholds.FIT_BY_CHANCE
+    if is_told and probe.is_near(probe.sample[0], probe.sample[1].clip(low, high)):
         undoing = Message("evidence.clipped", cuts=cuts)
         yield Guess("clipping", undoing, probe.expected.clip(low, high))
 
@@ -98,7 +99,7 @@ def line_per_channel(probe: Probe) -> Iterator[Guess]:
         odd = np.abs(gains - 1) * probe.size + np.abs(offsets) > probe.noise.bias * probe.size
         is_flat = (np.ptp(actual, axis=1) == 0) & (np.ptp(expected, axis=1) > 0)
         fits = probe.is_near(gains[:, None] * expected + offsets[:, None], actual)
-        if fits and odd.mean() > thresholds.MAJORITY and not is_flat.any():
+        if fits and odd.mean() > thresholds.MAJORITY and np.ptp(actual) and not is_flat.any():
             undoing = Message(
                 "evidence.per_channel", gains=some(gains), offsets=some(offsets), axis=axis
             )
@@ -120,7 +121,7 @@ def _cause_of_line(probe: Probe, gain: Array | float, offset: Array | float) -> 
 def one_step_more_or_less(probe: Probe) -> Iterator[Guess]:
     """The device applies a function that the reference does not, or leaves one out."""
     actual, expected = probe.sample
-    if actual.size <= thresholds.FIT_BY_CHANCE or not np.ptp(actual):
+    if actual.size <= thresholds.FIT_BY_CHANCE or not (np.ptp(actual) and np.ptp(expected)):
         return
     low, high = probe.expected.min(), probe.expected.max()
     functions = {**_FUNCTIONS, f"clip[{low:.4g}, {high:.4g}]": lambda x: x.clip(low, high)}
@@ -140,6 +141,7 @@ def one_step_more_or_less(probe: Probe) -> Iterator[Guess]:
 def some_inputs(probe: Probe) -> Iterator[Guess]:
     """It is wrong for all of one range of an input's values, and for no others."""
     count = np.count_nonzero(wrong := probe.wrong)
+    telling = wrong | (probe.expected != 0)  # a fault cannot show where both sides are zero
     for slot, each in enumerate(probe.inputs if 0 < count < wrong.size else ()):
         if (x := probe.aligned(each.actual)) is None:
             continue
@@ -148,7 +150,7 @@ def some_inputs(probe: Probe) -> Iterator[Guess]:
             inside = (values >= low) & (values <= high)
             is_all = count > (1 - thresholds.RIGHT_AMID_WRONG) * np.count_nonzero(inside)
             # Any two elements span a range, and equal ones in a row may be one lost block.
-            is_chance = inside.mean() ** max(count - 2, 0) > RARE
+            is_chance = inside.mean(where=telling) ** max(count - 2, 0) > RARE
             if is_all and not is_chance and np.count_nonzero(np.diff(wrong.reshape(-1))) > 2:
                 worst = np.unravel_index(np.where(wrong, probe.local_error, 0).argmax(), x.shape)
                 undoing = Message(

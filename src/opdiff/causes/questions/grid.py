@@ -19,8 +19,10 @@ def even_grid(probe: Probe) -> Iterator[Guess]:
     levels = np.unique(probe.sample[0]).astype(np.float64)
     if levels.size < 2 or not (step := _step(probe, levels)):
         return
-    # The dtype's own least step is underflow.
-    if step <= max(probe.noise.bias * probe.size, probe.narrow_type.smallest / thresholds.BETTER):
+    # The dtype's own least step is no choice of the device, and a grid makes errors of its size.
+    least = probe.narrow_type.smallest if probe.is_float else 1
+    is_coarse = step > max(probe.noise.bias * probe.size, least / thresholds.BETTER)
+    if not is_coarse or step > thresholds.CLEARLY * np.abs(np.subtract(*probe.sample)).max():
         return
     yield Guess("quantisation_step", Message("evidence.lattice", step=step), probe.within(step / 2))
     if (
@@ -57,7 +59,11 @@ def _step(probe: Probe, levels: Array) -> float | None:
 def fewer_bits(probe: Probe) -> Iterator[Guess]:
     """The grid of a narrower float type, whose roundings are then all the error."""
     values = np.unique(probe.sample[0])
-    if not probe.is_float or np.count_nonzero(values != np.rint(values)) < thresholds.TELLING:
+    # Whole numbers and subnormal ones have few bits anyway.
+    values = values[
+        (values != np.rint(values)) & (np.abs(values) >= probe.narrow_type.least_normal)
+    ]
+    if values.size < thresholds.TELLING:
         return
     bits = next((n for n in range(1, 16) if is_held(values, 2.0**-n).all()), None)
     if bits and (step := 2.0**-bits) > probe.noise.error:

@@ -45,9 +45,10 @@ def _run(probe: Probe, wrong: Array, telling: Array) -> Guess | None:
         places, visible = np.flatnonzero(recipe.pack(wrong)), recipe.pack(telling).reshape(-1)
         start, stop = places[0], places[-1] + 1
         before, after = np.count_nonzero(visible[:start]), np.count_nonzero(visible[stop:])
+        is_chance = ((stop - start) / visible.size) ** max(places.size - 2, 0) > RARE
         is_long = stop - start > thresholds.REGION * visible.size
         if (
-            (places.size < thresholds.FIT_BY_CHANCE and not zeroed)
+            (is_chance and not zeroed)
             or (is_long and recipe.pack(probe.actual).reshape(-1)[start:stop].any())
             or places.size < thresholds.MAJORITY * np.count_nonzero(visible[start:stop])
         ):

@@ -200,8 +200,8 @@ def one_pass_variance(probe: Probe) -> Iterator[Guess]:
     ):
         return
     x = probe.aligned(probe.inputs[0].actual)
-    if x is None or x.size <= thresholds.FIT_BY_CHANCE * shape[-1]:
-        return  # too few rows to fit its weights
+    if x is None or min(x.shape[-1], x.size // x.shape[-1]) <= thresholds.FIT_BY_CHANCE:
+        return  # too few rows to fit its weights, or columns to fit a gain
     x, actual, expected = (y.reshape(-1, shape[-1]) for y in (x, probe.actual, probe.expected))
     variance = x.var(1, keepdims=True) + np.finfo(np.float32).tiny
     standard = (x - x.mean(1, keepdims=True)) / np.sqrt(variance)

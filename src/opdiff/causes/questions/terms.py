@@ -36,6 +36,8 @@ def other_terms(probe: Probe) -> Iterator[Guess]:
         return
     program = probe.own.replay.found()
     box = program.sample(probe.own.weight.worst)
+    if not program.nodes:  # the user's own PyTorch code
+        return
     seen, actual = program.watched(box), boxes.read(probe.view, box)
     work = sum(_NODE_WORK + x.size for x in seen.values())
     trials = itertools.chain(
