@@ -29,7 +29,7 @@ _ROWS: dict[Fix, str] = {
 }
 # Each cause has its title in catalogue/cause.json, and its advice in catalogue/advice.json.
 CAUSES: dict[str, Fix] = {cause: fix for fix, causes in _ROWS.items() for cause in causes.split()}
-_WITHOUT_ADVICE = ("invalid_result", "unknown")
+_WITHOUT_ADVICE = ("invalid_result",)
 # The advice that takes a cause's place where float32 is in use, and where nothing is quantised.
 _IN_FLOAT32 = {
     **dict.fromkeys(("cancellation", "level_scores"), "ill_conditioned"),
