@@ -38,6 +38,7 @@ def demo(out: PathLike = "opdiff-demo", *, healthy: bool = False) -> Demo:
     from opdiff.emulation.emulator import Emulator
     from opdiff.emulation.planting import Fault
     from opdiff.formats.npy_writing import publish_array
+    from opdiff.frameworks.onnx_saving import publish_model
 
     folder, picture = Path(out), demo_network.picture()
     emulator = Emulator(demo_network.network(), {demo_network.INPUT: picture})
@@ -45,6 +46,7 @@ def demo(out: PathLike = "opdiff-demo", *, healthy: bool = False) -> Demo:
     # The manual's examples of the other commands read these files.
     planted = emulator.write_run(folder, faults).planted
     publish_array(folder / "input.npy", picture)
+    publish_model(demo_network.tiny_epsilon().proto, folder / "tiny_epsilon.onnx")
     device = DemoDevice(emulator.model, faults)
     model, inputs = folder / "model.onnx", {"": picture}
     result = run(model, folder / "result", inputs=inputs, device=device)

@@ -42,6 +42,20 @@ def network() -> OnnxModel:
     return OnnxModel(net.model("demo", {INPUT: [1, 3, _SIDE, _SIDE]}, {x: [1, _CLASSES]}, opset=17))
 
 
+def tiny_epsilon() -> OnnxModel:
+    """Right in float32 only: it normalises small features, and float16 cannot hold its epsilon."""
+    rng, net = np.random.default_rng(0), Builder()
+    weights = rng.normal(0, 0.02, (3 * _SIDE**2, _WIDTH)).astype(np.float32)
+    x = net.add("MatMul", "embed", net.add("Flatten", "flatten", INPUT), weights)
+    x = net.add("Mul", "shrink", x, np.float32(2e-4))
+    mean = net.add("ReduceMean", "mean", net.add("Mul", "square", x, x), axes=[-1])
+    root = net.add("Sqrt", "root", net.add("Add", "epsilon", mean, np.float32(1e-12)))
+    weights = rng.normal(0, 0.2, (_WIDTH, _CLASSES)).astype(np.float32)
+    x = net.add("MatMul", "fc", net.add("Div", "divide", x, root), weights)
+    shapes = {INPUT: [1, 3, _SIDE, _SIDE]}, {x: [1, _CLASSES]}
+    return OnnxModel(net.model("tiny_epsilon", *shapes, opset=17))
+
+
 def picture() -> Array:
     """An orange disc on a fading sky, normalised."""
     y, x = np.mgrid[0 : 1 : _SIDE * 1j, 0 : 1 : _SIDE * 1j][..., None]
