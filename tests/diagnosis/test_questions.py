@@ -1,10 +1,13 @@
 """The general questions find faults that are on no list, and a description is no cause."""
 
+import itertools
+
 import numpy as np
 import onnx
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
+import opdiff
 from opdiff.emulation.builder import Builder
 from tests.diagnosis.runs import HandMade, NpyDevice, blamed, half, model_of, normal
 from tests.diagnosis.small_runs import softmax
@@ -287,3 +290,30 @@ def test_dumped_weights_are_compared_with_the_models(tmp_path, case):
     run.add("op", "Custom", ["x", "w"], (np.float16(ROWS @ weight), ROWS @ WEIGHT))
     (found,) = run.compare(model=True, jobs=1).culprits
     assert (found.op, found.cause) == ("op", "constant") and words in found.evidence
+
+
+def test_an_approximate_kernel_is_another_curve(tmp_path):
+    x, net = normal(64, 64), Builder()
+    device = NpyDevice(tmp_path, net, [net.add("Sin", "op", "x")], x)
+    (found,) = device.save("op", np.sin(x) + np.sin(5 * x + 1) / 20).compare().culprits
+    assert found.cause == "variant" and "a function of its input's value" in found.evidence
+    assert "Run the device again" not in found.remedy.advice
+
+
+@pytest.mark.parametrize(
+    ("drift", "words"), [(0, "gave the same wrong result"), (1, "gave another result")]
+)
+def test_without_a_cause_the_advice_follows_from_a_second_run(tmp_path, drift, words):
+    net, seeds = Builder(), itertools.count(7, drift)
+    onnx.save(model_of(net, [net.add("Sin", "op", "x")], {"x": X}), model := tmp_path / "m.onnx")
+
+    def device(path, inputs):
+        return {"op.out": normal(*X.shape, seed=next(seeds))}
+
+    (found,) = opdiff.run(model, tmp_path / "out", inputs={"x": X}, device=device).culprits
+    assert found.cause == "unknown" and words in found.remedy.advice
+    assert "Run the device again" not in found.remedy.advice
+
+
+def test_without_a_cause_or_a_second_run_the_advice_is_to_make_one(tmp_path):
+    assert culprit(tmp_path, NOISE, RIGHT, X).remedy.advice.startswith("Run the device again")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
 
 from opdiff.causes.probe import Probe, Question
 from opdiff.causes.questions import (
@@ -19,7 +19,7 @@ from opdiff.causes.questions import (
 )
 from opdiff.causes.search import Explanation, explain
 
-# These have a few numbers to fit at most, so they can bear out a marginal accusation.
+# All of these are asked, and the answer that leaves the least error is kept.
 SIMPLE: tuple[Question, ...] = (
     places.other_dtype,
     ranges.overflow,
@@ -47,6 +47,9 @@ GENERAL: tuple[Question, ...] = (
     terms.applied_twice,
     functions.one_step_more_or_less,
     regression.on_inputs,
+)
+# These have so much freedom that a sound kernel's error might fit too. They are no witnesses.
+FITTED: tuple[Question, ...] = (
     regression.along_axes,
     grid.fewer_bits,
     functions.some_inputs,
@@ -57,15 +60,12 @@ _SYMPTOMS = ("tail", "range", "spikes", "nan")
 
 def ask(*probes: Probe) -> Explanation | None:
     """The probes hold the same values, and each allows more noise than the one before."""
-    found, probe = _first(explain(x, SIMPLE) for x in probes), probes[0]
+    found, probe = next(filter(None, (explain(x, SIMPLE) for x in probes)), None), probes[0]
     # Zeros are a sum with no terms, and a copy of any other zeros: they show nothing more.
     if found and not (found.cause in _SYMPTOMS and probe.actual[probe.wrong].any()):
         return found
-    general = _first(
-        explain(x, [question]) for x in probes[: 1 if found else None] for question in GENERAL
-    )
-    return general._replace(is_fitted=not found or found.cause == "spikes") if general else found
-
-
-def _first(answers: Iterable[Explanation | None]) -> Explanation | None:
-    return next(filter(None, answers), None)
+    for each, question in itertools.product(probes[: 1 if found else None], GENERAL + FITTED):
+        if answer := explain(each, [question]):
+            has_witness = found and found.cause != "spikes"
+            return answer._replace(is_fitted=question in FITTED and not has_witness)
+    return found

@@ -24,7 +24,7 @@ class Explanation(NamedTuple):
     evidence: str
     left: float = 0.0
     node: str | None = None
-    is_fitted: bool = False  # with so much freedom that a sound kernel's error might fit too
+    is_fitted: bool = False  # freely, so that it bears out no accusation
 
 
 def explain(probe: Probe, questions: Sequence[Question]) -> Explanation | None:

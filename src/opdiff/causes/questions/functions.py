@@ -165,17 +165,19 @@ def another_curve(probe: Probe) -> Iterator[Guess]:
     x = probe.aligned(probe.inputs[0].actual) if probe.inputs and probe.own else None
     if x is None or np.unique(sampled(x)).size < thresholds.TELLING:
         return
-    # Each half of the elements is predicted from the other, so that noise predicts nothing.
-    order, error = np.argsort(x, None), (probe.actual - probe.expected).reshape(-1)
-    inputs, curve = x.reshape(-1), np.empty_like(error)
-    for ours, others in ((order[::2], order[1::2]), (order[1::2], order[::2])):
-        curve[ours] = np.interp(inputs[ours], inputs[others], error[others])
-    if np.median(np.abs(error - curve)) * thresholds.CLEARLY < np.median(np.abs(error)):
-        ends = np.concatenate([order[: thresholds.TELLING], order[-thresholds.TELLING :]])
-        curve[ends] = error[ends]  # where the values lie too far apart to draw a line
-        worst = np.abs(error).argmax()
-        undoing = Message(
-            "evidence.curve", x=inputs[worst], actual=probe.actual.flat[worst],
-            expected=probe.expected.flat[worst],
-        )  # fmt: skip
-        yield Guess("variant", undoing, probe.expected + curve.reshape(x.shape))
+    order = np.argsort(x, None)
+    error = (probe.actual - probe.expected).reshape(-1)[order]
+    # In the order of the inputs, noise jumps about, and a curve moves by less than its size.
+    if not np.median(np.abs(np.diff(error))) * thresholds.CLEARLY < np.median(np.abs(error)):
+        return
+    # Each error must lie among its neighbours', or beyond them by no more than they differ.
+    padded = np.pad(error, 2, constant_values=(-np.abs(error).max(), np.abs(error).max()))
+    beside = np.stack([padded[start:][: error.size] for start in (0, 1, 3, 4)])
+    curve, spread = np.empty_like(error), np.ptp(beside, axis=0)
+    curve[order] = error.clip(beside.min(0) - spread, beside.max(0) + spread)
+    worst = np.abs(curve).argmax()
+    undoing = Message(
+        "evidence.curve", x=x.flat[worst], actual=probe.actual.flat[worst],
+        expected=probe.expected.flat[worst],
+    )  # fmt: skip
+    yield Guess("variant", undoing, probe.expected + curve.reshape(x.shape))

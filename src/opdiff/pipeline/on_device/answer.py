@@ -27,6 +27,7 @@ from opdiff.pipeline.on_device.narrowing import FailingPiece, Narrower
 from opdiff.pipeline.on_device.subject import CapturedValues, Subject, subject_of
 from opdiff.pipeline.on_device.unchanged import Unchanged, run_unchanged
 from opdiff.pipeline.on_device.watching import exposed_run, inner_tensors
+from opdiff.remedies.second_run import after_second_run
 
 
 class _WatchedRun(NamedTuple):
@@ -102,7 +103,9 @@ class _Examination:
             smallest=self._smallest,
         )
         notes = (*_notes(record, ran, len(wrong_samples)), *self._notes, *found.result.notes)
-        result = found.result.changed(device=record, notes=notes)
+        repeats = self._standard.stands_for(ran.again, ran.outputs, ran.expected)
+        culprits = tuple(after_second_run(found.result.culprits, repeats))
+        result = found.result.changed(device=record, notes=notes, culprits=culprits)
         # Only the diagnosis can tell that a few ties made the difference, and it saw one run.
         was_seen = wrong_samples == [ran.worst] and not is_of_another_run
         if wrong_samples and result.verdict == "agree" and not (was_seen and _has_ties(result)):
