@@ -195,3 +195,13 @@ def test_every_help_has_an_example(cli, command):
     done = cli(command, "--help")
     assert done.code == 0
     assert f"opdiff {command}" in done.out.partition("example:")[2]
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_every_help_follows_the_locale(cli, monkeypatch, command):
+    monkeypatch.setenv("LC_ALL", "zh_CN.UTF-8")
+    monkeypatch.setenv("COLUMNS", "1000")
+    done = cli(*command.split(), "--help")
+    described = re.findall(r"^ +\S.*?  +(\S.*)$", done.out.partition("示例")[0], re.MULTILINE)
+    in_english = [x for x in described if x.isascii() and re.search(r"[a-z]+ [a-z]+", x)]
+    assert done.code == 0 and done.out.startswith("用法") and described and in_english == []
