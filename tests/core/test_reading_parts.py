@@ -1,12 +1,15 @@
 """Reading a part of a computed tensor does not cost the whole."""
 
 import numpy as np
+import pytest
 
 from opdiff.core import boxes, layouts
 from opdiff.core.codes import Coding, Scale, decoded
 from opdiff.core.dtypes import BY_NAME
 from opdiff.core.tensor import Tensor, keeping_fetched
 from opdiff.core.view import View
+from opdiff.replay.runners.pytorch.formulas import Key, LayerCall, Reader
+from opdiff.replay.runners.pytorch.layers import Embedding
 
 
 def test_a_part_of_quantised_values_reads_only_its_own_codes(tmp_path):
@@ -26,3 +29,14 @@ def test_a_tensor_is_fetched_once_for_all_its_parts():
     assert len(fetches) == 1 and np.array_equal(np.concatenate(parts), values)
     view.read()
     assert len(fetches) == 2  # nothing stays in memory afterwards
+
+
+@pytest.mark.parametrize("rows", [8, 4096])
+def test_a_part_of_an_embedding_and_of_its_gradient(rows):
+    table, ids = np.arange(3 * rows, dtype="f4").reshape(rows, 3), np.array([[5, 2, 5, 3]])
+    held = {"ids": ids, "table": table, "received": np.ones((1, 4, 3), "f4")}
+    read = Reader(lambda key: View.of(held[key.op]))
+    call = LayerCall(Embedding(padding=3), Key("ids"), {"weight": Key("table")}, Key("received"))
+    looked_up = call.formula().compute(read, np.s_[0:1, 0:3, 1:3])
+    assert looked_up.tolist() == [[[16, 17], [7, 8], [16, 17]]]
+    assert call.formula("weight").compute(read, np.s_[3:7, 0:1]).tolist() == [[0], [0], [2], [0]]

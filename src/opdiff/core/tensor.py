@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,10 +22,30 @@ from opdiff.core.layouts import Recipe, Shape
 from opdiff.core.messages import Message
 from opdiff.core.summaries import Summary, no_values
 
-Stream = io.FileIO | io.BytesIO
 _HAS_PREADV = hasattr(os, "preadv")
 _KEPT_TENSORS = 4  # an operator's result and an input, on both sides
-_kept: ContextVar[dict[Callable[[], bytes], bytes] | None] = ContextVar("fetched", default=None)
+Fetch = Callable[[], bytes | memoryview]
+_kept: ContextVar[dict[Fetch, bytes | memoryview] | None] = ContextVar("fetched", default=None)
+
+
+class MemoryStream(io.RawIOBase):
+    """Reads a buffer where it lies. `io.BytesIO` would first copy an array's."""
+
+    def __init__(self, content: bytes | memoryview) -> None:
+        self._content, self._at = memoryview(content), 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset
+        return offset
+
+    def readinto(self, buffer: Any) -> int:
+        part = self._content[self._at : self._at + len(buffer)]
+        memoryview(buffer).cast("B")[: len(part)] = part
+        self._at += len(part)
+        return len(part)
+
+
+Stream = io.FileIO | MemoryStream
 
 
 class Unreadable(NamedTuple):
@@ -49,7 +69,7 @@ class Tensor(NamedTuple):
     big_endian: bool = False
     fortran: bool = False
     # For values that are not one range of a file. It must pickle, to travel to a cluster.
-    fetch: Callable[[], bytes] | None = None
+    fetch: Fetch | None = None
     summary: Summary | None = None  # where the dump states one
 
     @staticmethod
@@ -72,7 +92,7 @@ class Tensor(NamedTuple):
 
     def open(self) -> Stream:
         try:
-            return io.BytesIO(_fetched(self.fetch)) if self.fetch else io.FileIO(self.path)
+            return MemoryStream(_fetched(self.fetch)) if self.fetch else io.FileIO(self.path)
         except OSError as error:
             raise DamagedFile(
                 Message("core.unreadable", path=self.path, cause=error.strerror)
@@ -134,7 +154,7 @@ def keeping_fetched() -> Iterator[None]:
         _kept.reset(token)
 
 
-def _fetched(fetch: Callable[[], bytes]) -> bytes:
+def _fetched(fetch: Fetch) -> bytes | memoryview:
     if (kept := _kept.get()) is None:
         return fetch()
     kept[fetch] = kept.pop(fetch, b"") or fetch()  # the latest goes last
@@ -151,5 +171,5 @@ def _read_at(stream: Stream, offset: int, buffer: memoryview) -> int:
     return stream.readinto(buffer)
 
 
-def _encoded(dtype: DType, array: Array) -> bytes:
-    return dtype.encode(array).tobytes()
+def _encoded(dtype: DType, array: Array) -> memoryview:
+    return dtype.encode(array).data

@@ -79,7 +79,7 @@ class _Forcing:
         self._pending: set[str] = set()  # weights with a gradient that no total has taken in
         for name, weight in self._weights.items():
             if (recorded := self._recorded(Key(name), weight)) is not None:
-                weight.data.copy_(values.like(recorded, weight))
+                weight.data.copy_(torch.from_numpy(recorded))
             if weight.requires_grad:
                 self._hook(weight, partial(self._weight_gradient, name))
 

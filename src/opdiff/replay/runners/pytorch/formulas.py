@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
@@ -20,14 +20,16 @@ from opdiff.core.optypes import Trait
 from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
+from opdiff.replay import reading
 from opdiff.replay.checks import require
 from opdiff.replay.program import Node, Program, Reads, Runner, unchanged
 from opdiff.replay.protocol import Declined, Dumped
-from opdiff.replay.rounding import Rounding
+from opdiff.replay.rounding import EXACT, Rounding
 from opdiff.replay.runners.compiled.attributes import is_number, misfit
 from opdiff.replay.runners.pytorch.layers import INPUT, Embedding, Layer, Linear, Norm
 
 _ALL = slice(None)
+_ROWS_IN_A_READ = 64  # of a table, that take as long to copy as one more read takes
 
 
 class Key(NamedTuple):
@@ -110,7 +112,10 @@ class Formula(Runner):
 
             return np.asarray(self.compute(Reader(views.get, held, node.attrs), box))
 
-        result = program.computed(node, compute)
+        run = partial(program.computed, node, compute)
+        is_shared = rounding is EXACT and not program.edits  # a guess is fitted, and then weighed
+        how = repr(node.attrs)
+        result = reading.once([self, *views.values()], box, run, how) if is_shared else run()
         require(result.shape == boxes.extents(box))
         return result
 
@@ -134,6 +139,8 @@ class LayerCall(NamedTuple):
             _require_inside(box, self._shape(read, of))
             if isinstance(self.layer, Linear):
                 return self._product(read, box, of, self.layer.is_transposed)
+            if isinstance(self.layer, Embedding) and of in (None, "weight"):
+                return self._lookup(read, box, of, self.layer)
             is_cut = self.layer.is_itemwise and of in (None, INPUT) and len(box) > 1
             items = box[:is_cut]
             x, weights = read(self.x, items), {k: read(x) for k, x in self.weights.items()}
@@ -186,6 +193,22 @@ class LayerCall(NamedTuple):
         results, sources = (*box, slice(0, 1)) if of == "bias" else box[::order]
         gradient, x = read(self.gradient, (*leading, results)), read(self.x, (*leading, sources))
         return self.layer.backward(of, gradient, x, {})
+
+    def _lookup(self, read: Reader, box: Box, of: str | None, layer: Embedding) -> Array:
+        """Only the rows of the table that the box needs, as it can be very large."""
+        weight, leading = self.weights["weight"], (_ALL,) * len(read.view(self.x).shape)
+        rows, ids = read.view(weight).shape[0], read(self.x, () if of else box[:-1])
+        require(ids.dtype.kind in "iu" and 0 <= ids.min() and ids.max() < rows)
+        if of:
+            gradient, first = read(self.gradient, (*leading, box[1])), box[0].start
+            inside = (ids >= first) & (ids < box[0].stop) & (ids != layer.padding)
+            part = {of: np.empty(boxes.extents(box))}
+            return Embedding().backward(of, gradient[inside], ids[inside] - first, part)
+        used, places = np.unique(ids, return_inverse=True)
+        if len(used) * _ROWS_IN_A_READ > rows:
+            return layer.forward(ids, {"weight": read(weight, (_ALL, box[-1]))})
+        table = np.concatenate([read(weight, (slice(x, x + 1), box[-1])) for x in used.tolist()])
+        return layer.forward(places.reshape(ids.shape), {"weight": table})
 
 
 def _require_inside(box: Box, shape: Shape) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from opdiff.core import boxes
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
+from opdiff.core.files import reserve
 from opdiff.core.graph import Graph, Op, Port
 from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
@@ -50,6 +51,7 @@ class _ForcedResults:
     def add(self, port: Port, values: Array, traits: Trait) -> None:
         with self.path.open("ab") as stream:
             self.stored[port] = _Stored(stream.tell(), values.dtype, values.shape, traits)
+            reserve(stream, values.nbytes)
             stream.write(np.ascontiguousarray(values).data)
 
     def read(self, port: Port, shape: Shape, box: Box) -> Array:
