@@ -19,6 +19,7 @@ NEARBY = 32
 
 _MODULE = re.compile(r"(?:Module|Cell)\.(?:(.+)\.)?([^.]+)\.(forward|backward|parameters_grad)\b")
 _GRADIENT = re.compile(r"\.(?:backward|parameters_grad)\b")
+_RANK = re.compile(r"rank(\d+)/")
 _NUMBER = re.compile(r"\d+")
 # What DDP, torch.compile, FSDP and activation checkpointing put around a module.
 _WRAPPERS = frozenset({"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
@@ -30,11 +31,26 @@ class CallRecord(NamedTuple):
     arguments: Mapping[str, Scalar] = {}  # that are no tensors, by keyword or position
     first_weight: int | None = None  # the input slot from which the module's parameters follow
     members: tuple[str, ...] = ()  # the calls that were joined into this one
+    keywords: Mapping[int, str] = {}  # of the input slots that were given by keyword
 
 
 def unwrapped(path: str) -> str:
     """A module's path, as it is without the wrappers of distributed training."""
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+
+
+def on_rank(name: str, rank: int) -> str:
+    """An operator's name in a run that joins several ranks."""
+    return f"rank{rank}/{name}"
+
+
+def is_on_rank(name: str) -> bool:
+    return _RANK.match(name) is not None
+
+
+def rank_of(name: str) -> int:
+    found = _RANK.match(name)
+    return int(found[1]) if found else 0
 
 
 def mirrored(name: str, phase: Phase, other: Phase) -> str:

@@ -167,6 +167,15 @@ EXTREME_PULL = 0.5
 # A wrong norm may have begun at a suspect among this many last results: about one layer.
 ONSET_CALLS = 16
 
+# --- Two ports of one model ---
+
+# A common factor on all gradients is a loss scale if it is a power of two, from this one on. A
+# smaller one is more likely a wrong count of micro-batches or ranks.
+LEAST_LOSS_SCALE = 128
+# A row of a quantised weight may be off by this share of its largest value. Rounding to int8 leaves
+# 0.2%, and to float8 about 1%.
+QUANTISED_ROW = 1 / 40
+
 # --- A model's output, as its user reads it ---
 
 # In tolerances: one column may be this much worse than the whole, as error is uneven.

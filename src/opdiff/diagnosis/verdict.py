@@ -172,6 +172,8 @@ def _obstacle(
         )
     if reason := _uncompared_output(inquiry, tensors) or _unjudged_nan(flow):
         return reason
+    if flow.plan.doubts:
+        return flow.plan.doubts[0]
     if absent := flow.plan.absent:
         return Message("verdict.absent", names=absent)
     if (hiding := inquiry.blind_spot) and hiding.excuse:

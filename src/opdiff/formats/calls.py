@@ -14,6 +14,7 @@ OPTIMISER_STATE = "OptimizerState"
 UPDATE = "OptimizerStep"
 GATHERED = "AllGather"
 DRAWS = "draws_random_numbers"  # an attribute of a call
+KEYWORDS = "input_keywords"  # another: each input's keyword, or "" if it was given by position
 AFTER_BACKWARD = (TOTAL_GRADIENT, OPTIMISER_STATE, UPDATE)
 
 # A call's tensors: its inputs and outputs, the gradients of those outputs and of those inputs.

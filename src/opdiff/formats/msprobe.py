@@ -27,6 +27,7 @@ from opdiff.formats.msprobe_order import is_reordered
 INDEX, _TENSORS = "dump.json", "dump_tensor_data"
 _SCALARS = (bool, int, float, str)
 _HEAD = re.compile(rb'"dump_data_dir"|"data"\s*:\s*\{\s*"[^"]+\.(?:forward|backward|parameters)')
+_NO_KEYWORDS: dict[int, str] = {}  # shared, as a dump may have a million calls
 _HEAD_BYTES = 1 << 13
 _SEED_OUTPUTS = {
     kind.partition(".")[2]: row.seed_outputs
@@ -83,19 +84,23 @@ def _record(
     inputs: list[object] = []
     outputs: list[object] = []
     arguments: dict[str, Scalar] = {}
+    keywords: dict[int, str] = {}
     first_weight = None
     _flatten(parts if phase == "parameters_grad" else parts.get("output", ()), outputs)
     if phase != "parameters_grad":
         given = parts.get("input_args") or parts.get("input") or []
         named = checked(parts.get("input_kwargs") or {}, dict, "input_kwargs")
         for key, value in (*enumerate(given), *sorted(named.items())):
+            first = len(inputs)
             _flatten(value, inputs)
+            if type(key) is str and isinstance(value, Tensor):
+                keywords[first] = key
             if isinstance(value, _SCALARS):
                 arguments[str(key)] = value
         if weights := parts.get("parameters"):
             first_weight = len(inputs)
             _flatten(weights, inputs)
-    call = CallRecord(module, phase, arguments, first_weight)
+    call = CallRecord(module, phase, arguments, first_weight, (), keywords or _NO_KEYWORDS)
     slots = _slots(inputs), _slots(outputs)
     return OpRecord(name, kind, path, place, *slots, True, call=call, parent=parent, source=source)
 

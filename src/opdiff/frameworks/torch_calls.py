@@ -26,6 +26,7 @@ class ModuleCall:
     source: str | None
     producers: list[Port] = field(default_factory=list)
     inputs: dict[int, Entry] = field(default_factory=dict)
+    keywords: list[str] = field(default_factory=list)  # of the inputs
     children: list[ModuleCall] = field(default_factory=list)
     handed_back: set[int] = field(default_factory=set)  # outputs that are untouched inputs
     received: dict[int, Gradient] = field(default_factory=dict)  # by output

@@ -24,7 +24,7 @@ from opdiff.core.errors import OpdiffError
 from opdiff.core.graph import Port
 from opdiff.core.messages import Message
 from opdiff.formats import notes
-from opdiff.formats.calls import DRAWS, ROOT
+from opdiff.formats.calls import DRAWS, KEYWORDS, ROOT
 from opdiff.formats.recording import Recording
 from opdiff.frameworks import torch_values as values
 from opdiff.frameworks.torch_calls import Backward, Gradient, ModuleCall, Use, is_copy
@@ -112,6 +112,8 @@ class _Recorder:
         is_repeat = values.is_in_backward()
         with values.unwatched():
             call = self._repeated(name, tensors) if is_repeat else self._new(name, module, tensors)
+        if call and kwargs:
+            call.keywords = values.keywords_of(args, kwargs)
         with torch._C.DisableTorchFunction():
             taps = {slot: tap for slot, tensor in enumerate(tensors) if (tap := Tap.of(tensor))}
         origins = {id(tensor): self.origins.of(tensor) for tensor in tensors}
@@ -201,7 +203,8 @@ class _Recorder:
             else:
                 call.handed_back.add(slot)
         call.producers += list(producers)[len(set(call.producers)) :]
-        facts = call.facts() | {"attrs": plain(vars(module))}
+        named = {KEYWORDS: call.keywords} if call.keywords else {}
+        facts = call.facts() | {"attrs": plain(vars(module)) | named}
         self._recording.add(call.forward, call.type, outputs, call.producers, call.inputs, facts)
         (call.parent.children if call.parent else self._outermost).append(call)
         if call.parent is None:

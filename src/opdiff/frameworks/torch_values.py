@@ -64,6 +64,15 @@ def in_order(args: Any, kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]
     return args, dict(sorted(kwargs.items()))
 
 
+def keywords_of(args: Any, kwargs: Mapping[str, Any]) -> list[str]:
+    """The keyword of each tensor of `in_order`, or "". Empty if no tensor has one."""
+    found = []
+    for key, value in sorted(kwargs.items()):
+        count = len(list(tensors_in(value, 2)))
+        found += [key] if count == 1 else [f"{key}.{n}" for n in range(count)]
+    return found and ["" for _ in tensors_in(args, 1)] + found
+
+
 def local(tensor: Any) -> Any:
     """This rank's part of a DTensor. Gathering the whole would need every rank to take part."""
     tensor = getattr(tensor, "_local_tensor", tensor)

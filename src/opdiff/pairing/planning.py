@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike
@@ -26,11 +26,15 @@ from opdiff.pairing.removed import removed_nodes
 from opdiff.pairing.renaming import renamed
 from opdiff.pairing.summarised import has_values
 
+if TYPE_CHECKING:
+    from opdiff.pairing.ports.recast import Recast
+
 
 class Planned(NamedTuple):
     actual: Run
     reference: Run
     plan: Plan
+    ported: Recast | None = None  # where two recordings come from different code
 
 
 def plan_comparison(

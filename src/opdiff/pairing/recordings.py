@@ -31,8 +31,7 @@ def are_recordings(actual: Run, reference: Run) -> bool:
 
 
 def made_alike(actual: Run, reference: Run) -> tuple[Run, Run]:
-    if not are_recordings(actual, reference):
-        return actual, reference
+    """Two recordings, less the wrappers and the records that only one of them can have."""
     if _wrapped(actual) != _wrapped(reference):
         actual, reference = _unwrapped(actual), _unwrapped(reference)
     ours, theirs = _ranks(actual), _ranks(reference)
@@ -43,7 +42,7 @@ def made_alike(actual: Run, reference: Run) -> tuple[Run, Run]:
         reference = replace(
             _without(reference, _after_backward(reference)), notes=(*reference.notes, note)
         )
-    return _with_inner_gradients(actual), _in_order_of(actual, reference)
+    return actual, reference
 
 
 def row_order(pairs: Sequence[tuple[Array, Array]]) -> Array | None:
@@ -85,15 +84,16 @@ def _features(ours: Array, theirs: Array) -> Array:
     return both / (np.linalg.norm(both[1]) or 1)
 
 
-def _with_inner_gradients(run: Run) -> Run:
+def with_inner_gradients(run: Run) -> Run:
     """An output that nothing outside reads, such as attention's weights, has its gradient from
-    within the call: from all that the call's backward pass had seen by then."""
+    within the call: from all that the call's backward pass had seen by then. So in part has one
+    that the call both uses and returns, such as a residual."""
     assert run.graph
     ops = dict(run.graph.ops)
     for name, op in run.graph.ops.items():
         place = calls.place_of(name)
-        is_unread = place and place.side == "grad" and len(op.inputs) == 1
-        if place and is_unread and (backward := ops.get(calls.backward_of(place.call))):
+        is_inner = place and place.side == "grad" and (len(op.inputs) == 1 or place.slot)
+        if place and is_inner and (backward := ops.get(calls.backward_of(place.call))):
             seen = (x for x in backward.inputs if x.op in ops and ops[x.op].id < op.id)
             ops[name] = op._replace(inputs=tuple(dict.fromkeys((*op.inputs, *seen))))
     return replace(run, graph=replace(run.graph, ops=ops))
@@ -160,7 +160,7 @@ def _without(run: Run, names: Collection[str]) -> Run:
     return replace(run, ops=records, graph=replace(run.graph, ops=ops))
 
 
-def _in_order_of(actual: Run, reference: Run) -> Run:
+def in_order_of(actual: Run, reference: Run) -> Run:
     """The reference, with each call's rows in the device's order where indices gathered them."""
     assert actual.graph
     orders: dict[str, Array] = {}

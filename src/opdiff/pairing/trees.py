@@ -28,20 +28,21 @@ class Match(NamedTuple):
     place: RunPlace
     actual: Path | None
     reference: Path | None
+    is_joined: bool = False  # each side is a folder of ranks, which are compared as one run
 
 
 def match_trees(
     actual: tuple[Path, Sequence[Path]], reference: tuple[Path, Sequence[Path]]
 ) -> list[Match]:
     """Each side is a root with its run folders. The matches are in numeric order."""
-    ours, theirs = _places(*actual), _places(*reference)
+    ours, theirs = places_of(*actual), places_of(*reference)
     names = [{place.graph for place in side} for side in (ours, theirs)]
     if len(names[0]) == len(names[1]) == 1:  # a lone graph is the same, whatever it is called
         theirs = {place._replace(graph=min(names[0])): path for place, path in theirs.items()}
     return [Match(x, ours.get(x), theirs.get(x)) for x in sorted({*ours, *theirs})]
 
 
-def _places(root: Path, runs: Sequence[Path]) -> dict[RunPlace, Path]:
+def places_of(root: Path, runs: Sequence[Path]) -> dict[RunPlace, Path]:
     # Beside a step's ranks, msprobe gives each helper process on the CPU a folder too.
     ranked = {run.parent for run in runs if _RANK.fullmatch(run.name)}
     runs = [run for run in runs if not (run.parent in ranked and _PROCESS.fullmatch(run.name))]

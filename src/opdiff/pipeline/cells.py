@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from opdiff import __version__
 from opdiff.core import stored_messages
+from opdiff.core.calls import rank_of
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike
 from opdiff.core.graph import Graph
@@ -89,7 +90,7 @@ def compare_pair(
 
     `known` is what an earlier call stored of this pair.
     """
-    (step, graph, rank), actual, reference = match
+    (step, graph, rank), actual, reference, is_joined = match
     failed = partial(
         Cell, rank, graph, step, "inconclusive", op=None, cause=None, error=None, folder=""
     )
@@ -111,8 +112,11 @@ def compare_pair(
             return done
     try:
         with replacing_answer(folder, None):
-            run = replace(read_run(actual, options.merge_slices), is_later=step > start)
-            options, moment = _with_graph(options, run), Moment(step, graph, rank)
+            run: Path | Run = actual  # its ranks are read beside the reference's
+            if not is_joined:
+                run = replace(read_run(actual, options.merge_slices), is_later=step > start)
+                options = _with_graph(options, run)
+            moment = Moment(step, graph, rank)
             result = compare_on(pool, run, reference, folder, options, None, moment, is_brief)
     except ClusterLost:
         raise
@@ -183,7 +187,7 @@ def _summarised(result: Comparison, place: RunPlace) -> Finished:
     error = max((min(each, _HOPELESS) for each in errors), default=None)
     op, cause = (first.op, first.cause) if first else (None, None)
     cell = Cell(
-        place.rank,
+        rank_of(op or "") or place.rank,
         place.graph,
         place.step,
         result.verdict,

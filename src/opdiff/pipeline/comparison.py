@@ -19,6 +19,7 @@ from opdiff.pairing.summarised import measure_any
 from opdiff.pipeline.checks import settings_of
 from opdiff.pipeline.confirming import build_of
 from opdiff.pipeline.diagnosing import diagnose
+from opdiff.pipeline.ports import with_port_findings
 from opdiff.pipeline.pytorch import replaying
 from opdiff.pipeline.reports import write_reports
 from opdiff.pipeline.sources import read_and_plan, reference_folder
@@ -97,4 +98,5 @@ def diagnosed(
     build = build_of(options.toolchain, model if with_trials else None)
     with replaying(planned, options) as recorded:
         settings, is_selected = settings_of(options), bool(options.select or options.id_range)
-        return diagnose(plan, outcomes, runs, settings, model, local, build, recorded, is_selected)
+        found = diagnose(plan, outcomes, runs, settings, model, local, build, recorded, is_selected)
+    return with_port_findings(found, planned)

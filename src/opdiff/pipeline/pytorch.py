@@ -42,7 +42,12 @@ def replaying(planned: Planned, options: Options) -> Iterator[Recorded | None]:
     else:
         import tempfile
 
+        from opdiff.replay.sources.recorded.ported import PortWithModel
         from opdiff.replay.sources.recorded.with_model import WithModel
 
         with tempfile.TemporaryDirectory(prefix="opdiff-") as scratch:
-            yield WithModel(options.model, options.step, actual, plan.graph, Path(scratch))
+            model, step, folder = options.model, options.step, Path(scratch)
+            if planned.ported:
+                yield PortWithModel(model, step, planned.ported, plan.graph, folder)
+            else:
+                yield WithModel(model, step, actual, plan.graph, folder)

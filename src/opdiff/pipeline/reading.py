@@ -31,8 +31,17 @@ def read_sides(
         with suppress(OpdiffError):  # raised again below, where the errors keep their order
             (theirs, options), ours = pool.run_in_python(tasks, 1)
             return ours, theirs, options
-    ours = _read(actual, options)
-    return ours, ours if reference is None else _read(reference, options), options
+    try:
+        ours = _read(actual, options)
+        return ours, ours if reference is None else _read(reference, options), options
+    except OpdiffError as error:
+        is_tree = getattr(error.message, "code", "") == "formats.several_runs"
+        if is_tree and not (isinstance(actual, Run) or isinstance(reference, Run | None)):
+            from opdiff.pipeline.ranks import joined_sides
+
+            if sides := joined_sides(actual, reference):
+                return *sides, options
+        raise
 
 
 def _read(side: PathLike | Run, options: Options) -> Run:

@@ -12,6 +12,7 @@ from opdiff.core.files import PathLike
 from opdiff.core.messages import Message
 from opdiff.formats.runs import find_runs
 from opdiff.pairing.trees import Match, RunPlace, match_trees
+from opdiff.pipeline.ranks import with_ranks_joined
 
 
 class Selection(NamedTuple):
@@ -51,6 +52,7 @@ def matching_runs(
         )
     _check_ranks(ranks, {match.place.rank for match in at_steps})
     notes = list(_checked_steps(steps, {match.place.step for match in of_ranks}))
+    matches = list(with_ranks_joined(matches)) if ranks is None else matches
     return Selection(matches, notes, every[0].place.step)
 
 

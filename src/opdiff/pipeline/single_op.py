@@ -43,7 +43,7 @@ def compare_tensor(
     jobs: int | None,
 ) -> ElementComparison:
     """With 0 for `max_lines`, no detail files are written."""
-    *runs, plan = planned
+    runs, plan = planned[:2], planned.plan
     op, notes = operator_named(planned, op)
     name = f"{op}:{which[0]}:{which[1]}"
     files = None if out is None else SingleOpFiles(output_folder(out), name)

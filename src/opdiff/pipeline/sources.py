@@ -16,7 +16,7 @@ from opdiff.engine.workers import Workers
 from opdiff.formats.checksums import is_unchanged
 from opdiff.formats.runs import find_runs
 from opdiff.pairing.planning import Planned, plan_comparison
-from opdiff.pairing.recordings import made_alike
+from opdiff.pairing.recordings import are_recordings
 from opdiff.pipeline.loose_runs import under_nodes
 from opdiff.pipeline.pytorch import record_reference
 from opdiff.pipeline.reading import read_sides
@@ -40,8 +40,9 @@ def _planned(ours: Run, theirs: Run, options: Options) -> Planned:
     if any(record.call for run in (ours, theirs) for record in run.ops[:1]):
         from opdiff.diagnosis.screening import quiet_calls
         from opdiff.pairing.calls.planning import plan_calls
+        from opdiff.pairing.ports.dumps import by_values
 
-        if planned := plan_calls(ours, theirs, options, quiet_calls):
+        if planned := plan_calls(ours, theirs, options, quiet_calls, by_values):
             return planned
     if options.name_map:
         raise OpdiffError(Message("calls.map_unused"))
@@ -50,7 +51,10 @@ def _planned(ours: Run, theirs: Run, options: Options) -> Planned:
         ours, theirs = under_nodes(ours, theirs)
     if os.path.isfile(ours.path) and os.path.isfile(theirs.path) and not options.graph:
         ours, theirs = _named_alike(ours, theirs)
-    ours, theirs = made_alike(ours, theirs)
+    if are_recordings(ours, theirs):
+        from opdiff.pairing.ports.planning import plan_recordings
+
+        return plan_recordings(ours, theirs, options)
     if theirs.model and not (theirs.graph or theirs.is_device):
         from opdiff.replay.sources.dataflow import with_model_dataflow
 

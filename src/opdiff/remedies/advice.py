@@ -20,6 +20,7 @@ _ROWS: dict[Fix, str] = {
     "advice": """input input_dtype inputs_swapped channel_order normalisation layout row_stride
         clipping quantisation_step resize_mode epsilon gelu_form unchecked amplified tie zero_sum
         random wrong_reference saved_elsewhere unusual statistics argument no_gradient
+        weight_scale no_reduction
         narrow_constants two_readings setting update lost_update compiled nondeterministic drift""",
     "kernel": """scale offset variant nan leak dirty_padding not_written tail range channel spikes
         invalid_result shape unknown""",

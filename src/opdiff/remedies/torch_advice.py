@@ -22,6 +22,7 @@ _BY_TYPE = {
     calls.UPDATE: "optimiser",
 }
 _OF_PYTORCH = ("setting", "update", "lost_update", "compiled", "nondeterministic", "drift")
+_OF_PORTS = ("weight_scale", "no_reduction")
 _BY_CAUSE = {
     **dict.fromkeys(("amplified", "zero_sum", "tie", "unusual", "saved_elsewhere"), "nothing"),
     "random": "random",
@@ -39,7 +40,7 @@ def advised(findings: Sequence[Finding], actual: Run, mending: Mending) -> list[
 
 
 def _advice(finding: Finding, actual: Run, mending: Mending) -> str:
-    if finding.cause in _OF_PYTORCH:
+    if finding.cause in (*_OF_PYTORCH, *_OF_PORTS):
         return Message(f"advice.{finding.cause}")
     kind = _BY_CAUSE.get(finding.cause)
     if kind != "nothing":

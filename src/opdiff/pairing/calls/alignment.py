@@ -23,6 +23,7 @@ class Alignment(NamedTuple):
     theirs: Sequence[OpRecord]
     twins: Mapping[str, OpRecord]  # by the names of ours
     notes: Sequence[str]  # each guess
+    doubts: Sequence[str] | None = None  # if values paired the modules: why they cannot agree
 
 
 def align(
@@ -56,6 +57,21 @@ def align(
     return Alignment(ours, theirs, twins, notes)
 
 
+def proposed_modules(
+    actual: Sequence[OpRecord], reference: Sequence[OpRecord]
+) -> dict[str, list[str]]:
+    """For each of our modules, the reference's that names suggest: one, or those that it fuses."""
+    sides = [list(paths.modules(side).values()) for side in (actual, reference)]
+    own, other = ({x.name: paths.path_of(x) for x in side} for side in sides)
+    ours, theirs, _ = _on_shared_paths(*sides)
+    by_path = {paths.path_of(x): call_of(x).members or (x.name,) for x in theirs}
+    return {
+        own[x.name]: [other[name] for name in by_path[path]]
+        for x in ours
+        if x.name in own and (path := paths.path_of(x)) in by_path
+    }
+
+
 def _recomputed(records: Sequence[OpRecord], paired: Container[str]) -> set[str]:
     """Forward calls in the midst of the backward pass, as activation checkpointing makes them."""
     found: set[str] = set()
@@ -85,8 +101,9 @@ def _on_shared_paths(
         notes.append(Message("calls.prefix", ours=old, theirs=new))
 
         def moved(record: OpRecord) -> str:
-            path = f"{paths.path_of(record)}."
-            return (new + path[len(old) :] if path.startswith(old) else path)[:-1]
+            path = paths.path_of(record)
+            found = (new + f"{path}."[len(old) :])[:-1] if f"{path}.".startswith(old) else path
+            return path if not path or (path in other and found not in other) else found
 
         ours = paths.with_paths(ours, moved)
     # Twice: projections are joined under paths that match, and may then match by their sizes.

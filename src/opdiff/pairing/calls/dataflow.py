@@ -37,6 +37,7 @@ class Dataflow:
         self.weights: set[str] = set()
         self.guesses: dict[str, None] = {}
         self._twins, self._zero_sums = alignment.twins, zero_sums
+        self._is_by_values = alignment.doubts is not None  # so modules' slots answer each other
         self._made: dict[object, tuple[Port, Tensor, Tensor]] = {}
         self._links: dict[str, Links] = {}  # of the calls that have begun
         self._within: dict[str | None, list[Port]] = {}  # what each open call's children gave
@@ -92,7 +93,7 @@ class Dataflow:
         if not (twin := self._twins.get(record.name)):
             return
         (given, weights), (expected, expected_weights) = split_inputs(record), split_inputs(twin)
-        if is_ambiguous(given, expected):
+        if not self._is_ported(record) and is_ambiguous(given, expected):
             given = {}
         elif traits(record.type) & Trait.FILLS and call_of(record).phase == "forward":
             given = dict(list(given.items())[1:])
@@ -142,10 +143,13 @@ class Dataflow:
     def _add_outputs(self, record: OpRecord, twin: OpRecord | None, has_children: bool) -> None:
         name, expected = record.name, twin.outputs if twin else {}
         answers = matched(record.outputs, expected) or expected  # if only of other sizes
-        are_unlike = twin and _why_unlike(record, twin, has_children)
+        is_ported = self._is_ported(record)
+        are_unlike = twin and not is_ported and _why_unlike(record, twin, has_children)
         for slot, tensor in record.outputs.items():
             port, other = Port(name, slot), answers.get(slot)
-            unlike = Message("excuse.zero_sum") if port in self._zero_sums else are_unlike
+            unlike = Message("excuse.zero_sum") if port in self._zero_sums else are_unlike or None
+            if is_ported and not other and isinstance(tensor, Tensor):
+                unlike = Message("ports.no_counterpart")
             if twin and other and not unlike:
                 self._add_row(name, "output", slot, port, tensor, other, twin.name)
                 continue
@@ -155,7 +159,7 @@ class Dataflow:
             self.rows.append(
                 Row(name, "output", slot, port, view, None, None, skip, unlike or reason)
             )
-            if not twin:
+            if not twin or is_ported:
                 self._unpaired.append(port)
             elif traits(record.type) & Trait.EMPTY and other:
                 self._uninitialised.add(_identity(tensor, other))
@@ -198,6 +202,9 @@ class Dataflow:
         originals = (twin,) if twin else None
         self.ops[name] = Op(name, kind, len(self.ops), tuple(inputs), originals=originals)
         self.first_rows[name] = len(self.rows)
+
+    def _is_ported(self, record: OpRecord) -> bool:
+        return self._is_by_values and call_of(record).module is not None
 
     def _code_before(self, record: OpRecord) -> str:
         if not record.parent:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import combinations
 
 import numpy as np
 
@@ -12,24 +13,17 @@ from opdiff.core.run import OpRecord, Slots
 from opdiff.core.summaries import no_values
 from opdiff.core.tensor import Tensor
 from opdiff.metrics.summarised import joined_summary
+from opdiff.pairing.calls.paths import Modules
 from opdiff.pairing.calls.records import call_of, split_inputs, tensors
 
-_QKV, _GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
-_END_TO_END = {"qkv_proj": _QKV, "gate_up_proj": _GATE_UP}
-# These may interleave the parts, by head or by rank. Statistics do not depend on the order.
-_IN_ANY_ORDER = {"linear_qkv": _QKV, "query_key_value": _QKV, "linear_fc1": _GATE_UP}
+_MOST_READERS = 6  # of one tensor, among which the parts of a product are sought
 
 
 def with_parts_joined(
-    records: list[OpRecord], own: Collection[str], other: Collection[str]
+    records: list[OpRecord], own: Modules, other: Modules
 ) -> tuple[list[OpRecord], list[str]]:
-    """`own` and `other` are the two sides' paths. Also returns the guesses in words."""
-    groups: dict[str, list[str]] = {}
-    for path in other:
-        parent, dot, name = path.rpartition(".")
-        parts = [parent + dot + x for x in _END_TO_END.get(name) or _IN_ANY_ORDER.get(name, ())]
-        if parts and path not in own and all(x in own and x not in other for x in parts):
-            groups[path] = parts
+    """`own` and `other` are the two sides' modules. Also returns the guesses in words."""
+    groups = dict(_fused(own, other))
     if not groups:
         return records, []
     calls: dict[tuple[str | None, str], list[OpRecord]] = {}
@@ -56,29 +50,56 @@ def with_parts_joined(
     )
 
 
+def _fused(own: Modules, other: Modules) -> Iterator[tuple[str, list[str]]]:
+    """The other side's modules that are as wide as several of ours that read one tensor."""
+    readers: dict[object, dict[object, list[str]]] = {}
+    for path, record in own.items():
+        if path not in other and (ends := _ends(record)):
+            by_input = readers.setdefault((path.rpartition(".")[0], ends[0].shape[-1]), {})
+            by_input.setdefault(ends[0].summary or ends[0].path, []).append(path)
+    for path, record in other.items():
+        if path not in own and (ends := _ends(record)):
+            for alike in readers.get((path.rpartition(".")[0], ends[0].shape[-1]), {}).values():
+                if parts := _adding_up(alike[:_MOST_READERS], own, ends[1].shape[-1]):
+                    alike[:] = [x for x in alike if x not in parts]
+                    yield path, parts
+                    break
+
+
+def _ends(record: OpRecord) -> tuple[Tensor, Tensor] | None:
+    """The first input and the first result, if both have rows."""
+    found = [x for slots in (record.inputs, record.outputs) for _, x in tensors(slots)[:1]]
+    return (found[0], found[1]) if len(found) == 2 and all(x.shape for x in found) else None
+
+
+def _adding_up(paths: list[str], own: Modules, width: int) -> list[str]:
+    widths = {path: tensors(own[path].outputs)[0][1].shape[-1] for path in paths}
+    tried = (x for count in range(len(paths), 1, -1) for x in combinations(paths, count))
+    return list(next((x for x in tried if sum(map(widths.__getitem__, x)) == width), ()))
+
+
 def _joined(parts: Sequence[OpRecord], path: str) -> OpRecord:
     first, call = parts[0], call_of(parts[0])
-    join = partial(_joined_slots, path.rpartition(".")[2] in _END_TO_END)
     ends = [(call_of(x).module or "").rpartition(".")[2] for x in parts]
     name = "+".join(ends).join(first.name.rsplit(ends[0], 1))
     inputs: Slots = {}
     outputs: Slots = {}  # going backward, the parts' results would have to be added up
     if call.phase == "forward":
-        weights = join([split_inputs(x)[1] for x in parts], 0)
+        weights = _joined_slots([split_inputs(x)[1] for x in parts], 0)
         inputs, outputs = (
             {**split_inputs(first)[0], **weights},
-            join([x.outputs for x in parts], -1),
+            _joined_slots([x.outputs for x in parts], -1),
         )
     elif call.phase == "backward":
-        inputs = join([x.inputs for x in parts], -1)
+        inputs = _joined_slots([x.inputs for x in parts], -1)
     else:
-        outputs = join([x.outputs for x in parts], 0)
+        outputs = _joined_slots([x.outputs for x in parts], 0)
     members = tuple(x.name for x in parts)
     call = call._replace(module=path, members=members)
     return first._replace(name=name, inputs=inputs, outputs=outputs, call=call)
 
 
-def _joined_slots(is_ordered: bool, sides: Sequence[Slots], axis: int) -> Slots:
+def _joined_slots(sides: Sequence[Slots], axis: int) -> Slots:
     found = {}
     for slot, first in tensors(sides[0]):
         parts = [x for side in sides if isinstance(x := side.get(slot), Tensor) and x.shape]
@@ -86,7 +107,7 @@ def _joined_slots(is_ordered: bool, sides: Sequence[Slots], axis: int) -> Slots:
         if len(parts) == len(sides) and len(rests) == 1 and first.size:
             shape = list(first.shape)
             shape[axis] = sum(x.shape[axis] for x in parts)
-            has_values = is_ordered and all(x.has_values for x in parts)
+            has_values = all(x.has_values for x in parts)
             fetch = partial(_concatenated, parts, axis) if has_values else no_values
             whole = Tensor(first.path, 0, first.dtype, tuple(shape), fetch=fetch)
             found[slot] = whole._replace(summary=joined_summary(parts))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from opdiff.core.calls import unwrapped
 from opdiff.core.messages import Message
 from opdiff.core.run import OpRecord
-from opdiff.pairing.calls.records import call_of, sizes, split_inputs
+from opdiff.pairing.calls.records import call_of, sizes, split_inputs, tensors
 
 Modules = Mapping[str, OpRecord]  # each path's first call
 _PREFIX_PARTS = 3
@@ -77,14 +78,14 @@ def guessed_paths(ours: Modules, theirs: Modules) -> tuple[dict[str, str], list[
     Siblings that are left over on both sides are paired in the order of their calls, if just as
     many on each side have tensors of the same sizes.
     """
-    children = _children(ours), _children(theirs)
+    children, tokens = (_children(ours), _children(theirs)), (_tokens(ours), _tokens(theirs))
     found: dict[str, str] = {}
     pending, guesses = [("", "")], list[tuple[str, str]]()
     for here, there in pending:
         own, other = children[0].get(here, {}), children[1].get(there, {})
         pairs = [(own[name], other[name]) for name in own if name in other]
-        left = _by_sizes((x for name, x in own.items() if name not in other), ours)
-        right = _by_sizes((x for name, x in other.items() if name not in own), theirs)
+        left = _by_sizes((x for name, x in own.items() if name not in other), ours, tokens[1])
+        right = _by_sizes((x for name, x in other.items() if name not in own), theirs, tokens[0])
         for form, paths in left.items():
             if len(paths) == len(right.get(form, ())):
                 guesses += (alike := list(zip(paths, right[form], strict=True)))
@@ -108,10 +109,17 @@ def _children(paths: Iterable[str]) -> dict[str, dict[str, str]]:
     return found
 
 
-def _by_sizes(paths: Iterable[str], known: Modules) -> dict[object, list[str]]:
+def _tokens(known: Modules) -> int:
+    """The rows of the first result. One side may have more, for padding."""
+    shapes = (x.shape for record in known.values() for _, x in tensors(record.outputs))
+    return math.prod(next(shapes, ())[:-1])
+
+
+def _by_sizes(paths: Iterable[str], known: Modules, their_tokens: int) -> dict[object, list[str]]:
+    """A list of modules is never called, so its first item stands for it."""
     found: dict[object, list[str]] = {}
     for path in paths:
-        if record := known.get(path):
-            form = sizes(record.outputs)[:1], sizes(split_inputs(record)[1])
+        if record := known.get(path) or known.get(f"{path}.0"):
+            form = sum(sizes(record.outputs)[:1]) * their_tokens, sizes(split_inputs(record)[1])
             found.setdefault(form, []).append(path)
     return found

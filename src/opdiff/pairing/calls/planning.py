@@ -26,18 +26,23 @@ from opdiff.pairing.planning import Planned, narrowed
 
 # From the calls, those that must stay, and whether the run is alone: those that are plainly sound.
 Screen = Callable[[Alignment, Collection[str], bool], set[str]]
+# From both sides' calls and their alignment by names: a better one, where there are values.
+Realign = Callable[[Sequence[OpRecord], Sequence[OpRecord], Alignment], Alignment]
 
 LISTED = 10_000  # calls up to which every one is in the reports
 _ASKED = 1000  # calls that say which dtype is the usual one
 
 
-def plan_calls(actual: Run, reference: Run, options: Options, screen: Screen) -> Planned | None:
+def plan_calls(
+    actual: Run, reference: Run, options: Options, screen: Screen, by_values: Realign
+) -> Planned | None:
     """None if one side is no record of calls, such as a folder of arrays."""
     ours, theirs = calls_in(actual), calls_in(reference)
     if not (ours and theirs):
         return None
     ours, told, notes = as_told(ours, options)
     found = align(ours, theirs, told)
+    found = found if told else by_values(ours, theirs, found)
     if not (actual.ops[0].call and reference.ops[0].call):  # one is a recording
         found = without_repeats(found)
     cancelled = set(zero_sums(found))
@@ -77,6 +82,7 @@ def plan_calls(actual: Run, reference: Run, options: Options, screen: Screen) ->
         absent=tuple(lacking) or _never_reached(found, absent),
         notes=(*notes, *actual.notes, *reference.notes),
         differences=(*stated, *gradients),
+        doubts=tuple(found.doubts or ()),
         unlisted=sum(len(flow.records[name].outputs) for name in quiet),
     )
     actual = replace(actual, ops=[x for name, x in flow.records.items() if name not in quiet])

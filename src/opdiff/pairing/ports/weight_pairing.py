@@ -1,0 +1,145 @@
+"""The counterparts of a port's weights, of their gradients, and of one rank's part of a product."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from opdiff.core import thresholds
+from opdiff.core.dtypes import Array
+from opdiff.core.messages import Message
+from opdiff.core.tensor import Tensor
+from opdiff.pairing.ports.counterparts import Answer, Counterparts
+from opdiff.pairing.ports.mosaics import Mosaic, computed
+from opdiff.pairing.ports.proposals import Strips
+from opdiff.pairing.ports.streams import Spot, Stream
+from opdiff.pairing.ports.weights import Held, are_unlike, row_error, scaled_weights, weight_mosaic
+
+Owner = tuple[int, str]  # a rank and a module
+_ONE_PASS = re.compile(r"\.grad(\.\d+)?")
+
+
+class Holdings(NamedTuple):
+    """One side's weights."""
+
+    held: Mapping[Owner, Held]
+    later: Mapping[Spot, Held]  # each one's gradients and updates, by the endings of their names
+
+
+class WeightPairing:
+    def __init__(self, ours: Holdings, theirs: Holdings, found: Counterparts) -> None:
+        """Add the answers for the weights to `found`, and doubts about their gradients."""
+        self._ours, self._theirs, self._found = ours, theirs, found
+        self._firsts: dict[tuple[Owner, str], Stream] = {}  # each module's first input and result
+        seen = set[object]()
+        for stream in sorted(found.streams, key=lambda x: x.place):
+            is_handed_on = stream.outlet.way == "outputs" and stream.content in seen
+            seen.add(stream.content)
+            is_first = stream.outlet.way == "inputs" or stream.outlet.label == "0"
+            if (
+                stream.outlet.phase == "forward"
+                and stream.is_float
+                and is_first
+                and not is_handed_on
+            ):
+                self._firsts.setdefault((stream.outlet[:2], stream.outlet.way), stream)
+        self.quantised: list[str] = []
+        self.faults: dict[str, tuple[str, str]] = {}  # by weight: the cause and its evidence
+        for owner, held in ours.held.items():
+            self._add_weights(owner, held)
+            self._add_shares(owner, held)
+        found.doubts.extend(self._lacking_gradients())
+
+    def _add_weights(self, owner: Owner, held: Held) -> None:
+        answers, values = self._found.answers, dict(scaled_weights(held))
+        for role, (spot, tensor) in held.items():
+            if spot not in answers and (x := self._answer(owner, role, values.get(role, tensor))):
+                answers[spot] = x
+                answers |= self._later(spot, x.mosaic)
+                if role in values:
+                    self._add_quantised(spot.op, x)
+
+    def _answer(self, owner: Owner, role: str, ours: Tensor) -> Answer | None:
+        made, given = (self._strips(owner, way) for way in ("outputs", "inputs"))
+        held = [self._theirs.held.get(x.outlet[:2], {}) for x, _ in made]
+        mosaic = weight_mosaic(role, ours, made, given, held)
+        namesake = self._theirs.held.get((0, owner[1]), {}).get(role)
+        if not mosaic and namesake and not owner[0]:
+            mosaic = weight_mosaic(role, ours, (), (), [{role: namesake}])
+        if not mosaic or (ours.dtype.kind == "float") != (mosaic.tensor().dtype.kind == "float"):
+            return None
+        # A weight may be held in another form, such as less 1. Its module's result shows that.
+        result = self._firsts.get((owner, "outputs"))
+        if result and not self._found.streams[result].is_accused and are_unlike(ours, mosaic):
+            return None
+        return Answer(ours, mosaic, mosaic.tensor())
+
+    def _strips(self, owner: Owner, way: str) -> Strips:
+        stream = self._firsts.get((owner, way))
+        return self._found.streams[stream].strips if stream else ()
+
+    def _later(self, weight: Spot, mosaic: Mosaic) -> Iterator[tuple[Spot, Answer]]:
+        """The gradient of one backward pass counts only if both sides made as many."""
+        own = self._ours.later.get(weight, {})
+        others = [self._theirs.later.get(patch.spot, {}) for patch in mosaic.patches]
+        passes = {sum(map(_is_one_pass, side)) for side in (own, *others)}
+        for ending, (spot, ours) in own.items():
+            patches = tuple(
+                patch._replace(spot=other[ending][0], source=other[ending][1])
+                for patch, other in zip(mosaic.patches, others, strict=True)
+                if ending in other and other[ending][1].size == patch.source.size
+            )
+            is_alike = ours.shape == mosaic.shape and len(patches) == len(others)
+            if is_alike and (len(passes) == 1 or not _is_one_pass(ending)):
+                later = mosaic._replace(patches=patches)
+                yield spot, Answer(ours, later, later.tensor())
+
+    def _lacking_gradients(self) -> Iterator[str]:
+        """They are the results of a training step."""
+        used = {patch.spot for x in self._found.answers.values() for patch in x.mosaic.patches}
+        for later in self._theirs.later.values():
+            ends = [x for ending, (x, _) in later.items() if not _is_one_pass(ending)]
+            for spot in ends or [x for x, _ in later.values()]:
+                if spot not in used:
+                    yield Message("ports.lacking_result", name=spot.op)
+        if self._ours.later and not self._theirs.later:
+            yield Message("ports.no_backward")
+
+    def _add_quantised(self, name: str, answer: Answer) -> None:
+        self.quantised.append(name)
+        row, error = row_error(answer.ours, answer.theirs)
+        if not error <= thresholds.QUANTISED_ROW:
+            self.faults[name] = "weight_scale", Message("ports.wrong_scale", row=row, error=error)
+
+    def _add_shares(self, owner: Owner, held: Held) -> None:
+        """One rank's part of a product, from the reference's columns of both its factors."""
+        answers = self._found.answers
+        given, made = (self._firsts.get((owner, way)) for way in ("inputs", "outputs"))
+        known = (answers[spot].theirs for spot, _ in held.values() if spot in answers)
+        weights = sorted(known, key=lambda x: -len(x.shape))[:2]
+        if not (given and made and self._found.streams[made].is_share and weights):
+            return
+        if weights[0].shape != (made.width, given.width):
+            return
+        for source, spot in zip(given.spots, made.spots, strict=False):
+            if (x := answers.get(source)) and (y := answers.get(spot)):
+                share = partial(_share, x.theirs, y.ours, *weights)
+                theirs = computed(y.theirs, y.ours.shape, share)
+                answers[spot] = y._replace(theirs=theirs, is_share=False)
+
+
+def _is_one_pass(ending: str) -> bool:
+    return bool(_ONE_PASS.fullmatch(ending))
+
+
+def _share(x: Tensor, ours: Tensor, weight: Tensor, bias: Tensor | None = None) -> Array:
+    """A bias may be added on one rank, in part on each, or after the sum."""
+    product = x.read().reshape(-1, weight.shape[1]) @ weight.read().T
+    if bias is None or bias.shape != product.shape[1:]:
+        return np.asarray(product)
+    added, rest = bias.read(), (ours.read().reshape(product.shape) - product).mean(0)
+    return np.asarray(product + added * np.clip(rest @ added / (added @ added or 1), 0, 1))
