@@ -49,7 +49,9 @@ def fourth_power(net, y, rng):
     y = net.add("Sub", "fault_centre", y, net.add("ReduceMean", "fault_mean", y, axes=[-1]))
     power = net.add("Pow", "fault_power", y, np.float32([4]))
     moment = net.add("ReduceMean", "fault_moment", power, axes=[-1])
-    size = net.add("Sqrt", "fault_root", net.add("Add", "fault_epsilon", moment, np.float32([1e-5])))
+    size = net.add(
+        "Sqrt", "fault_root", net.add("Add", "fault_epsilon", moment, np.float32([1e-5]))
+    )
     y = net.add("Mul", "fault_gain", net.add("Div", "fault_ratio", y, size), gain)
     return net.add("Add", "fault_bias", y, bias)
 

@@ -151,6 +151,58 @@ def test_a_cut_keeps_constants_and_shapes_constant(tmp_path):
     assert (smallest.nodes, [*smallest.inputs]) == (("squash", "scale"), ["first.out"])
 
 
+def test_weights_in_another_file_are_watched_too(model):
+    onnx.save(onnx.load(model), model, save_as_external_data=True, size_threshold=100)
+    result = opdiff.run(model, device=wrong_sigmoid)
+    assert (result.device.watched, suspects(result)) == ("outputs", {"squash1"})
+
+
+@pytest.mark.parametrize(
+    ("device", "verdict"), [(sound, "inconclusive"), (wrong_sigmoid, "diverge")]
+)
+def test_random_numbers_are_no_fault_and_no_agreement(tmp_path, device, verdict):
+    net, seeds = Builder(), itertools.count(1)
+    x = net.add("Add", "noisy", "x", net.add("RandomNormalLike", "noise", "x", seed=0.0))
+    x = net.add("Sigmoid", "squash", x)
+    onnx.save(net.model("m", {"x": X.shape}, {x: X.shape}, opset=17), tmp_path / "m.onnx")
+
+    def drawing(path, inputs):
+        proto = onnx.load(path)
+        proto.graph.node[0].attribute[0].f = next(seeds)
+        onnx.save(proto, other := str(tmp_path / "drawn.onnx"))
+        return device(other, inputs)
+
+    result = opdiff.run(tmp_path / "m.onnx", device=drawing)
+    assert (result.verdict, result.device.runs) == (verdict, 3)
+    assert [each.op for each in result.culprits] == ["squash"] * (verdict == "diverge")
+
+
+@pytest.mark.parametrize("has_fault", [False, True])
+def test_ties_excuse_only_the_samples_that_they_explain(tmp_path, has_fault):
+    """The ties of sample 0 are between far classes, so that it looks worse than the fault."""
+    net, folder = Builder(), tmp_path / "samples"
+    x = net.add("ArgMax", "best", net.add("Exp", "scores", "x"), axis=1)
+    proto = net.model("m", {"x": [64, WIDTH]}, {x: [64, 1]}, opset=17)
+    proto.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.INT64
+    onnx.save(proto, tmp_path / "m.onnx")
+    folder.mkdir()
+    for number, rival in enumerate((15, 5)):
+        scores = np.zeros((64, WIDTH), np.float32) + np.float32(number / 4)
+        scores[:, 4], scores[0, rival] = 1, 1.0001
+        np.save(folder / f"{number}.npy", scores)
+
+    def device(path, inputs):
+        x = inputs["x"].astype(np.float16).astype(np.float32)
+        x[1, 5] += 2 * (has_fault and x[0, 0] > 0)
+        return sound(path, {"x": x})
+
+    result = opdiff.run(
+        tmp_path / "m.onnx", device=device, precision="float16", inputs={"": folder}
+    )
+    expected = ("diverge", "1.npy") if has_fault else ("agree", "0.npy")
+    assert (result.verdict, result.device.worst_sample) == expected
+
+
 def test_the_emulator_is_watched_by_its_dumps(model):
     result = opdiff.run(model, device=EmulatedDevice(faults=[Fault("scale", "squash1")]))
     assert (result.device.watched, result.device.builds) == ("dumps", 1)

@@ -17,6 +17,7 @@ import opdiff
 from opdiff.devices.children import DeviceFailed, Host
 from opdiff.devices.onnx_runtime import OnnxRuntime
 from opdiff.devices.protocol import BuildOptions
+from opdiff.devices.users_own import CommandDevice
 from opdiff.emulation.builder import Builder
 from opdiff.pipeline.on_device.bench import Bench
 from opdiff.pipeline.on_device.subject import subject_of
@@ -75,7 +76,12 @@ def test_openvino_agrees_in_float32(model, cli):
 def test_the_manuals_runner_is_a_device(model, cli):
     page = (ROOT / "docs/guides/run.md").read_text("utf-8")
     runner = page.partition("```python\n")[2].partition("```")[0]
-    assert cli("run", model, "--device-command", command(runner)).code == 0
+    model.with_name("my runner.py").write_text(runner)
+    assert cli("run", model, "--device-command", f"'{sys.executable}' 'my runner.py'").code == 0
+
+
+def test_a_report_does_not_hold_the_commands_arguments():
+    assert CommandDevice(["/bin/board", __file__, "secret"], 1).name == "board test_runtimes.py"
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,17 @@ import numpy as np
 from opdiff.core.dtypes import Array
 
 
+def without_objects(array: Array) -> Array:
+    """ONNX's strings are Python objects, which NumPy could save only by pickling."""
+    return array.astype(str) if array.dtype.kind == "O" else array
+
+
 def save_arrays(path: Path | str, arrays: Mapping[str, Array]) -> None:
     """As `numpy.savez`, which cannot take a tensor that is named `file`."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
-            plain = array.astype(str) if array.dtype.kind == "O" else array
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, plain, allow_pickle=False)
+                np.lib.format.write_array(member, without_objects(array), allow_pickle=False)
 
 
 def load_arrays(path: Path | str) -> dict[str, Array]:

@@ -13,10 +13,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
 from opdiff.devices.children import Host
-from opdiff.devices.exchange import load_arrays, save_arrays
+from opdiff.devices.exchange import without_objects
 from opdiff.devices.protocol import (
     Arrays,
     BuildOptions,
@@ -67,13 +69,24 @@ class _HostedBuild(Built):
         self._device, self._script = device, script
 
     def run(self, inputs: Arrays) -> Ran:
-        arrays = self._script.with_name("arrays.npz")
-        save_arrays(arrays, inputs)
-        seconds = self._device.host.call("run", script=self._script, arrays=arrays)
-        return Ran(load_arrays(arrays), seconds)
+        folder = self._script.parent
+        names = _put(folder, inputs)
+        names, seconds = self._device.host.call("run", script=self._script, names=names)
+        return Ran(_taken(folder, names), seconds)
 
     def passes(self) -> Sequence[str]:
         return self._device.passes(self._script)
+
+
+def _put(folder: Path, arrays: Arrays) -> list[str]:
+    """As plain files, which are read several times faster than an archive."""
+    for number, array in enumerate(arrays.values()):
+        np.save(folder / f"{number}.npy", without_objects(array), allow_pickle=False)
+    return list(arrays)
+
+
+def _taken(folder: Path, names: Sequence[str]) -> Arrays:
+    return {name: np.load(folder / f"{number}.npy") for number, name in enumerate(names)}
 
 
 # The rest runs in the child.
@@ -88,11 +101,11 @@ def build(script: str) -> None:
     _built(script)
 
 
-def run(script: str, arrays: str) -> float:
-    """Replace the inputs in `arrays` by the outputs."""
-    model, inputs = _built(script), load_arrays(arrays)
+def run(script: str, names: Sequence[str]) -> tuple[list[str], float]:
+    """Replace the inputs beside the script by the outputs."""
+    folder = Path(script).parent
+    model, inputs = _built(script), _taken(folder, names)
     start = time.perf_counter()
     outputs = model(inputs)
     seconds = time.perf_counter() - start
-    save_arrays(arrays, outputs)
-    return seconds
+    return _put(folder, outputs), seconds

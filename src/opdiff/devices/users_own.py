@@ -31,7 +31,9 @@ class CommandDevice(Device):
         if not command:
             raise OpdiffError(Message("device.no_command"))
         self._command, self._limit = list(map(os.path.expanduser, command)), limit
-        self.name = " ".join(command)
+        # Reports are shared, and an argument may be a password.
+        scripts = filter(os.path.isfile, self._command[1:2])
+        self.name = " ".join(map(os.path.basename, (command[0], *scripts)))
 
     def build(self, source: Source, options: BuildOptions, folder: Path) -> Built:
         given, returned = folder / "inputs.npz", folder / "outputs.npz"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from opdiff.core.dtypes import Array
+from opdiff.frameworks.model_files import parts_of
 from opdiff.frameworks.onnx_model import OnnxModel
 from opdiff.frameworks.onnx_nodes import outside_values, reads
 
@@ -80,12 +82,14 @@ class Cutter:
         return [found[name] for name in sorted(found, key=self._order.__getitem__)]
 
 
-def exposed(model: OnnxModel, outputs: Iterable[onnx.ValueInfoProto]) -> ModelProto:
-    """The whole model with these further outputs."""
-    copy = ModelProto()
-    copy.CopyFrom(model.whole().proto)
-    copy.graph.output.extend(each for each in outputs if each.name not in model.outputs)
-    return copy
+def save_exposed(model: OnnxModel, outputs: Iterable[onnx.ValueInfoProto], path: Path) -> None:
+    """The whole model with further outputs. Protobuf merges what is appended to a message."""
+    if parts_of("onnx", Path(model.path), None)[1:]:  # its weights are in other files
+        save_model(OnnxModel.load(model.path).proto, path)
+    else:
+        shutil.copyfile(model.path, path)
+    with path.open("ab") as file:
+        file.write(ModelProto(graph=GraphProto(output=outputs)).SerializeToString())
 
 
 def described(name: str, array: Array) -> onnx.ValueInfoProto:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,15 +80,18 @@ class _Examination:
         )
         bench.attempts.insert(first, attempt)
 
-        counts = watched and self._standard.stands_for(watched.outputs, ran.outputs, ran.expected)
-        found = watched.diagnosed if watched and counts else self._unwatched(ran, watched)
-        is_of_another_run = watched and counts and not same_bits(watched.outputs, ran.outputs)
-        if watched and is_of_another_run:
-            error = distance(watched.outputs, ran.outputs)
-            self._notes.append(Message("run.watched_near", error=error))
+        counted = watched if watched and self._counts(watched, ran) else None
+        found = counted.diagnosed if counted else self._unwatched(ran, watched)
+        if counted and not same_bits(counted.outputs, ran.outputs):
+            found = self._of_another_run(found, distance(counted.outputs, ran.outputs))
 
-        wrong_samples = [number for number, each in enumerate(wrong) if each]
-        worst = ran.worst if wrong[ran.worst] else next(iter(wrong_samples), ran.worst)
+        failing = sorted((n for n, x in enumerate(wrong) if x), key=lambda n: n != ran.worst)
+        if found.result.verdict == "agree":
+            # Only a diagnosis can tell that a few ties made the difference.
+            failing = list(dropwhile(partial(self._is_excused, found.result, ran), failing))
+            if failing:
+                found = found.changed(verdict="diverge", summary=_wrong_output(wrong[failing[0]]))
+        worst = next(iter(failing), ran.worst)
         record = DeviceRun(
             device=bench.device.name,
             precision=self._standard.precision,
@@ -94,23 +100,44 @@ class _Examination:
             attempts=tuple(bench.attempts[first:]),
             seconds=ran.seconds,
             repeats=same_bits(ran.again, ran.outputs),
-            watched=None if not counts else "dumps" if ran.dumps else "outputs",
-            wrong_outputs=wrong[worst],
+            watched=None if not counted else "dumps" if ran.dumps else "outputs",
+            wrong_outputs=wrong[worst] if failing else {},
             samples=len(wrong),
             worst_sample=subject.sample_names[worst],
             seeded_inputs=subject.seeded,
             build_command=self._saved_recipe(),
             smallest=self._smallest,
         )
-        notes = (*_notes(record, ran, len(wrong_samples)), *self._notes, *found.result.notes)
-        repeats = self._standard.stands_for(ran.again, ran.outputs, ran.expected)
-        culprits = tuple(after_second_run(found.result.culprits, repeats))
-        result = found.result.changed(device=record, notes=notes, culprits=culprits)
-        # Only the diagnosis can tell that a few ties made the difference, and it saw one run.
-        was_seen = wrong_samples == [ran.worst] and not is_of_another_run
-        if wrong_samples and result.verdict == "agree" and not (was_seen and _has_ties(result)):
-            result = result.changed(verdict="diverge", summary=_wrong_output(wrong[worst]))
-        return found._replace(result=result)
+        notes = (*_notes(record, ran, len(failing)), *self._notes, *found.result.notes)
+        is_steady = self._standard.stands_for(ran.again, ran.outputs, ran.expected)
+        culprits = tuple(after_second_run(found.result.culprits, is_steady))
+        return found.changed(device=record, notes=notes, culprits=culprits)
+
+    def _counts(self, watched: _WatchedRun, ran: Unchanged) -> bool:
+        """Whether the answer may rest on the watched run."""
+        result = watched.diagnosed.result
+        if same_bits(watched.outputs, ran.outputs) or _is_excused_by(result, "random"):
+            return True
+        if result.verdict == "agree" and self._standard.wrong(ran.outputs, ran.expected):
+            return False  # it has not explained them
+        return self._standard.stands_for(watched.outputs, ran.outputs, ran.expected)
+
+    def _of_another_run(self, found: Diagnosed, error: float) -> Diagnosed:
+        """Say that the diagnosis is not of the very outputs that the user gets."""
+        if not _is_excused_by(found.result, "random"):
+            self._notes.append(Message("run.watched_near", error=error))
+        elif found.result.verdict == "agree":
+            return found.changed(verdict="inconclusive", summary=Message("run.random"))
+        return found
+
+    def _is_excused(self, result: Comparison, ran: Unchanged, sample: int) -> bool:
+        """Whether ties or random numbers explain a sample's wrong outputs."""
+        if sample != ran.worst:
+            with tempfile.TemporaryDirectory(prefix="opdiff-") as scratch:
+                inputs, (outputs, _) = self._subject.samples[sample], ran.samples[sample]
+                reference = CapturedValues(self._subject, inputs, Path(scratch, "reference"))
+                result = self._of_values(outputs, Path(scratch, "device"), reference).result
+        return result.verdict == "agree" and _is_excused_by(result, *CHOICES)
 
     def _watched(self, ran: Unchanged) -> _WatchedRun | None:
         """Diagnose a run that shows every tensor. It also shows the precision that is in use."""
@@ -178,14 +205,13 @@ class _Examination:
         self._smallest = SmallestModel(str(path.relative_to(home)), places, nodes)
         fusion = Message("run.fused_advice") if is_fusion and nodes[1:] else None
         remedy = Remedy(sentences(fusion, Message("run.send_smallest")))
-        result = found.result.changed(
+        return found.changed(
             summary=sentences(headline, Message("run.smallest", nodes=nodes)),
             culprits=tuple(replace(each, remedy=remedy) for each in found.result.culprits),
             outputs=(),
         )
-        return found._replace(result=result)
 
-    def _of_values(self, values: Arrays, place: str, reference: CapturedValues) -> Diagnosed:
+    def _of_values(self, values: Arrays, place: str | Path, reference: CapturedValues) -> Diagnosed:
         """The dtypes that a device returns need not show its precision."""
         self._bench.announce(Message("cli.comparing"))
         precision, is_whole = self._standard.precision, reference.model is self._subject.model
@@ -205,8 +231,8 @@ class _Examination:
         return recipe.command
 
 
-def _has_ties(result: Comparison) -> bool:
-    return any(each.cause in CHOICES for each in result.excused)
+def _is_excused_by(result: Comparison, *causes: str) -> bool:
+    return any(each.cause in causes for each in result.excused)
 
 
 def _differing(result: Comparison) -> set[str]:

@@ -9,14 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from onnx import ModelProto
 
 from opdiff.core.device_run import Attempt
 from opdiff.core.dtypes import BY_NAME
 from opdiff.core.messages import Message
 from opdiff.devices.children import DeviceFailed, DeviceHung, lacking_outputs
 from opdiff.devices.protocol import Arrays, BuildOptions, Built, Device, DeviceDumps, Ran, Source
-from opdiff.frameworks.onnx_cuts import save_model
 from opdiff.pipeline.on_device.subject import shapes_of
 
 Announce = Callable[[str], None]  # is told each step as it starts
@@ -50,27 +48,29 @@ class Bench:
         self.runs += 1
         return dumps._replace(outputs=self._complete(dumps.outputs, source.outputs))
 
-    def run_copy(self, proto: ModelProto, options: BuildOptions, inputs: Arrays) -> Arrays:
-        """Build a model that opdiff made, and run it once."""
-        with tempfile.TemporaryDirectory(prefix="opdiff-") as folder:
-            outputs = tuple(each.name for each in proto.graph.output)
-            path = Path(folder, "model.onnx")
-            source = Source(path, "onnx", shapes_of([inputs]), outputs, is_original=False)
-            save_model(proto, path)
-            with self.built(source, options) as built:
-                return self.run(built, source, inputs).outputs
-
     def try_copy(
-        self, proto: ModelProto, options: BuildOptions, inputs: Arrays, attempt: Attempt
+        self,
+        save: Callable[[Path], None],
+        outputs: Sequence[str],
+        options: BuildOptions,
+        inputs: Arrays,
+        attempt: Attempt,
     ) -> Arrays | None:
-        """As `run_copy`, but a device may well refuse a copy. Then that is noted as `attempt`."""
-        try:
-            return self.run_copy(proto, options, inputs)
-        except DeviceHung:
-            raise
-        except DeviceFailed as error:
-            self.attempts.append(replace(attempt, outcome="failed", error=error.message))
-            return None
+        """Build an ONNX model that opdiff made, and run it once.
+
+        A device may well refuse such a model. Then this gives None, and notes it as `attempt`.
+        """
+        with tempfile.TemporaryDirectory(prefix="opdiff-") as folder:
+            save(path := Path(folder, "model.onnx"))
+            source = Source(path, "onnx", shapes_of([inputs]), tuple(outputs), is_original=False)
+            try:
+                with self.built(source, options) as built:
+                    return self.run(built, source, inputs).outputs
+            except DeviceHung:
+                raise
+            except DeviceFailed as error:
+                self.attempts.append(replace(attempt, outcome="failed", error=error.message))
+                return None
 
     def note(self, attempt: Attempt, is_wrong: bool) -> None:
         self.attempts.append(replace(attempt, outcome="wrong" if is_wrong else "right"))

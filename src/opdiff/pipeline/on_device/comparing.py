@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opdiff.core.options import Options
 from opdiff.core.result import Comparison
@@ -20,6 +20,9 @@ from opdiff.pipeline.sources import read_and_plan
 class Diagnosed(NamedTuple):
     result: Comparison
     planned: Planned  # which the reports read
+
+    def changed(self, **changes: Any) -> Diagnosed:
+        return self._replace(result=self.result.changed(**changes))
 
 
 def of_dumps(

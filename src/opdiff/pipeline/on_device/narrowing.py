@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from copy import deepcopy
+from functools import partial
 from itertools import pairwise, takewhile
 from typing import NamedTuple, TypeVar
 
@@ -17,7 +19,7 @@ from opdiff.core.device_run import Attempt, Purpose
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.devices.protocol import Arrays, BuildOptions
-from opdiff.frameworks.onnx_cuts import Cut, Cutter
+from opdiff.frameworks.onnx_cuts import Cut, Cutter, save_model
 from opdiff.frameworks.onnx_nodes import reads
 from opdiff.pipeline.on_device.bench import Bench
 from opdiff.pipeline.on_device.judging import Standard
@@ -164,7 +166,10 @@ class Narrower:
         proto = self._cutter.side_by_side(graphs)
         self._bench.announce(Message("run.cutting", count=len(pieces)))
         attempt = Attempt(purpose, len(proto.graph.node))
-        if not (outputs := self._bench.try_copy(proto, self._options_for(cuts), inputs, attempt)):
+        # Saving may take the weights out of a proto, and the smallest is saved again.
+        save, names = partial(save_model, deepcopy(proto)), [x + cuts[x].target for x in pieces]
+        outputs = self._bench.try_copy(save, names, self._options_for(cuts), inputs, attempt)
+        if not outputs:
             return None
         for key in pieces:
             target = cuts[key].target

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 from onnx import helper
 
 from opdiff.core.device_run import Attempt
 from opdiff.devices.protocol import Arrays, BuildOptions
-from opdiff.frameworks.onnx_cuts import exposed
+from opdiff.frameworks.onnx_cuts import save_exposed
 from opdiff.pipeline.on_device.bench import Bench
 from opdiff.pipeline.on_device.subject import CapturedValues
 
@@ -27,11 +28,13 @@ def exposed_run(
     attempt: Attempt,
 ) -> Arrays | None:
     """The model's outputs, and these tensors. None if the device fails."""
-    outputs = []
-    for name in names:
+    model, outputs = reference.model, []
+    added = [name for name in names if name not in model.outputs]
+    for name in added:
         tensor = reference.tensor(name)
         assert tensor
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype.name))
         # Only the rank is stated: a device that gets a shape wrong must be free to show it.
         outputs.append(helper.make_tensor_value_info(name, kind, [None] * len(tensor.shape)))
-    return bench.try_copy(exposed(reference.model, outputs), options, reference.inputs, attempt)
+    save = partial(save_exposed, model, outputs)
+    return bench.try_copy(save, [*model.outputs, *added], options, reference.inputs, attempt)
