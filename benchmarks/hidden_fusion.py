@@ -37,7 +37,7 @@ sys.exit(any(np.linalg.norm(a - b) > 2e-3 * np.linalg.norm(b) for a, b in pairs)
 
 
 def transposed_vector(net, y, rng):
-    """A Transpose is folded into a product with a vector, and is then ignored."""
+    """A Transpose is folded into a product with a vector, which then comes out wrong."""
     y = net.add("Transpose", "fault_turn", y, perm=[0, 1, 3, 2])
     y = net.add("MatMul", "fault_product", y, rng.normal(0, 0.4, 8).astype(np.float32))
     return net.add("Unsqueeze", "columns", y, np.array([3]))
