@@ -43,7 +43,7 @@ def cases(words):
 
 
 def answer(folder, side, inputs, outputs):
-    """The verdict, and the culprits' causes."""
+    """The verdict, and the culprits' causes, or that it drew random numbers."""
     (folder / side).mkdir()
     for name, array in ({f"{name}.0": x for name, x in inputs.items()} | outputs).items():
         np.save(folder / side / f"{name}.1.npy", array)
@@ -53,7 +53,8 @@ def answer(folder, side, inputs, outputs):
         return "refused"
     except Exception as error:  # counted, so that one crash hides no other
         return f"crashed: {error!r}"
-    return " ".join([result.verdict, *sorted({each.cause for each in result.culprits})])
+    findings = result.culprits or [x for x in result.excused if x.cause == "random"]
+    return " ".join([result.verdict, *sorted({each.cause for each in findings})])
 
 
 def answers(case, folder, sides):
@@ -72,7 +73,10 @@ def answers(case, folder, sides):
     if "right" in sides:
         yield "right", answer(folder, "right", inputs, right)
     wrong = {name: np.flip(x) for name, x in right.items()}
-    is_alike = all(np.array_equal(wrong[name], x, equal_nan=True) for name, x in right.items())
+    # By the test's own tolerance: reversing a symmetric window changes only its rounding.
+    is_alike = all(
+        np.allclose(wrong[name], x, case.rtol, case.atol, True) for name, x in right.items()
+    )
     if "reversed" in sides and not is_alike:
         yield "reversed", answer(folder, "reversed", inputs, wrong)
 

@@ -53,7 +53,9 @@ def _reread(culprit: Culprit, flow: Flow, model: Model) -> tuple[Culprit, int]:
     program, view = one_plane(program, whole, centre)
     box = program.sample(centre)
     size = math.prod(boxes.extents(box))
-    if not (second := by_second_reading(program)) or not 0 < size <= _MOST_WORK:
+    # An operator that is wrong by onnxruntime is excused only by a reading that ONNX vouches for.
+    second = by_second_reading(program, must_be_tested=True)
+    if not second or not 0 < size <= _MOST_WORK:
         return culprit, 0
     if (left := left_by(second, program, view, known, box)) is not None:
         said, share = Message("readings.two", error=left), size / math.prod(whole.shape)

@@ -33,7 +33,7 @@ from opdiff.replay.floor import Arithmetic, Weight
 from opdiff.replay.own_error import OwnError, weight_of
 from opdiff.replay.protocol import Declined
 from opdiff.replay.runners.pytorch import kernels
-from opdiff.replay.runners.pytorch.on_cpu import Arguments, CpuCall, CpuReplay
+from opdiff.replay.runners.pytorch.on_cpu import Arguments, CpuCall, replay_of
 
 # Their results hold whatever was in memory, or they only manage it.
 _IDLE = ("empty", "new_empty", "resize", "set", "record_stream", "_pin_memory", "lift_fresh")
@@ -192,13 +192,13 @@ class Checker(TorchDispatchMode):  # type: ignore[misc]
             known = self._arithmetic(call, [ours, *inputs])._replace(has_wild_inputs=is_wild)
             if ours.shape != theirs.shape:
                 if not slot:  # devices differ in what else they return
-                    replay = CpuReplay(call, slot, tuple(ours.shape))
+                    replay = replay_of(call, slot, tuple(ours.shape))
                     yield slot, OwnError(replay, _OTHER_SHAPE, 1.0, known), None
             elif ours.is_complex():
                 raise Declined(Message("declined.complex"))
             elif ours.numel():
                 result = View.of(call.comparable(ours))
-                replay = CpuReplay(call, slot, result.shape)
+                replay = replay_of(call, slot, result.shape)
                 parts = ((weight_of(replay, result, box, known), box) for box in replay.parts())
                 weight, box = max(parts, key=lambda part: part[0].floors)
                 yield slot, OwnError(replay, weight, 1.0, known), box

@@ -62,8 +62,8 @@ class _Evaluator:
                 checker.check_node(node, context)
         shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
         nodes = [*model.graph.node, *(x for function in model.functions for x in function.node)]
-        if not all(_has_todays_form(node, opsets) for node in nodes):
-            raise NotImplementedError("an older form of an operator")
+        if not all(_keeps_defaults(node, opsets) for node in nodes):
+            raise NotImplementedError("an older meaning of an operator")
         self._evaluator = ReferenceEvaluator(model)
 
     def run(self, outputs: None, feeds: Mapping[str, Any]) -> list[Any]:
@@ -72,18 +72,18 @@ class _Evaluator:
         return [np.asarray(x) if isinstance(x, np.generic) else x for x in results]
 
 
-def _has_todays_form(node: NodeProto, opsets: Mapping[str, int]) -> bool:
-    """Whether its attributes and their defaults are those of the operator's newest version.
+def _keeps_defaults(node: NodeProto, opsets: Mapping[str, int]) -> bool:
+    """Whether no later version of its operator changed a default.
 
-    ONNX tests its evaluator on those. It gets others wrong, such as Softmax of opset 11.
+    The evaluator then applies the new meaning to the old version, as to Softmax of opset 11.
     """
     if defs.has(node.op_type, node.domain):
         used = defs.get_schema(node.op_type, opsets[node.domain], node.domain)
         schemas = (used, defs.get_schema(node.op_type, node.domain))
         then, now = ({k: x.default_value for k, x in s.attributes.items()} for s in schemas)
-        if then != now:
+        if any(now[name] != then[name] for name in then.keys() & now.keys()):
             return False
-    return all(_has_todays_form(x, opsets) for body in bodies(node) for x in body.node)
+    return all(_keeps_defaults(x, opsets) for body in bodies(node) for x in body.node)
 
 
 class _Apart(NamedTuple):

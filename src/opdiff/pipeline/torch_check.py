@@ -40,9 +40,10 @@ from opdiff.frameworks import torch_values as values
 from opdiff.pairing.measuring import measure_rows
 from opdiff.pairing.planning import plan_comparison
 from opdiff.pipeline.diagnosing import diagnose
+from opdiff.replay.program import Program
 from opdiff.replay.protocol import Site
 from opdiff.replay.runners.pytorch import kernels
-from opdiff.replay.runners.pytorch.on_cpu import CpuCall, CpuReplay
+from opdiff.replay.runners.pytorch.on_cpu import CpuCall, replay_of
 
 _SIDES = ("actual", "reference")
 
@@ -107,9 +108,9 @@ class SavedSuspects:
             self.departures[name] = suspect.departure
         self._worst |= {Port(name, slot): box for slot, box in suspect.wrong.items()}
 
-    def replays(self, site: Site) -> Iterator[CpuReplay]:
+    def replays(self, site: Site) -> Iterator[Program]:
         call, worst = self._calls[site.op.name](), self._worst[Port(site.op.name, site.slot)]
-        yield CpuReplay(call, site.slot, site.result.actual.shape, worst)
+        yield replay_of(call, site.slot, site.result.actual.shape, worst)
 
     def traits_of(self, op: Op, slot: int) -> Trait:
         return Trait.NONE

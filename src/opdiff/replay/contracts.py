@@ -25,6 +25,7 @@ class Ranking(NamedTuple):
     is_sorted: bool = True
     holds_values: bool = False  # the result is the best scores themselves, in any order
     takes_last: bool = False  # of equal scores, as the node demands
+    is_stable: bool = False  # equal scores come in the order of their indices
 
     def broken_by(self, indices: Array, slack: Array, step: float) -> str | None:
         shape = list(self.scores.shape)
@@ -57,6 +58,10 @@ class Ranking(NamedTuple):
         rivals = slack - scores
         best = rivals.min(-1, keepdims=True) if count == 1 else np.partition(rivals, count - 1)
         beaten = picked < -np.sort(best[..., :count])
+        if not beaten.any() and self.is_stable and not slack.any():
+            order = np.argsort(self.scores if sign < 0 else ~self.scores, self.axis, "stable")
+            if (late := indices != np.moveaxis(order, self.axis, -1)[..., :count]).any():
+                return Message("replay.not_first", wrong=late.sum(), count=late.size)
         if not beaten.any():
             return None
         first = np.unravel_index(beaten.argmax(), beaten.shape)

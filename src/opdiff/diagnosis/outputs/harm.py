@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from opdiff.core import thresholds
+from opdiff.core import boxes, thresholds
 from opdiff.core.calls import is_gradient
 from opdiff.core.dtypes import Array
 from opdiff.core.errors import OpdiffError
@@ -32,7 +32,8 @@ from opdiff.replay.protocol import Declined
 if TYPE_CHECKING:
     from opdiff.replay.sources.model import Model
 
-_NARROW = ("float16", "bfloat16")
+_NARROW, _WIDE = ("float16", "bfloat16"), ("float32", "float64")
+_LARGEST_REREAD = 1 << 22  # elements
 
 
 class Harm(NamedTuple):
@@ -91,8 +92,26 @@ class Outlook:
             return
         if reason and standing & Standing.AFTER_CHOICE:
             reason = self._after_choices(result, reason)
-        if reason:
+        if reason and not (ruling and self._is_right_by_second_reading(result, ruling)):
             self._blame(result, reason)
+
+    def _is_right_by_second_reading(self, result: Reading, ruling: Ruling) -> bool:
+        """Whether only the reference's own rounding, in its last operator, spoils the result.
+
+        A float32 device may give a true zero where onnxruntime leaves noise, as in a spectrum.
+        """
+        own, actual, is_onnx = ruling.own, result.row.actual, self._model and self._model.is_onnx
+        is_wide = result.tolerance.precision in _WIDE and result.stats.count <= _LARGEST_REREAD
+        if not (is_onnx and is_wide and actual and own and not own.weight.is_wrong):
+            return False
+        from opdiff.replay.variants.readings import by_second_reading
+
+        sound = own.replay.on_reference()
+        second = by_second_reading(sound.found()) if sound and sound.basis == "model" else None
+        expected = second.trial(boxes.whole(second.shape)) if second else None
+        if expected is None or expected.shape != actual.shape:
+            return False
+        return not self._outputs.spoiled_beside(result, actual, View.of(expected))
 
     def _judged(self, result: Reading, is_output: bool) -> str | None:
         tolerance = self._outputs.tolerance(result)

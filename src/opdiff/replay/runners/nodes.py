@@ -167,8 +167,11 @@ def _extreme(node: Node, given: list[Any]) -> Ranking:
 
 
 def _top(node: Node, given: list[Any]) -> Ranking:
-    flags = (bool(node.attrs.get(name, True)) for name in ("largest", "sorted"))
-    return Ranking(given[0], node.attrs.get("axis", -1), *flags)
+    """Only integers must keep their order. Floats and codes may have been unequal at first."""
+    is_largest, is_sorted = (bool(node.attrs.get(name, True)) for name in ("largest", "sorted"))
+    is_exact = given[0].dtype.kind in "iu" and given[0].itemsize >= 4
+    is_stable = is_exact and is_sorted and node.type == "TopK"
+    return Ranking(given[0], node.attrs.get("axis", -1), is_largest, is_sorted, is_stable=is_stable)
 
 
 def _suppression(node: Node, given: list[Any]) -> Suppression:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from onnx import NodeProto, helper
+from onnx import NodeProto, defs, helper
 
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Port
@@ -49,6 +49,13 @@ class OnnxNetwork:
     def second_reading(self, node: Node, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
         """One node's outputs by `onnx.reference`. Raises OpdiffError."""
         return self._runner.run(self.protos([node]), feeds, way="second_reading")
+
+    def has_newest_form(self, node: Node) -> bool:
+        """Whether it has the attributes of the newest version, on which ONNX runs its tests."""
+        if not defs.has(node.type, self._runner.opset):
+            return False
+        used, newest = defs.get_schema(node.type, self._runner.opset), defs.get_schema(node.type)
+        return used.attributes.keys() == newest.attributes.keys()
 
     def protos(self, nodes: Sequence[Node]) -> list[NodeProto]:
         return [self._proto(node) for node in nodes]

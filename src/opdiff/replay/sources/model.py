@@ -96,7 +96,7 @@ class Model:
         nodes = self._nodes_for([target], is_given, site.ration)
         if not nodes:
             raise Declined(Message("declined.no_node"))
-        if any(node.is_opaque or traits(node.type) & Trait.SOURCE for node in nodes):
+        if any(node.is_opaque or self._draws(node) for node in nodes):
             raise Declined(Message("declined.opaque"))
         feeds = {
             value: self._feed(value, dumped.get(value))
@@ -115,6 +115,13 @@ class Model:
             "span" if site.has_span else "model",
             is_guess=target in self._scratch,  # a device may keep something else there
         )
+
+    def _draws(self, node: Node) -> bool:
+        """Whether its inputs leave its result open. ONNX's Dropout has a flag for that."""
+        if node.type == "Dropout" and (flag := "".join(node.inputs[2:3])):
+            value = x.read() if (x := self.reference(flag)) else self.network.constant(flag)
+            return value is not None and bool(value.any())
+        return bool(traits(node.type) & Trait.SOURCE)
 
     def _feed(self, value: str, dumped: View | None) -> Dumped:
         """The device's tensor, or else the reference's."""

@@ -97,7 +97,8 @@ class Variants:
         return self.program.edited(node.name, Edit(gives=gives))
 
     def _edits(self, cause: str, find: arithmetic.Finder, node: Node) -> Iterator[Change]:
-        if self._reads(node) == node.reads and self.seen[node.result].dtype.kind == "f":
+        is_seen = all(name in self.seen for name in (*node.inputs[:1], *node.reads))
+        if is_seen and self.seen[node.result].dtype.kind == "f":
             for said, gives in find(node._replace(attrs=self.settings[node.name]), self.seen):
                 yield cause, said, self._giving(node, gives)
 

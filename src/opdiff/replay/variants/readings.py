@@ -16,11 +16,14 @@ _POOLS = ("AveragePool", "LpPool", "MaxPool")
 _WHOLE_POOL = 1 << 14  # elements. onnx.reference takes some 20 microseconds for each
 
 
-def by_second_reading(program: Program) -> Program | None:
+def by_second_reading(program: Program, must_be_tested: bool = False) -> Program | None:
+    """None unless the nodes are ONNX's and, if asked, in forms that ONNX tests its evaluator on."""
     runner = program.runner
-    if isinstance(runner, Nodes) and isinstance(network := runner.model.network, OnnxNetwork):
-        return program._replace(runner=replace(runner, run_node=network.second_reading))
-    return None
+    if not (isinstance(runner, Nodes) and isinstance(network := runner.model.network, OnnxNetwork)):
+        return None
+    if must_be_tested and not all(map(network.has_newest_form, program.nodes)):
+        return None
+    return program._replace(runner=replace(runner, run_node=network.second_reading))
 
 
 def one_plane(program: Program, view: View, centre: Sequence[int]) -> tuple[Program, View]:

@@ -198,7 +198,7 @@ class LayerCall(NamedTuple):
         """Only the rows of the table that the box needs, as it can be very large."""
         weight, leading = self.weights["weight"], (_ALL,) * len(read.view(self.x).shape)
         rows, ids = read.view(weight).shape[0], read(self.x, () if of else box[:-1])
-        require(ids.dtype.kind in "iu" and 0 <= ids.min() and ids.max() < rows)
+        require(ids.dtype.kind in "iu" and ids.min() >= 0 and ids.max() < rows)
         if of:
             gradient, first = read(self.gradient, (*leading, box[1])), box[0].start
             inside = (ids >= first) & (ids < box[0].stop) & (ids != layer.padding)

@@ -91,12 +91,10 @@ def _for_cpu(name: str, value: Any) -> Any:
     return False if name in ("half_to_float", "pin_memory") else value
 
 
-class CpuReplay(Program):
+def replay_of(call: CpuCall, slot: int, shape: Shape, worst: Box | None = None) -> Program:
     """The call is one step that cannot be looked into, so the program has no nodes."""
-
-    def __new__(cls, call: CpuCall, slot: int, shape: Shape, worst: Box | None = None) -> Any:
-        kind = call.traits & ~(Trait.RANKS | Trait.ROUTES)  # `comparable` has settled those
-        return super().__new__(cls, _OnCpu(call, slot, worst), (), {}, "", shape, kind)
+    kind = call.traits & ~(Trait.RANKS | Trait.ROUTES)  # `comparable` has settled those
+    return Program(_OnCpu(call, slot, worst), (), {}, "", shape, kind)
 
 
 @dataclass
