@@ -1,15 +1,33 @@
-"""The flags that choose a device and say how it builds, for every command that runs one."""
+"""The flags that `run` and `fix` share: the model, the device, its build, and the judging."""
 
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from opdiff.cli.compare_flags import OUT_FLAGS, add_allowed_error
+from opdiff.cli.input_flags import add_input_flags, add_output_kinds, named_shapes, named_values
+
 _KEYWORDS = (
+    "weights", "seed", "tolerance", "jobs",
     "device", "device_command", "om", "soc_version", "pixels", "timeout",
     "precision", "keep_float32", "keep_unquantised", "passes_off", "build_args",
 )  # fmt: skip
 
 
-def add_device_flags(parser: ArgumentParser) -> None:
+def add_run_flags(parser: ArgumentParser, default_out: str) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="ONNX; or TensorFlow or Caffe, if the device takes it")
+    add("--weights", metavar="PATH", help="the .caffemodel of a Caffe model")
+    add_input_flags(parser)
+    add("--seed", type=int, default=0, help="for the inputs that are not given (default: 0)")
+    add(*OUT_FLAGS, dest="out", default=default_out, metavar="DIR", help="default: %(default)s")
+    add("-j", "--jobs", type=int, metavar="N", help="threads (default: all cores)")
+    _add_device_flags(parser)
+    judging = parser.add_argument_group("judging")
+    add_allowed_error(judging)
+    add_output_kinds(judging)
+
+
+def _add_device_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the device").add_argument
     add(
         "--device", metavar="NAME",
@@ -46,5 +64,9 @@ def add_device_flags(parser: ArgumentParser) -> None:
     )  # fmt: skip
 
 
-def device_options(args: Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in _KEYWORDS}
+def run_options(args: Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in _KEYWORDS} | {
+        "inputs": named_values(args.input),
+        "shapes": named_shapes(args.shape),
+        "output_kinds": named_values(args.output_kind) or None,
+    }
