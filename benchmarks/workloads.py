@@ -59,6 +59,18 @@ def emulated(folder, name, batch, fault=None):
     models.emulator(name, batch, seed=7, sizes=sizes).write_run(folder, faults)
 
 
+@kept
+def inputs(folder, name):
+    from benchmarks import models
+
+    for key, array in models.inputs(name).items():
+        np.save(folder / f"{key}.npy", array)
+
+
+def input_flags(name):
+    return [f"--input={path.stem}={path}" for path in inputs(name).iterdir()]
+
+
 def stored(values, layout="NC1HWC0", dtype=FLOAT16):
     recipe = layouts.design(layout, "NCHW", values.shape, dtype)
     raw = dtype.encode(recipe.pack(values))

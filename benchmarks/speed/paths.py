@@ -72,6 +72,7 @@ def on_model(command, run, *flags):
 
 
 _LLAMA, _LISTING = DATA / "msprobe/llama", DATA / "tfdbg/tf1.15.0-monitored/tensor_name"
+_RUNTIME = "--device", "onnxruntime", "--precision", "float16"
 _TIDY = {
     "resnet": TimedPath("ResNet-50, batch 15, 3 GiB", lambda x: compare(resnet(x)), True, "80×"),
     "minilm": TimedPath("MiniLM, 8 × 250 tokens, 3 GiB", lambda x: compare(minilm(x)), True, "80×"),
@@ -208,6 +209,23 @@ _COMMANDS = {
         most_mebibytes=1536,
     ),
     "emulate": TimedPath("`emulate`, ResNet-50, batch 1", lambda _: on_model("emulate", small())),
+    "run": TimedPath(
+        "`run`, ResNet-50, batch 1, on the emulator",
+        lambda _: on_model("run", small(), "--device", "emulator", *w.input_flags("resnet50")),
+        is_new=True,
+    ),
+    "run-runtime": TimedPath(
+        "`run`, the same on onnxruntime in float16",
+        lambda _: on_model("run", small(), *_RUNTIME, *w.input_flags("resnet50")),
+        is_new=True,
+    ),
+    "fix": TimedPath(
+        "`fix`, T5's overflow on the emulator",
+        lambda _: on_model(
+            "fix", w.emulated("t5", 1), "--device", "emulator", *w.input_flags("t5")
+        ),
+        is_new=True,
+    ),
     "demo": TimedPath("`demo`", lambda _: ["demo", "-out", "{out}"]),
     "extract": TimedPath(
         "`extract`", lambda _: ["extract", *with_model(small("tail"))[1:], "-op", "fc"]

@@ -15,8 +15,10 @@ from typing import NoReturn
 from opdiff import __version__
 from opdiff.cli.console import Exit, complain, use_language
 from opdiff.cli.parser import LanguageFlag, Parser
+from opdiff.cli.progress import dots
 from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.messages import Message
+from opdiff.core.waiting import shown_by
 
 _READER_LEFT = 141  # as a shell reports a broken pipe
 _interrupts: list[int] = []
@@ -44,7 +46,7 @@ def main(argv: Sequence[str], prog: str = "opdiff", flags: Namespace | None = No
     """Run one command line and return its exit code. It is parsed into `flags`, if given."""
     use_language()
     try:
-        with _interruptible():
+        with _interruptible(), shown_by(dots):
             args = _parser(prog, argv).parse_args(argv, flags or Namespace())
             outcome: Exit = args.run(args)
     except KeyboardInterrupt:

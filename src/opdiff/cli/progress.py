@@ -37,7 +37,7 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
         bar.update(bar.task_ids[0], completed=done, total=total, refresh=True)
         due = time.monotonic() + _FRAME
 
-    # Reading headers and the first run's compilation come before any progress.
+    # Reading headers comes before any progress.
     waiting = f"{label}..."
     print(waiting, end="\r", file=sys.stderr, flush=True)
     with ExitStack() as stack:
@@ -61,3 +61,16 @@ def status_line() -> Iterator[Callable[[str], None] | None]:
         yield show
     finally:
         show("")
+
+
+@contextmanager
+def dots(reason: str) -> Iterator[Callable[[], None]]:
+    """Says why nothing seems to happen, and adds a dot for each tick."""
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    print(in_words(reason), end=" ", file=sys.stderr, flush=True)
+    try:
+        yield lambda: print(end=".", file=sys.stderr, flush=True)
+    finally:
+        print(file=sys.stderr)

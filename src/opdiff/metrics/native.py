@@ -20,11 +20,13 @@ import llvmlite
 
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
+from opdiff.core.waiting import waiting
 
 _SOURCES = (
     "slots", "intrinsics", "vectors", "gather", "slabs", "tile_sums", "kernel", "compiler", "host",
 )  # fmt: skip
 _CHECKSUM_BYTES = 32
+_TICK = 0.5  # seconds
 _lock = threading.Lock()
 _engines: dict[str, Any] = {}  # each owns its function's memory
 
@@ -84,11 +86,15 @@ def _compiled() -> dict[str, bytes]:
         for share in (tuple(names[::2]), tuple(names[1::2]))
     }
     codes: dict[str, bytes] = {}
-    for share, job in jobs.items():
-        output, errors = job.communicate()
-        if job.returncode:
-            raise OpdiffError(Message("engine.cannot_compile", errors=errors))
-        codes.update(zip(share, map(bytes.fromhex, output.split()), strict=True))
+    with waiting(Message("engine.compiling")) as tick:
+        for share, job in jobs.items():
+            while job.returncode is None:
+                with suppress(subprocess.TimeoutExpired):
+                    output, errors = job.communicate(timeout=_TICK)
+                tick()
+            if job.returncode:
+                raise OpdiffError(Message("engine.cannot_compile", errors=errors))
+            codes.update(zip(share, map(bytes.fromhex, output.split()), strict=True))
     for name, code in codes.items():
         _write(name, code)
     return codes
