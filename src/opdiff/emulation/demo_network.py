@@ -47,9 +47,9 @@ def tiny_epsilon() -> OnnxModel:
     rng, net = np.random.default_rng(0), Builder()
     weights = rng.normal(0, 0.02, (3 * _SIDE**2, _WIDTH)).astype(np.float32)
     x = net.add("MatMul", "embed", net.add("Flatten", "flatten", INPUT), weights)
-    x = net.add("Mul", "shrink", x, np.float32(2e-4))
+    x = net.add("Mul", "shrink", x, np.array(2e-4, np.float32))
     mean = net.add("ReduceMean", "mean", net.add("Mul", "square", x, x), axes=[-1])
-    root = net.add("Sqrt", "root", net.add("Add", "epsilon", mean, np.float32(1e-12)))
+    root = net.add("Sqrt", "root", net.add("Add", "epsilon", mean, np.array(1e-12, np.float32)))
     weights = rng.normal(0, 0.2, (_WIDTH, _CLASSES)).astype(np.float32)
     x = net.add("MatMul", "fc", net.add("Div", "divide", x, root), weights)
     shapes = {INPUT: [1, 3, _SIDE, _SIDE]}, {x: [1, _CLASSES]}
