@@ -3,8 +3,8 @@
 Nothing is planted, so the kind of each bug is measured without opdiff. It is a bug of range if the
 operator has an exponential inside, and the runtime is right once the inputs are small. Any other
 is a bug of meaning: these runtimes repeat their results, and none has tiles or narrow types. The
-causes that are true of each kind are model-labelled. Every other cause is false, a place such as
-`tail` or `nan` too; `unknown` is neither.
+causes that are true of each kind are model-labelled. `shape` is true if an output has another shape.
+Every other cause is false, a place such as `tail` or `nan` too; `unknown` is neither.
 """
 
 from collections import Counter
@@ -16,7 +16,7 @@ from benchmarks.runtimes import truth
 STATES = ("wrong",)
 EXPONENTIAL = {"Elu", "LogSoftmax", "ReduceLogSumExp", "Selu", "Softmax", "Softplus"}
 OF_RANGE = {"hidden_overflow", "underflow"}
-OF_MEANING = {"variant", "two_readings", "shape"}
+OF_MEANING = {"variant", "two_readings"}
 OF_TYPE = {
     "Resize": {"resize_mode"},
     "ArgMax": {"invalid_result"},
@@ -27,6 +27,13 @@ OF_TYPE = {
 
 
 def true_causes(case):
+    expected = truth.Reference(case.model, case.inputs).values
+    outputs = case.device(case.model, case.inputs)
+    is_reshaped = any(x.shape != expected[name].shape for name, x in outputs.items())
+    return _of_values(case) | ({"shape"} if is_reshaped else set())
+
+
+def _of_values(case):
     if not EXPONENTIAL.isdisjoint(case.types):
         small = {name: x / 100 for name, x in case.inputs.items()}
         expected, outputs = (

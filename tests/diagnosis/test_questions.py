@@ -317,3 +317,15 @@ def test_without_a_cause_the_advice_follows_from_a_second_run(tmp_path, drift, w
 
 def test_without_a_cause_or_a_second_run_the_advice_is_to_make_one(tmp_path):
     assert culprit(tmp_path, NOISE, RIGHT, X).remedy.advice.startswith("Run the device again")
+
+
+def test_weights_that_only_a_few_large_values_support_are_no_cause(tmp_path):
+    """As in a bias's gradient, where each of a few classes is large in one row alone."""
+    x = normal(24, 256, scale=1e-4) + np.eye(24, 256, dtype="f4")
+    wrong = x.sum(0) + 0.3 * normal(256, seed=1) * (np.arange(256) < 24)
+    assert culprit(tmp_path, wrong, x.sum(0), x).cause == "range"
+
+
+def test_a_gain_is_no_range_though_a_few_values_hold_all_its_error(tmp_path):
+    right = normal(256) * np.where(np.arange(256) < 24, 50, 0.02)
+    assert culprit(tmp_path, 1.1 * right, right, X).cause == "scale"

@@ -34,10 +34,10 @@ def explain(probe: Probe, questions: Sequence[Question]) -> Explanation | None:
     for question in questions:
         is_replayed = False
         for guess in _guesses(question, probe):
+            if best and guess.cause in REGIONS and best.cause not in REGIONS:
+                continue  # to restore a part removes its rounding too, but a reason says more
             left = guess.left if guess.predicted is None else _left(guess, probe, before)
-            # Restoring a region also removes its rounding, so it must win twice over.
-            needed = thresholds.BETTER ** (2 if guess.cause in REGIONS else 1)
-            if left is not None and (best is None or left < needed * best.left):
+            if left is not None and (best is None or left < thresholds.BETTER * best.left):
                 evidence = Message("evidence.leaves", undoing=guess.undoing, error=left)
                 best = Explanation(guess.cause, evidence, left, guess.node)
                 is_replayed = guess.predicted is None or guess.cause == "constant"

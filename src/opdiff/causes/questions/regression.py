@@ -20,9 +20,9 @@ from opdiff.core.optypes import Trait
 # These bound the cost. They decide nothing.
 _MOST_WORK = 1 << 27  # products, for one plane of the fitted axes
 _FITTED = 1 << 17  # elements
-_ROUNDS = 64
-_REACHES = (8, 256)  # places that one index may read: its neighbours, or all of a short axis
-_MOST_UNKNOWNS = 0.75  # for each equation
+_ROUNDS, _PROGRESS = 64, 0.99  # a fit stops when a round leaves this share of the error
+_REACHES = (5, 8, 256)  # places that one index may read: its neighbours, or all of a short axis
+_MOST_UNKNOWNS = 0.75  # for each equation, beyond which a fit is not worth trying
 _SHOWN = 6  # terms
 
 
@@ -57,13 +57,9 @@ def along_axes(probe: Probe) -> Iterator[Guess]:
         start = {a: _nearest(kept[a], x.shape[a]) for a in reach}
         theirs = _fitted(probe, x[part], expected[part], start, reach)
         if theirs and (ours := _fitted(probe, x[part], actual[part], theirs, reach)):
-            # A fit also absorbs a share of any error, which is put back.
-            absorbed = min(sum(reach[a] * kept[a] for a in reach) / actual.size, _MOST_UNKNOWNS)
-            left = (actual - _applied(x, ours)) / math.sqrt(1 - absorbed)
-            if probe.is_near(expected + left, expected):  # or a few wild values would be a fit
-                cause, undoing = _difference(probe, ours, theirs)
-                yield Guess(cause, undoing, (actual - left).reshape(probe.actual.shape))
-                return
+            cause, undoing = _difference(probe, ours, theirs)
+            yield Guess(cause, undoing, _applied(x, ours).reshape(probe.actual.shape))
+            return
 
 
 def _source(probe: Probe) -> tuple[Array, Shape] | None:
@@ -103,7 +99,7 @@ def _plans(source: Shape, result: Shape) -> Iterator[tuple[dict[int, int], Box]]
         part = tuple(slice(None if a in axes else counts[a]) for a in every)
         for most in dict.fromkeys(min(x, max(source[a] for a in axes)) for x in _REACHES):
             reach = {a: min(source[a], most) for a in sorted(axes)}
-            if all(reach[a] * least[a] <= _MOST_UNKNOWNS * math.prod(least) for a in axes):
+            if sum(reach[a] * least[a] for a in axes) <= _MOST_UNKNOWNS * math.prod(least):
                 yield reach, part
 
 
@@ -125,33 +121,42 @@ def _fitted(
     """The matrices that give `y`, if any do. Each is solved for in turn, while that helps."""
     matrices, last, x = dict(start), math.inf, x.astype(np.float64)
     for _ in range(_ROUNDS if len(start) > 1 else 1):
+        pulls = []
         for axis in matrices:
             rest = _applied(x, {a: m for a, m in matrices.items() if a != axis})
-            terms, sums = (np.moveaxis(z, axis, 0).reshape(z.shape[axis], -1) for z in (rest, y))
-            matrices[axis] = _solved(terms @ terms.T, sums @ terms.T, reach[axis])
-        left = float(np.linalg.norm(y - _applied(x, matrices)))
-        if left > 0.99 * last:
+            matrices[axis], pull = _solved(
+                *(np.moveaxis(z, axis, 0) for z in (rest, y)), reach[axis]
+            )
+            pulls.append(np.moveaxis(pull, 0, axis))
+        left = y - _applied(x, matrices)
+        if not last * _PROGRESS > (last := float(np.linalg.norm(left))):
             break
-        last = left
     # Only the product of their scales is known. The usual row of a pool or a Resize adds up to 1.
     *firsts, final = matrices
     for axis in firsts:
         scale = np.median(matrices[axis].sum(1)) or 1
         matrices[axis], matrices[final] = matrices[axis] / scale, matrices[final] * scale
-    return matrices if probe.is_near(y, _applied(x, matrices)) else None
+    # Each element's error, had it been left out of the fit. A fit to garbage predicts nothing.
+    unseen = np.sqrt(np.mean(np.square(left / (1 - np.max(pulls, 0)))))
+    return matrices if unseen <= probe.noise.error * probe.size else None
 
 
-def _solved(gram: Array, products: Array, reach: int) -> Array:
-    """Least squares, in which each row reads only the `reach` places around its own."""
-    rows, columns = products.shape
-    if reach == columns:
-        return np.asarray(products @ np.linalg.pinv(gram, hermitian=True))
-    firsts = np.rint((np.arange(rows) + 0.5) * columns / rows - reach / 2).clip(0, columns - reach)
-    matrix = np.zeros_like(products)
-    for row, first in enumerate(firsts.astype(int)):
-        near = slice(first, first + reach)
-        matrix[row, near] = np.linalg.lstsq(gram[near, near], products[row, near], rcond=None)[0]
-    return matrix
+def _solved(x: Array, y: Array, reach: int) -> tuple[Array, Array]:
+    """Least squares along axis 0, and each element's leverage: its pull on its own fitted value.
+
+    Each index reads only the `reach` places around its own.
+    """
+    terms, sums = (z.reshape(len(z), -1) for z in (x, y))
+    firsts = np.rint((np.arange(len(y)) + 0.5) * len(x) / len(y) - reach / 2).clip(
+        0, len(x) - reach
+    )
+    matrix, pulls = np.zeros((len(y), len(x))), np.zeros(sums.shape)
+    for first in np.unique(firsts).astype(int):
+        rows, near = firsts == first, terms[first : first + reach]
+        inverse = np.linalg.pinv(near @ near.T, hermitian=True) @ near
+        matrix[rows, first : first + reach] = sums[rows] @ inverse.T
+        pulls[rows] = (inverse * near).sum(0)
+    return matrix, pulls.reshape(y.shape)
 
 
 def _difference(probe: Probe, ours: dict[int, Array], theirs: dict[int, Array]) -> tuple[str, str]:

@@ -109,7 +109,9 @@ class _Examination:
             smallest=self._smallest,
         )
         notes = (*_notes(record, ran, len(failing)), *self._notes, *found.result.notes)
-        is_steady = self._standard.stands_for(ran.again, ran.outputs, ran.expected)
+        # The last bits may vary while the fault itself repeats.
+        varies = thresholds.CLEARLY * distance(ran.again, ran.outputs)
+        is_steady = record.repeats or varies < distance(ran.outputs, ran.expected)
         culprits = tuple(after_second_run(found.result.culprits, is_steady))
         return found.changed(device=record, notes=notes, culprits=culprits)
 
