@@ -3,8 +3,8 @@
 Nothing is planted, so the kind of each bug is measured without opdiff. It is a bug of range if the
 operator has an exponential inside, and the runtime is right once the inputs are small. Any other
 is a bug of meaning: these runtimes repeat their results, and none has tiles or narrow types. The
-causes that are true of each kind are model-labelled. `shape` is true if an output has another shape.
-Every other cause is false, a place such as `tail` or `nan` too; `unknown` is neither.
+causes that are true of each kind are model-labelled. `shape` is true if an output has another
+shape. Every other cause is false, a place such as `tail` or `nan` too; `unknown` is neither.
 """
 
 from collections import Counter

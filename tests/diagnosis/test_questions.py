@@ -329,3 +329,14 @@ def test_weights_that_only_a_few_large_values_support_are_no_cause(tmp_path):
 def test_a_gain_is_no_range_though_a_few_values_hold_all_its_error(tmp_path):
     right = normal(256) * np.where(np.arange(256) < 24, 50, 0.02)
     assert culprit(tmp_path, 1.1 * right, right, X).cause == "scale"
+
+
+def test_an_old_softmax_along_one_axis_is_no_overflow(tmp_path):
+    """Up to opset 12, its sum runs over all the axes from `axis` on."""
+    net = Builder()
+    onnx.save(model_of(net, [net.add("Softmax", "op", "x")], {"x": X}, 11), tmp_path / "m.onnx")
+    wrong = {"op.out": np.moveaxis(softmax(np.moveaxis(X, 1, -1)), -1, 1)}
+    result = opdiff.run(
+        tmp_path / "m.onnx", tmp_path / "out", inputs={"x": X}, device=lambda *_: wrong
+    )
+    assert blamed(result) == [("op", "variant")]

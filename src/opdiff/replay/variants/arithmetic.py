@@ -109,10 +109,16 @@ def _overflowing_exp(node: Node, dtype: DType, chip: str, read: Values, made: Ar
     held = partial(narrow.narrowed, overflow=chip, dtype=dtype)
     x = read[node.inputs[0]].astype(np.float64)
 
-    def total(terms: Array) -> Array:
-        return held(terms.sum(_axes(node, read, made), keepdims=True))
+    def formula(hold: Callable[[Array], Array]) -> Array:
+        def total(terms: Array) -> Array:
+            return hold(terms.sum(_axes(node, read, made), keepdims=True))
 
-    return _WITH_EXP[node.type](x, held(np.exp(x)), total).astype(made.dtype).reshape(made.shape)
+        return _WITH_EXP[node.type](x, hold(np.exp(x)), total).reshape(made.shape)
+
+    # Up to opset 12, a Softmax sums along more axes. Another sum must not pass for an overflow.
+    error = np.nan_to_num(formula(np.asarray) - made, posinf=0, neginf=0)
+    require(np.linalg.norm(error) <= FLOAT16.roundoff * np.linalg.norm(made))
+    return formula(held).astype(made.dtype)
 
 
 def _axes(node: Node, read: Values, made: Array) -> tuple[int, ...]:
