@@ -30,6 +30,9 @@ model = onnx.load(model)
 for place, name in {names!r}.items():  # the converter needs a distinct name for each node
     model.graph.node[place].name = name
 keep_float32, original = {keep!r}, {{node.name for node in model.graph.node}}
+read = {{x for node in model.graph.node if node.name in keep_float32 for x in node.input}}
+constants = [node for node in model.graph.node if node.op_type == "Constant"]
+keep_float32 += [node.name for node in constants if node.output[0] in read]  # their weights
 model = convert_float_to_float16(model, keep_io_types=True, node_block_list=keep_float32)
 if keep_float32:  # between two kept nodes, the converter still casts to float16 and back
     casts = {{node.output[0]: node for node in model.graph.node if node.name not in original}}

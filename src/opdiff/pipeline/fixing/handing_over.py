@@ -111,7 +111,7 @@ def _written(fix: Fix, found: Mended, trials: Trials, folder: Path) -> Fix:
     source = subject.source._replace(path=subject.source.path.absolute(), weights=weights)
     if graphs:
         files[MODEL] = publish_model(subject.model.proto, folder / MODEL)
-        source = source._replace(path=Path(MODEL))
+        source = source._replace(path=files[MODEL].absolute())
     recipe = bench.device.recipe(source, options)
     for name, content in recipe.files.items():
         files[name] = publish(folder / name, content)
