@@ -37,6 +37,18 @@ def _prose():
     return re.findall(r"(?<=\. )[A-Z][a-z ,]{40,}\.", " ".join(" ".join(topics.values()).split()))
 
 
+def printed_page(seed, width=256, height=128):
+    """A few lines of black text, for a text detector."""
+    from PIL import Image, ImageDraw, ImageFont
+
+    rng, page = np.random.default_rng(seed), Image.new("RGB", (width, height), "white")
+    for top in range(6, height - 30, 40):
+        font = ImageFont.load_default(int(rng.integers(18, 28)))
+        ImageDraw.Draw(page).text((6, top), str(rng.choice(_prose())), "black", font)
+    pixels = np.asarray(page, np.float32) / 127.5 - 1
+    return {"x": np.ascontiguousarray(pixels.transpose(2, 0, 1)[None])}
+
+
 def _tokenizer(repository):
     from tokenizers import Tokenizer
 

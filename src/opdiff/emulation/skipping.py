@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from opdiff.core.dtypes import Array
 from opdiff.core.quality import LayerLoss, OutputKind, OutputQuality
@@ -15,9 +15,12 @@ from opdiff.emulation.requantisation import PRODUCTS
 from opdiff.emulation.trace import Trace, evaluate
 from opdiff.frameworks.onnx_model import OnnxModel
 from opdiff.frameworks.onnx_nodes import reads
+from opdiff.remedies.fewest import fewest
+from opdiff.remedies.mending import SkipList, SkipTrial
 
 Values = Mapping[str, Array]
 _CLEAR_CURE = 0.25  # of the error, that the skipped layers should leave at most
+_MOST_TRIALS = 16  # after which the list is still confirmed, but may be longer than it need be
 
 
 @dataclass(frozen=True)
@@ -35,44 +38,71 @@ def predict_int8(
     model: OnnxModel, samples: Sequence[Values], kinds: Mapping[str, OutputKind]
 ) -> tuple[Int8Prediction, Calibration]:
     """Predict what int8 does to the outputs. What float16 adds is another prediction."""
-    ranges: dict[str, Range] = {}
-    expected = [_calibrated(model, sample, ranges) for sample in samples]
-    mixer = _Mixer(model, samples[0], Calibration(ranges))
-    names = list(mixer.layers)
-    tried: dict[frozenset[str], SampledOutputs] = {}
-
-    def without(skipped: Collection[str]) -> SampledOutputs:
-        if (key := frozenset(skipped)) not in tried:
-            results = [mixer.outputs(sample, set(names) - key) for sample in samples]
-            tried[key] = sampled_outputs(model, results, expected, "int8", kinds)
-        return tried[key]
-
-    full = without(())
-    layers = mixer.losses(samples[full.worst_sample])
-    order = [each.op for each in layers]
-
-    def fewest(most: int, error: float) -> int:
-        def is_mended(count: int) -> bool:
-            # One run can be lucky, so the layers' separate effects must add up to as little.
-            if math.hypot(*(each.cost for each in layers[count:])) > error:
-                return False
-            found = without(order[:count])
-            return not found.broken and found.error <= error
-
-        return bisect.bisect_left(range(most + 1), True, 1, key=is_mended)
-
-    count = 0
-    if full.broken:
-        # A result that only just passes is a poor cure, unless a clear one takes most layers.
-        half = (len(order) + 1) // 2
-        if (count := fewest(half, full.error * _CLEAR_CURE)) > half:
-            count = fewest(len(order), math.inf)
-    skip = tuple(order[:count])
-    after = without(skip)
+    search = _SkipSearch(model, samples, kinds)
+    full = search.without(())
+    layers = search.mixer.losses(samples[full.worst_sample])
+    skip = search.to_skip({each.op: each.cost for each in layers})
+    after = search.without(skip)
     prediction = Int8Prediction(
         full.broken, full.outputs, full.error, full.worst_sample, tuple(layers), skip, after.error
     )
-    return prediction, Calibration(ranges)
+    return prediction, Calibration(search.ranges)
+
+
+def tested_skip_list(model: OnnxModel, sample: Values, trial: SkipTrial) -> SkipList | None:
+    """For a device's own layers and scales. None if emulation does not spoil the outputs."""
+    known = (x for x in trial.ranges.items() if x[0] in model.by_name)
+    ranges = {model.by_name[layer].input[0]: span for layer, span in known}
+    search = _SkipSearch(model, [sample], trial.kinds, ranges)
+    costs = {name: cost for name, cost in trial.costs.items() if name in search.mixer.layers}
+    floats = tuple(name for name in search.mixer.layers if name not in costs)
+    if not (skip := search.to_skip(costs, floats)):
+        return None
+    before, after = (search.without((*floats, *more)) for more in ((), skip))
+    return None if after.broken else SkipList(skip, floats, before.error, after.error)
+
+
+class _SkipSearch:
+    def __init__(
+        self,
+        model: OnnxModel,
+        samples: Sequence[Values],
+        kinds: Mapping[str, OutputKind],
+        stated: Mapping[str, Range] | None = None,
+    ) -> None:
+        """Values that have no `stated` range are calibrated on the samples."""
+        self._model, self._samples, self._kinds = model, samples, kinds
+        self.ranges: dict[str, Range] = {}
+        self._expected = [_calibrated(model, sample, self.ranges) for sample in samples]
+        self.ranges |= stated or {}
+        self.mixer = _Mixer(model, samples[0], Calibration(self.ranges))
+        self._tried: dict[frozenset[str], SampledOutputs] = {}
+
+    def without(self, skipped: Collection[str]) -> SampledOutputs:
+        if (key := frozenset(skipped)) not in self._tried:
+            results = [self.mixer.outputs(x, self.mixer.layers.keys() - key) for x in self._samples]
+            found = sampled_outputs(self._model, results, self._expected, "int8", self._kinds)
+            self._tried[key] = found
+        return self._tried[key]
+
+    def to_skip(self, costs: Mapping[str, float], floats: Sequence[str] = ()) -> tuple[str, ...]:
+        """Of the layers that have a cost, the fewest that mend the outputs, the costliest first."""
+        if not (full := self.without(floats)).broken:
+            return ()
+
+        def is_enough(most: float, skipped: Collection[str]) -> bool:
+            # One run can be lucky, so the layers' separate effects must add up to as little.
+            if math.hypot(*(cost for name, cost in costs.items() if name not in skipped)) > most:
+                return False
+            found = self.without((*floats, *skipped))
+            return not found.broken and found.error <= most
+
+        # A result that only just passes is a poor cure, unless a clear one takes most layers.
+        cheapest_first = sorted(costs, key=costs.__getitem__)
+        most, layers = full.error * _CLEAR_CURE, cheapest_first[len(costs) // 2 :]
+        if not is_enough(most, layers):
+            most, layers = math.inf, cheapest_first
+        return tuple(reversed(fewest(layers, partial(is_enough, most), _MOST_TRIALS)))
 
 
 def _calibrated(model: OnnxModel, sample: Values, ranges: dict[str, Range]) -> Values:

@@ -1,4 +1,4 @@
-"""Trying a list of float32 nodes on the emulated device, before it is given as a remedy."""
+"""Emulation tries a list of float32 nodes or unquantised layers, before it is a remedy."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from opdiff.core.dtypes import BY_NAME
+from opdiff.core.dtypes import BY_NAME, Array
 from opdiff.core.errors import OpdiffError
-from opdiff.remedies.mending import Build, Trial
+from opdiff.core.messages import Message
+from opdiff.remedies.mending import Build, SkipList, SkipTrial, Trial
 
 if TYPE_CHECKING:
     from opdiff.replay.sources.model import Model
@@ -18,7 +19,9 @@ _MOST_RUNS = 40  # after which the list is still confirmed, but may be longer th
 
 
 def build_of(toolchain: str | None, model: Model | None) -> Build:
-    return Build(toolchain, partial(_confirmed, model)) if model else Build(toolchain)
+    if not model:
+        return Build(toolchain)
+    return Build(toolchain, partial(_confirmed, model), partial(_skip_list, model))
 
 
 def _confirmed(model: Model, request: Trial) -> Sequence[str] | None:
@@ -26,14 +29,10 @@ def _confirmed(model: Model, request: Trial) -> Sequence[str] | None:
     from opdiff.emulation.foreign import emulated
     from opdiff.emulation.prediction import mend
 
-    given = {name: model.reference(name) for name in model.network.inputs}
-    if not all(given.values()):
-        return None
     with suppress(OpdiffError):  # the emulator cannot compile every model
-        inputs = {name: tensor.read() for name, tensor in given.items() if tensor}
         emulator = Emulator(
             emulated(model.network),
-            inputs,
+            _inputs(model),
             BY_NAME[request.precision],
             overflow="inf" if request.makes_inf else "saturate",
             fusion="basic",  # the worse case
@@ -41,3 +40,23 @@ def _confirmed(model: Model, request: Trial) -> Sequence[str] | None:
         )
         return mend(emulator, request.suspects, _MOST_RUNS) or None
     return None
+
+
+def _skip_list(model: Model, request: SkipTrial) -> SkipList | None:
+    from opdiff.emulation.foreign import ForeignModel, emulated
+    from opdiff.emulation.skipping import tested_skip_list
+
+    with suppress(OpdiffError):
+        if not isinstance(loaded := emulated(model.network), ForeignModel):
+            return tested_skip_list(loaded, _inputs(model), request)
+    return None
+
+
+def _inputs(model: Model) -> dict[str, Array]:
+    """Raises OpdiffError if the reference lacks one."""
+    inputs = {}
+    for name in model.network.inputs:
+        if not (tensor := model.reference(name)):
+            raise OpdiffError(Message("declined.input"))
+        inputs[name] = tensor.read()
+    return inputs

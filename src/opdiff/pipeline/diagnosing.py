@@ -41,7 +41,7 @@ from opdiff.pairing.plan import Plan
 from opdiff.remedies.advice import with_remedies
 from opdiff.remedies.mending import Build, Mending
 from opdiff.remedies.next_dump import with_next_dump, with_suspects_dump
-from opdiff.remedies.quantised_advice import amended
+from opdiff.remedies.quantised_advice import amended, not_skipped, skipping
 from opdiff.remedies.to_check import Situation, to_check, with_dump_file
 from opdiff.remedies.toolchains import toolchain_of
 from opdiff.remedies.torch_advice import advised
@@ -149,7 +149,8 @@ def _explained(
     culprits, listed = culprits + costly, listed + [each.finding for each in costly]
     standings.mark((x for each in listed for x in (each.op, *each.span)), Standing.AFTER_FAULT)
 
-    blamed = amended(with_remedies(listed, flow.graph, mending), flow)
+    skip = skipping(listed, losses.layers, mending, settings.output_kinds)
+    blamed = amended(with_remedies(listed, flow.graph, mending), flow, skip)
     blamed = habits.with_sums_as_one(blamed, flow)
     excused = with_remedies(harmless + history.as_one(findings.excused(judgement)), flow.graph)
     if actual.framework == calls.FRAMEWORK:
@@ -160,7 +161,7 @@ def _explained(
         rulings=rulings,
         standings=standings,
         culprits=with_next_dump(blamed, flow, runs),
-        excused=excused,
+        excused=not_skipped(excused, flow, skip),
         accused={each.row: each.finding.evidence for each in culprits} | outlook.spoiled,
         blind_spot=outlook.blind_spot,
         located=outputs.located,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from opdiff.core.graph import Graph, Op
+from opdiff.core.quality import OutputKind
 from opdiff.core.result import Finding
 from opdiff.diagnosis.culprits import PRECISION_CAUSES
 from opdiff.diagnosis.flow import Flow
@@ -24,6 +25,21 @@ class Trial(NamedTuple):
     suspects: Collection[str]
 
 
+class SkipTrial(NamedTuple):
+    """The layers that a device quantised."""
+
+    costs: Mapping[str, float]
+    ranges: Mapping[str, tuple[float, float]]  # of each layer's input, where the dumps show it
+    kinds: Mapping[str, OutputKind]
+
+
+class SkipList(NamedTuple):
+    layers: tuple[str, ...]
+    floats: tuple[str, ...]  # that the device did not quantise either
+    error_before: float  # of the outputs, in emulation
+    error_after: float
+
+
 class Build(NamedTuple):
     """What is known of how the user compiles the model."""
 
@@ -31,6 +47,8 @@ class Build(NamedTuple):
     # The nodes that, beside the wide ones, restore the results in emulation. None if none do, or
     # if emulation does not spoil them.
     confirm: Callable[[Trial], Sequence[str] | None] | None = None
+    # The same for layers to leave unquantised.
+    skip: Callable[[SkipTrial], SkipList | None] | None = None
 
 
 class Mending:

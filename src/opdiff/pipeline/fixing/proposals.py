@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from opdiff.pipeline.fixing.candidates import Mends, Part
 from opdiff.pipeline.fixing.trials import Blamed, Trials
 
 _MOST_NODES = 8  # of one culprit, whose equivalent graphs are tried
+_NEAR = 8  # nodes around the culprits, which are kept in float32 before any others
 
 
 class Proposal(NamedTuple):
@@ -75,14 +76,27 @@ class Proposer:
             yield Proposal("keep_unquantised", _ranked(layers, suspects), rounding)
         floats, hazards = self._surveyed()
         if self._can_widen:
-            likely = {*hazards, *suspects}
-            yield Proposal("keep_float32", tuple(name for name in floats if name in likely))
-            yield Proposal("keep_float32", _ranked(floats, [*suspects, *hazards]), rounding)
+            around = self._around(suspects, set(floats))
+            near = list(dict.fromkeys(around[:_NEAR] + hazards))
+            yield Proposal("keep_float32", _ranked(around[:_NEAR], around))
+            yield Proposal("keep_float32", _ranked(near, near))
+            yield Proposal("keep_float32", _ranked(floats, [*near, *around]), rounding)
         together = mends
         for node in hazards:  # one diagnosis for each would take many builds
             keys = islice(self._workshop.graphs_for(node, "rescaled", together), 1)
             together = together.adding("rescaled", keys)
         yield Proposal("rescaled", together.rescaled, rounding)
+
+    def _around(self, suspects: Sequence[str], among: Collection[str]) -> list[str]:
+        """These nodes and all that they are joined to, the nearest first."""
+        model, found, seen = self._model, list(dict.fromkeys(suspects)), set(suspects)
+        for name in found:
+            node = model.by_name[name]
+            before = (model.producers[x].op for x in reads(node) if x in model.producers)
+            after = (each.name for x in node.output for each in model.consumers.get(x, ()))
+            found += (new := [x for x in dict.fromkeys((*before, *after)) if x not in seen])
+            seen.update(new)
+        return [name for name in found if name in among]
 
     def _surveyed(self) -> tuple[list[str], list[str]]:
         """The nodes that compute in floats, and those of them that meet values out of range."""
