@@ -12,11 +12,11 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.runtimes import explaining, locating
+from benchmarks.runtimes import explaining, fixing, locating
 from benchmarks.runtimes.cases import GRAPHS, PRETRAINED, cases
 from benchmarks.runtimes.workers import RELEASES
 
-SECTIONS = {"locating": locating, "explaining": explaining}
+SECTIONS = {"locating": locating, "explaining": explaining, "fix": fixing}
 
 
 def arguments():

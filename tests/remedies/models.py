@@ -1,11 +1,14 @@
 """Small models of one awkward node, and the reference's results for them."""
 
 import numpy as np
+import onnx
 from onnx import shape_inference
 
 from opdiff.emulation.builder import Builder
 from opdiff.frameworks.onnx_model import OnnxModel
 from opdiff.frameworks.onnx_sessions import session_of
+
+RESIZE = ("grow", "Resize", ["", [1.0, 1.0, 2.0, 2.0]], {"mode": "linear"})
 
 
 def normal(seed, *shape):
@@ -28,6 +31,11 @@ def chain(steps, shape, opset=13):
 def finished(net, shape, opset=13):
     proto = net.model("model", {"x": shape}, {net.nodes[-1].output[0]: None}, opset)
     return OnnxModel(shape_inference.infer_shapes(proto))
+
+
+def saved(folder, model):
+    onnx.save(model.proto, path := folder / "model.onnx")
+    return path
 
 
 def result(model, x):

@@ -18,11 +18,10 @@ from opdiff.report.fix_screen import fix_screen
 from tests.devices.cann import Toolkit
 from tests.quantisation.test_quality import X as ROWS
 from tests.quantisation.test_quality import outlier_model
-from tests.remedies.models import chain, normal, result, rms_norm
+from tests.remedies.models import RESIZE, chain, normal, result, rms_norm, saved
 
 X, TOKENS = normal(0, 1, 3, 7, 9), normal(0, 8, 16)
 WINDOW = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
-RESIZE = ("grow", "Resize", ["", [1.0, 1.0, 2.0, 2.0]], {"mode": "linear"})
 POOL = ("pool", "AveragePool", [], WINDOW)
 MISREAD = {
     "Resize": {"coordinate_transformation_mode": "asymmetric"},
@@ -41,11 +40,6 @@ def misreading(path, inputs):
     return dict(
         zip([x.name for x in session.get_outputs()], session.run(None, inputs), strict=True)
     )
-
-
-def saved(folder, model):
-    onnx.save(model.proto, path := folder / "model.onnx")
-    return path
 
 
 def twice_wrong(folder, shape=("batch", 3, 7, 9)):

@@ -19,6 +19,7 @@ from opdiff.pairing.summarised import measure_any
 from opdiff.pipeline.checks import settings_of
 from opdiff.pipeline.confirming import build_of
 from opdiff.pipeline.diagnosing import diagnose
+from opdiff.pipeline.equivalent_model import with_equivalent_model
 from opdiff.pipeline.ports import with_port_findings
 from opdiff.pipeline.pytorch import replaying
 from opdiff.pipeline.reports import write_reports
@@ -55,7 +56,9 @@ def compare_on(
     with nullcontext() if is_alone else reference_folder(actual, reference, out, options) as source:
         planned = read_and_plan(actual, source, options, pool)
         result = diagnosed(planned, options, pool, progress)
-        result = with_plots(result, planned.plan)
+        result, models = with_plots(result, planned.plan), dict[str, Path]()
+        if folder and not moment:  # a series would write one for each step
+            result, models = with_equivalent_model(result, planned.reference, folder)
         if custom := {name: plugins[name] for name in metrics if name in plugins}:
             from opdiff.compat.custom_metrics import with_custom_metrics
 
@@ -68,7 +71,7 @@ def compare_on(
         files = {"json": writing.write_json(result, folder)}
     elif folder is not None:
         files = write_reports(result, folder, planned, options, metrics, pool)
-    return writing.finished(result, files, options)
+    return writing.finished(result, files | models, options)
 
 
 def reported(

@@ -77,6 +77,7 @@ def _reads_only_x(sketch: Sketch) -> bool:
 
 def _mixed_axes(sketch: Sketch) -> list[int]:
     """The axes along which a linear operator mixes or moves values."""
+    require(sketch.node.op_type not in ("MatMul", "Gemm"))  # it would only become itself
     x, shape = sketch.input, sketch.result.shape
     require(_reads_only_x(sketch) and x.dtype.kind == "f" and x.ndim == len(shape) and x.size)
     rng = np.random.default_rng(0)

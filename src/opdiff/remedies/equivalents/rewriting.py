@@ -33,9 +33,9 @@ class Means(NamedTuple):
     is_exact: bool = True  # or only the model's outputs stay the same
 
 
-# For a kernel that is wrong. First come those that avoid the operator, or the settings that
-# runtimes misread: a guess that nothing confirms takes the first.
-FOR_KERNELS = (
+# These avoid the operator, or the settings that runtimes misread. So they are worth offering even
+# where no device can try them.
+WITHOUT_TRIAL = (
     Means("formula", formulas.formula, formulas.FORMULAS),
     Means("stated_pads", windows.stated_pads, ("Conv", "MaxPool", "LpPool")),
     Means("separate_pad", windows.separate_pad, _WINDOWS),
@@ -44,6 +44,9 @@ FOR_KERNELS = (
     Means("matrices", measured.axis_matrices),
     Means("index_map", measured.index_map),
     Means("sliced_windows", windows.sliced_windows, _POOLS),
+)
+FOR_KERNELS = (
+    *WITHOUT_TRIAL,
     Means("matrix", measured.one_matrix),
     Means("next_version", standard.next_version),
     Means("stated", standard.stated),
@@ -55,7 +58,7 @@ FOR_RANGES = (
     Means("scaled", scaling.scaled),
     Means("split_factor", scaling.split_factor, ("Mul", "Div")),
     Means("clipped", scaling.clipped_constants, is_exact=False),
-    FOR_KERNELS[0],
+    WITHOUT_TRIAL[0],
 )
 
 

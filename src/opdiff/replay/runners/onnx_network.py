@@ -19,7 +19,7 @@ from opdiff.replay.runners.steering import steers
 
 class OnnxNetwork:
     def __init__(self, model: OnnxModel) -> None:
-        self._runner, self.outputs = model, model.outputs
+        self.outline, self.outputs = model, model.outputs
         self.is_constant, self.constant = model.is_constant, model.constant
         self.nodes = {proto.name: self._node(proto) for proto in model.nodes}
         self._functions = {each.name for each in model.proto.functions}
@@ -28,12 +28,12 @@ class OnnxNetwork:
     @cached_property
     def model(self) -> OnnxModel:
         """With all its weights, so that it can be edited and saved."""
-        return self._runner.whole()
+        return self.outline.whole()
 
     def run(
         self, nodes: Sequence[Node], feeds: Mapping[str, Array], outputs: Sequence[str]
     ) -> Mapping[str, Array]:
-        return self._runner.run(self.protos(nodes), feeds, outputs)
+        return self.outline.run(self.protos(nodes), feeds, outputs)
 
     def trial(
         self, node: Node, feeds: Mapping[str, Array], is_usual: IsUsual
@@ -43,18 +43,18 @@ class OnnxNetwork:
         is_safe = node is self.nodes.get(node.name) and all(
             is_usual(name, x, is_function or steers(node, name, x)) for name, x in feeds.items()
         )
-        apart: Way = "second_reading" if node.name in self._runner.evaluated else "apart"
-        return self._runner.run(self.protos([node]), feeds, way="here" if is_safe else apart)
+        apart: Way = "second_reading" if node.name in self.outline.evaluated else "apart"
+        return self.outline.run(self.protos([node]), feeds, way="here" if is_safe else apart)
 
     def second_reading(self, node: Node, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
         """One node's outputs by `onnx.reference`. Raises OpdiffError."""
-        return self._runner.run(self.protos([node]), feeds, way="second_reading")
+        return self.outline.run(self.protos([node]), feeds, way="second_reading")
 
     def has_newest_form(self, node: Node) -> bool:
         """Whether it has the attributes of the newest version, on which ONNX runs its tests."""
-        if not defs.has(node.type, self._runner.opset):
+        if not defs.has(node.type, self.outline.opset):
             return False
-        used, newest = defs.get_schema(node.type, self._runner.opset), defs.get_schema(node.type)
+        used, newest = defs.get_schema(node.type, self.outline.opset), defs.get_schema(node.type)
         return used.attributes.keys() == newest.attributes.keys()
 
     def protos(self, nodes: Sequence[Node]) -> list[NodeProto]:
@@ -63,14 +63,14 @@ class OnnxNetwork:
     def _node(self, proto: NodeProto) -> Node:
         attrs = {} if proto.op_type == "Constant" else attributes(proto)
         if proto.op_type in ("Softmax", "LogSoftmax"):
-            attrs.setdefault("axis", -1 if self._runner.opset >= 13 else 1)
+            attrs.setdefault("axis", -1 if self.outline.opset >= 13 else 1)
         captured = tuple(value for value in reads(proto) if value not in proto.input)
         inputs, outputs = tuple(proto.input), tuple(proto.output)
-        usual = defaults(proto.op_type, self._runner.opset)
+        usual = defaults(proto.op_type, self.outline.opset)
         return Node(proto.name, proto.op_type, inputs, outputs, attrs, captured, usual)
 
     def _proto(self, node: Node) -> NodeProto:
-        stated = self._runner.by_name.get(node.name)
+        stated = self.outline.by_name.get(node.name)
         if stated and node is self.nodes[node.name]:
             return stated
         domain = stated.domain if stated and stated.op_type == node.type else None
