@@ -89,7 +89,7 @@ def _costs(flow: Flow, losses: Sequence[LayerLoss]) -> dict[str, float]:
 
 def _ranges(flow: Flow) -> dict[str, tuple[float, float]]:
     """The least and the greatest value that the codes of each layer's input can hold."""
-    ranges = {}
+    ranges: dict[str, tuple[float, float]] = {}
     for op in map(flow.graph.ops.__getitem__, flow.plan.quantised):
         if traits(op.type) & Trait.MATRIX and op.inputs and op.inputs[0] in flow.witness:
             coding = coding_of(flow.rows[flow.witness[op.inputs[0]]].actual)
