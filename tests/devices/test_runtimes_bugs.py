@@ -38,3 +38,19 @@ def test_integers_held_as_floats_blame_only_the_division_and_are_no_int8(tmp_pat
     result = run(tmp_path, net, [5 * X, whole, whole / 3, whole / 3, -whole / 3])
     assert [each.op for each in result.culprits] == ["div"]
     assert "int8" not in str(result.notes)
+
+
+def test_a_formula_that_stays_fused_while_watched_is_checked_as_a_whole(tmp_path):
+    net, x = Builder(), 8 * X
+    wide = net.add("Mul", "wide", "x", f32(8))
+    gate = net.add("Add", "gate", net.add("Tanh", "tanh", wide), f32(1))
+    net.add("Neg", "neg", net.add("Mul", "gated", wide, gate))
+    steps = [x, np.tanh(x), np.tanh(x) + 1]
+
+    def with_own_gate(gate):
+        return run(tmp_path, net, [*steps, x * gate, -x * gate])
+
+    tail = np.where(x < -15, f32(1e-4), f32(0))
+    result = with_own_gate(steps[2] + tail)
+    assert result.verdict == "agree" and "checked together: gated" in str(result.notes)
+    assert [each.op for each in with_own_gate(steps[2] * f32(1.001)).culprits] == ["gated"]

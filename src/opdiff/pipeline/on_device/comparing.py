@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from opdiff.core.messages import Message
 from opdiff.core.options import Options
-from opdiff.core.result import Comparison
+from opdiff.core.result import REPLAYED, Comparison
+from opdiff.core.run import Run
 from opdiff.devices.protocol import Arrays, DeviceDumps
 from opdiff.engine.workers import Workers
 from opdiff.formats.recording import recording
 from opdiff.pairing.planning import Planned
 from opdiff.pipeline.comparison import diagnosed
 from opdiff.pipeline.on_device.ranks import with_exact_ranks
+from opdiff.pipeline.on_device.still_fused import formulas_of
 from opdiff.pipeline.on_device.subject import CapturedValues
 from opdiff.pipeline.sources import read_and_plan
 
@@ -44,11 +48,35 @@ def of_values(
         for node in model.nodes:
             if known := {slot: values[x] for slot, x in enumerate(node.output) if x in values}:
                 written.add_arrays(node.name, node.op_type, known)
-    return _compared(folder, reference, options, pool)
+    found = _compared(folder, reference, options, pool)
+    return _as_fused(found, reference, options, pool) or found
+
+
+def _as_fused(
+    found: Diagnosed, reference: CapturedValues, options: Options, pool: Workers
+) -> Diagnosed | None:
+    """The diagnosis of a run with right outputs, if each culprit is sound as a formula's last step.
+
+    A fused GELU does not read the Erf that was returned. Its own erf has other roundings.
+    """
+    result, actual = found.result, found.planned.actual
+    blamed = {each.op for each in result.culprits}
+    if not blamed or not (inner := formulas_of(blamed, reference) - blamed):
+        return None
+    outputs = {f"{port.op}:output:{port.slot}" for port in found.planned.plan.outputs}
+    if any(x.status != "agrees" for x in result.tensor_table if x.name in outputs):
+        return None
+    ops = [record for record in actual.ops if record.name not in inner]
+    fused = _compared(replace(actual, ops=ops), reference, options, pool)
+    cleared = {x.name for x in fused.result.op_table if x.check == "sound" and x.basis in REPLAYED}
+    if fused.result.verdict != "agree" or not blamed <= cleared:
+        return None
+    note = Message("still_fused.note", nodes=sorted(blamed))
+    return fused.changed(notes=(*fused.result.notes, note))
 
 
 def _compared(
-    actual: Path, reference: CapturedValues, options: Options, pool: Workers
+    actual: Path | Run, reference: CapturedValues, options: Options, pool: Workers
 ) -> Diagnosed:
     planned = read_and_plan(actual, reference.run, options, pool)
     if not planned.actual.is_device:
