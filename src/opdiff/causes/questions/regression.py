@@ -19,7 +19,7 @@ from opdiff.core.optypes import Trait
 
 # These bound the cost. They decide nothing.
 _MOST_WORK = 1 << 27  # products, for one plane of the fitted axes
-_FITTED = 1 << 17  # elements
+_FITTED, _FITTED_IN_ROUNDS = 1 << 17, 1 << 14  # elements: for one axis, and for several
 _ROUNDS, _PROGRESS = 64, 0.99  # a fit stops when a round leaves this share of the error
 _REACHES = (5, 8, 256)  # places that one index may read: its neighbours, or all of a short axis
 _MOST_UNKNOWNS = 0.75  # for each equation, beyond which a fit is not worth trying
@@ -94,7 +94,8 @@ def _plans(source: Shape, result: Shape) -> Iterator[tuple[dict[int, int], Box]]
         ):
             continue
         rest = tuple(1 if a in axes else sizes[a] for a in every)
-        counts = boxes.extents(boxes.slab(rest, [0] * len(rest), max(_FITTED // plane, 2)))
+        planes = max((_FITTED if len(axes) == 1 else _FITTED_IN_ROUNDS) // plane, 2)
+        counts = boxes.extents(boxes.slab(rest, [0] * len(rest), planes))
         least = [min(source[a], result[a]) if a in axes else counts[a] for a in every]
         part = tuple(slice(None if a in axes else counts[a]) for a in every)
         for most in dict.fromkeys(min(x, max(source[a] for a in axes)) for x in _REACHES):
