@@ -19,13 +19,13 @@ def test_no_cause_is_stated_when_max_hides_part_of_the_inputs(tmp_path, limit):
 
 def test_the_search_for_a_cause_never_gives_resize_a_picture_as_its_scales(monkeypatch, tmp_path):
     """That overruns a buffer in onnxruntime 1.20."""
-    scales, run = [], OnnxNetwork.run
+    scales, run = [], OnnxNetwork.trial
 
-    def watched(self, nodes, feeds, outputs):
-        scales.append(nodes[0].inputs[2])
-        return run(self, nodes, feeds, outputs)
+    def watched(self, node, feeds, is_usual):
+        scales.append(node.inputs[2])
+        return run(self, node, feeds, is_usual)
 
-    monkeypatch.setattr(OnnxNetwork, "run", watched)
+    monkeypatch.setattr(OnnxNetwork, "trial", watched)
     net = Builder()
     larger = net.add("Resize", "larger", "x", "", np.float32([1, 1, 2, 2]))
     device = NpyDevice(tmp_path, net, [larger], normal(1, 3, 4, 4))

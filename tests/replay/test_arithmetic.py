@@ -48,7 +48,8 @@ def test_a_pool_that_adds_in_float16(tmp_path):
 
 def test_a_pool_whose_sum_overflows(tmp_path):
     x = np.float16(4000 + normal(1, 16, 1, 1) * 500 + normal(1, 16, 8, 8))
-    total = windows(np.float32(x), 4, 4).sum((4, 5)).clip(max=65504)
+    total = windows(np.float32(x), 4, 4).sum((4, 5))
+    total[total > 65504] = np.inf
     attrs = {"kernel_shape": [4, 4], "strides": [4, 4]}
     result = result_of(tmp_path, "AveragePool", x, np.float16(total / 16), **attrs)
     assert blamed(result) == [("op", "hidden_overflow")]
@@ -73,10 +74,11 @@ def test_an_exp_that_saturates_gives_the_logarithm_of_the_largest_value():
 def test_a_fused_step_of_a_compiled_operator_is_varied(tmp_path):
     a, b = (np.float32(np.float16(normal(16, 32, seed=n, scale=4))) for n in (0, 1))
     run = HandMade(tmp_path).add("a", "Data", [], half(a)).add("b", "Data", [], half(b))
-    results = np.float16((a + b).clip(0, 6)), (a + b).clip(0)
-    result = run.add("op", "Add", ["a", "b"], results, originals=["m/Add", "m/Relu"]).compare()
+    results = np.float16((a + b) / (1 + np.exp(-a - b))), (a + b).clip(0)
+    fused = run.add("op", "Add", ["a", "b"], results, attrs={"pass_name_ub": "AutomaticUbFusion"})
+    result = fused.compare()
     assert blamed(result) == [("op", "variant")]
-    assert "Relu6 in place of Relu" in result.culprits[0].evidence
+    assert "Swish in place of Relu" in result.culprits[0].evidence
 
 
 def test_a_recorded_layer_is_varied(tmp_path):

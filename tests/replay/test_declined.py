@@ -87,7 +87,7 @@ def test_so_is_a_models_node_that_fails_on_a_thread(tmp_path, monkeypatch, error
     from opdiff.replay.runners.onnx_network import OnnxNetwork
 
     demo_emulator().write_run(tmp_path)
-    monkeypatch.setattr(OnnxNetwork, "run", failing(error))
+    monkeypatch.setattr(OnnxNetwork, "trial", failing(error))
     with pytest.raises(error, match="planted"):
         compared(tmp_path, model=True, jobs=2)
 

@@ -1,6 +1,8 @@
 """Whatever attributes, shapes and dtypes an operator has, it is judged or declined."""
 
+import itertools
 import random
+from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +20,7 @@ from opdiff.replay.runners.compiled import attributes
 from opdiff.replay.runners.pytorch.formulas import Key, LayerCall, Reader
 from opdiff.replay.sources.compiled.backend import Compiled
 from opdiff.replay.sources.recorded.candidates import candidates
+from opdiff.replay.variants.search import matches
 from tests.replay.cases import INDICES, VALUES
 
 ODD = [
@@ -82,6 +85,24 @@ def test_an_odd_operator_is_judged_or_declined():
     assert {"declined.attribute", "declined.shapes", "declined.input"} <= set(reasons)
 
 
+def search_noise(program):
+    """Tries every variant, as none of them gives noise."""
+    noise = View.of(np.random.default_rng(0).normal(9, 9, program.shape).astype("f4"))
+    with np.errstate(all="ignore"):
+        return list(matches(program, noise, Arithmetic(2.0**-11), (0,) * len(program.shape)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_each_variant_of_an_odd_operator_is_computed_or_declined():
+    chance, searched = random.Random(1), 0
+    for case in VALUES:
+        with suppress(Declined):
+            for program in itertools.islice(Compiled().replays(odd_site(case, chance)), 2):
+                search_noise(program)
+                searched += 1
+    assert searched > len(VALUES) / 2
+
+
 IMAGE, CHANNELS = (
     (2, 4, 6, 6),
     dict.fromkeys(("weight", "bias", "running_mean", "running_var"), (4,)),
@@ -125,3 +146,17 @@ def odd_layer_outcomes(layer, chance):
 def test_an_odd_recorded_layer_is_computed_or_declined():
     chance = random.Random(0)
     assert {x for layer in LAYERS * 60 for x in odd_layer_outcomes(layer, chance)} == {True, False}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_no_variant_of_a_recorded_layer_gives_noise(layer):
+    x, y, roles, attrs = layer
+    shapes, chance = {"x": x, "y": y, "gradient": y, **roles}, np.random.default_rng(0)
+    arrays = {k: chance.uniform(1, 5, n).astype("f4") for k, n in shapes.items()}
+    arrays["x"] = arrays["x"].astype("i8" if "padding_idx" in attrs else "f4")
+    tensors = {k: Tensor.of(v) for k, v in arrays.items()}
+    run = SimpleNamespace(find=lambda k: SimpleNamespace(outputs={0: tensors[k]}))
+    for each in candidates(tensors["x"], tensors["y"], {k: tensors[k] for k in roles}, attrs):
+        call = LayerCall(each, Key("x"), {k: Key(k) for k in roles}, Key("gradient"))
+        for of, like in {None: "y", "input": "x", **{k: k for k in roles}}.items():
+            assert not search_noise(call.formula(of).program(Key("out"), shapes[like], run, run))

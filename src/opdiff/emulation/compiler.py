@@ -61,7 +61,7 @@ def compile_steps(
 
     Inserted operators are named with `numbers`.
     """
-    program = _Program(trace, numbers)
+    program = _Emitter(trace, numbers)
     kernels = list(kernels)
     axes = "NHWC" if any(x.attrs.get("data_format") == "NHWC" for x in kernels) else "NCHW"
     for index, given in enumerate(trace.model.inputs):
@@ -76,7 +76,7 @@ def compile_steps(
     return program.steps
 
 
-class _Program:
+class _Emitter:
     def __init__(self, trace: Trace, numbers: Iterator[int]) -> None:
         self.trace = trace
         self.steps: list[Instruction] = []

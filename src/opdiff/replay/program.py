@@ -16,6 +16,7 @@ from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
 from opdiff.core.view import View
+from opdiff.replay.checks import require
 from opdiff.replay.protocol import Contract, Declined, Dumped
 from opdiff.replay.rounding import EXACT, Rounding
 
@@ -187,9 +188,13 @@ class Program(NamedTuple):
         read: dict[str, Array] = {}
 
         def reads(name: str, part: Array) -> Array:
-            if _is_tensor(part):
-                read.setdefault(name, part := _fitting(edit.reads, name, part))
-            return part
+            if not _is_tensor(part):
+                return part
+            changed = _fitting(edit.reads, name, part)
+            # A framework checks what it is given. Our kernels did so before they read it.
+            require(self.basis != "operator" or changed.shape == part.shape)
+            read.setdefault(name, changed)
+            return changed
 
         made = compute(reads)
         return _fitting(edit.gives, read, made) if _is_tensor(made) else made

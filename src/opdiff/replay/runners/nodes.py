@@ -155,7 +155,7 @@ class Nodes(Runner):
 
 
 def _shaped(result: Array, shape: Shape) -> Array:
-    require(isinstance(result, np.ndarray))
+    require(isinstance(result, np.ndarray) and result.dtype.kind in "biufc")  # a Cast can give text
     return reshaped(result, shape)
 
 

@@ -131,10 +131,7 @@ class Call(NamedTuple):
         values = reading.read(view, box)
         if self.rounding is not EXACT:
             values = self.rounding(values, traits(self.op.type), self.inputs.constant[slot])
-        if self.edit:
-            values = self.edit(slot, values)
-            require(values.shape == boxes.extents(box))
-        return values
+        return self.edit(slot, values) if self.edit else values
 
     def broadcast(self, slot: int, box: Box) -> Array:
         """The part of an input that broadcasts to `box` of the result."""

@@ -129,6 +129,7 @@ def _pool(call: Call, box: Box) -> Array:
 def _max_pool_gradient(call: Call, box: Box) -> Array:
     """Each window's gradient goes to the first of its largest values."""
     order, (size, stride, before) = image_order(call), call.guessed("window")
+    require(min(size, stride) > 0)
     planes = [box[axis] if axis in order[:2] else None for axis in range(4)]
     x, gradient = (
         call.read(slot, tuple(p or slice(0, n) for p, n in zip(planes, shape, strict=True)))
