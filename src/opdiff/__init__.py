@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from opdiff.api.file_compare import file_compare as file_compare
     from opdiff.api.fix import fix as fix
     from opdiff.api.mapping import map_tensors as map_tensors
+    from opdiff.api.replay_step import replay_step as replay_step
     from opdiff.api.report import load_report as load_report
     from opdiff.api.report import rebuild_report as rebuild_report
     from opdiff.api.run import run as run
@@ -75,6 +76,7 @@ _HOMES = {
     "rebuild_report": "api.report",
     "record": "tools.record",
     "remove_inplace": "tools.remove_inplace",
+    "replay_step": "api.replay_step",
     "run": "api.run",
     "tfdbg_commands": "tools.tfdbg",
     "tfdbg_rename": "tools.tfdbg",

@@ -57,9 +57,29 @@ def series(result, ranks, steps, first_step):
             return Cell(rank, HOSTILE, step, "inconclusive", summary, None, None, None, "")
         if rank == 1 and step >= first_step:
             return Cell(
-                rank, HOSTILE, step, "diverge", result.summary, CULPRIT, "tail", 0.3, folder
+                rank,
+                HOSTILE,
+                step,
+                "diverge",
+                result.summary,
+                CULPRIT,
+                "tail",
+                0.3,
+                folder,
+                typical_error=0.1,
             )
-        return Cell(rank, HOSTILE, step, "agree", "The model agrees.", None, None, 1e-3, folder)
+        return Cell(
+            rank,
+            HOSTILE,
+            step,
+            "agree",
+            "The model agrees.",
+            None,
+            None,
+            1e-3,
+            folder,
+            typical_error=1e-4,
+        )
 
     cells = tuple(cell(step, rank) for step in range(steps) for rank in range(ranks))
     summary = f"The runs first part at step {first_step}, on rank 1."

@@ -1,6 +1,7 @@
 """The page of step against rank."""
 
 import shutil
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -8,8 +9,10 @@ import pytest
 from opdiff.api.report import load_report, rebuild_report
 from opdiff.core.errors import OpdiffError
 from opdiff.core.options import Options
+from opdiff.core.result import Moment
+from opdiff.core.series import NOT_FINITE
 from opdiff.report import notebook
-from opdiff.report.writing import write_series
+from opdiff.report.writing import write_series, write_whole
 from tests.report.results import CULPRIT, HOSTILE, series
 
 
@@ -43,6 +46,30 @@ def test_a_long_series_opens_where_the_runs_part_and_reaches_every_step(
     page.press(".overview input", "End")
     assert page.locator(".cell").last.get_attribute("aria-label") == "Step 999, rank 63: Agrees"
     assert page.evaluate("document.documentElement.scrollWidth") <= 600
+
+
+def test_both_ways_back_from_a_pair_come_to_the_same_steps(visit, expect, faulty, tmp_path):
+    written = write_series(series(faulty, 2, 1000, 600), tmp_path, Options())
+    (folder := tmp_path / written.cells[-1].folder).mkdir(parents=True)
+    write_whole(faulty.changed(moment=Moment(999, HOSTILE, 1)), folder)
+    page = visit(written.files["html"], width=600)
+    page.press(".overview input", "End")
+    for go_back in (page.go_back, lambda: page.click(".moment a")):
+        page.locator(".cell").last.click()
+        expect(page.locator(".moment b")).to_have_text("Step 999, rank 1")
+        go_back()
+        expect(page.locator(".grid thead th").last).to_contain_text("999")
+
+
+def test_the_curve_tells_each_steps_error_and_nan_is_no_number(visit, expect, faulty, tmp_path):
+    made = series(faulty, 2, 20, 12)
+    last = replace(made.cells[-1], error=NOT_FINITE, typical_error=NOT_FINITE)
+    written = write_series(replace(made, cells=(*made.cells[:-1], last)), tmp_path, Options())
+    page = visit(written.files["html"])
+    curve = page.locator(".curve .u-over")
+    for share, error in ((0.1, "0.01%"), (0.8, "10%"), (0.999, "NaN / ∞")):
+        curve.hover(position={"x": share * curve.bounding_box()["width"], "y": 50})
+        expect(page.locator(".tooltip dd").first).to_have_text(error)
 
 
 def test_a_series_is_loaded_and_rebuilt_elsewhere_with_working_links(

@@ -15,6 +15,7 @@ from opdiff.core.messages import Message
 from opdiff.core.options import Keywords
 from opdiff.core.result import Comparison
 from opdiff.engine.workers import Progress, workers
+from opdiff.formats.run_log import logs_in
 from opdiff.formats.runs import read_run
 from opdiff.pipeline.answers import replacing_answer
 from opdiff.pipeline.checks import checked_options
@@ -48,6 +49,8 @@ def compare(
     """
     with replacing_answer(out, options.get("junit")):
         chosen = checked_options(actual, reference, graph, out, options)
+        if logs_in(actual):
+            raise OpdiffError(Message("drift.is_series", path=actual))
         if scheduler:  # its workers have another current folder
             actual, reference = os.path.abspath(actual), reference and os.path.abspath(reference)
         with workers(jobs, scheduler) as pool:
@@ -72,16 +75,25 @@ def compare_series(
     Each pair of runs gets its reports in a folder below `out`. Pairs that an earlier call
     finished there are not compared again, unless their files or the options changed.
     """
-    from opdiff.pipeline import series
     from opdiff.pipeline.selection import matching_runs
+    from opdiff.pipeline.series import series_of
+    from opdiff.report.writing import write_series
 
     with replacing_answer(out, options.get("junit")):
         chosen = checked_options(actual, reference, graph, out, options)
         if chosen.step:
             raise OpdiffError(Message("recordings.one_step"))
-        selection = matching_runs(actual, reference, steps, ranks)
         with workers(jobs, scheduler) as pool:
-            return series.compare_runs(pool, selection, actual, reference, out, chosen, progress)
+            if logs_in(actual) or logs_in(reference):
+                from opdiff.pipeline.watched import compare_watched
+
+                series = compare_watched(
+                    pool, (actual, reference), out, steps, ranks, chosen, progress
+                )
+            else:
+                selection = matching_runs(actual, reference, steps, ranks)
+                series = series_of(pool, selection, actual, reference, out, chosen, progress)
+        return write_series(series, Path(out), chosen)
 
 
 def compare_any(
@@ -104,11 +116,15 @@ def compare_any(
     """
     with replacing_answer(out, options.get("junit")):
         is_selected = steps is not None or ranks is not None
+        if is_watched := any(logs_in(side) for side in (actual, reference) if side):
+            reference = reference or actual
         if not (reference or options.get("model")) and (is_selected or holds_several_runs(actual)):
             reference = actual
         if is_selected and (not reference or os.path.isfile(actual)):
             raise OpdiffError(Message("checks.steps_need_trees"))
-        if reference and (is_selected or all(map(holds_several_runs, (reference, actual)))):
+        if reference and (
+            is_watched or is_selected or all(map(holds_several_runs, (reference, actual)))
+        ):
             return compare_series(
                 actual, reference, out, graph, steps=steps, ranks=ranks,
                 jobs=jobs, scheduler=scheduler, progress=progress, **options,

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from opdiff.core.result import Finding, Verdict, Viewable
 
+NOT_FINITE = 1e6  # stands for the error of NaN or inf, which JSON cannot hold
+
 
 @dataclass(frozen=True, slots=True)
 class Cell:
@@ -23,6 +25,20 @@ class Cell:
     folder: str  # of its own reports, relative to the output folder; empty if it has none
     unseen: int = 0  # operators that the reference has, and whose error no dump would show
     has_page: bool = True  # in a long series, a pair that agrees has only its report.json
+    typical_error: float | None = None  # the median over its tensors, which the page plots
+    loss: float | None = None  # these two only in a watched training run
+    reference_loss: float | None = None
+
+
+@dataclass(frozen=True)
+class Onset:
+    """Where the error starts to rise. That need not be a fault: two healthy runs drift apart."""
+
+    step: int
+    graph: str
+    rank: int
+    is_sudden: bool
+    op: str | None  # the operator or module that shows it first
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,6 +52,7 @@ class Series(Viewable):
     reference: str
     cells: tuple[Cell, ...]  # by step, then graph, then rank
     files: Mapping[str, str] = field(default_factory=dict, compare=False)
+    onset: Onset | None = None
 
     def __repr__(self) -> str:
         return f"<Series {self.verdict}: {self.summary}>"

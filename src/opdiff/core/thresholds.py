@@ -252,6 +252,22 @@ RELU_CUT = 1 / 16
 # attention does more in most transformers, and a stray operator such as a loss does far less.
 UNCHECKED_WORK = 0.1
 
+# --- Long training runs ---
+
+# The steps before one, which show how noisy a figure is there. Drift changes little in so few.
+STEPS_BEFORE = 16
+# A fault lasts at least this many steps. A spike of the loss, which drift can time otherwise,
+# is over sooner.
+STEPS_AFTER = 5
+# A size has jumped if it stays this many standard deviations of the steps before from their mean,
+JUMP_SPREADS = 6.0
+# and at least this far. A CPU's norm of a large tensor can be 0.4% off.
+LEAST_SHIFT = 0.01
+# Drift can change a tensor's size by this many times the weights' median error.
+DRIFT_GAIN = 2.0
+# Two runs do not agree if their mean losses differ by more than this share, whatever the reason.
+LOSSES_APART = 0.1
+
 # --- Causes ---
 
 # A cause takes the place of a simpler one only if it leaves under this share of that one's error.

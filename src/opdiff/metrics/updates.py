@@ -11,6 +11,8 @@ import numpy as np
 from opdiff.core import thresholds
 from opdiff.core.dtypes import Array, DType
 
+STATE_KEYS = ("exp_avg", "exp_avg_sq", "momentum_buffer")  # that `due_update` reads
+
 
 class UpdateError(NamedTuple):
     floors: float  # from the update that was due

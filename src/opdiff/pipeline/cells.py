@@ -23,7 +23,7 @@ from opdiff.core.options import Options
 from opdiff.core.quality import OutputQuality
 from opdiff.core.result import Comparison, Moment, error_of
 from opdiff.core.run import Run
-from opdiff.core.series import Cell
+from opdiff.core.series import NOT_FINITE, Cell
 from opdiff.engine import checkpoints
 from opdiff.engine.cluster import ClusterLost
 from opdiff.engine.workers import Workers
@@ -44,7 +44,6 @@ _PATH_OPTIONS = (
     "weights",
     "plugins",
 )
-_HOPELESS = 1e6  # stands for the error of NaN or inf, which JSON cannot hold
 _GRAPHS_KEPT = 8
 graphs: dict[object, Graph] = {}  # of this process, which may be a cluster's worker
 
@@ -181,10 +180,11 @@ def _with_graph(options: Options, run: Run) -> Options:
 
 def _summarised(result: Comparison, place: RunPlace) -> Finished:
     first = result.culprits[0] if result.culprits else None
-    errors = (
-        error_of(x) for x, skip in result.tensor_table.values("stats", "skip") if x and not skip
-    )
-    error = max((min(each, _HOPELESS) for each in errors), default=None)
+    measured = result.tensor_table.values("stats", "skip")
+    errors = sorted(min(error_of(x), NOT_FINITE) for x, skip in measured if x and not skip)
+    error = errors[-1] if errors else None
+    # Inputs and constants are often the same on both sides, and would hide all the rest.
+    differing = errors[errors.count(0) :] or errors
     op, cause = (first.op, first.cause) if first else (None, None)
     cell = Cell(
         rank_of(op or "") or place.rank,
@@ -198,6 +198,7 @@ def _summarised(result: Comparison, place: RunPlace) -> Finished:
         folder_of(place),
         len(result.certainty.unseen) if result.certainty else 0,
         "html" in result.files,
+        differing[len(differing) // 2] if errors else None,
     )
     wrong = result.op_table.places("state", "culprit", "inherits")
     return Finished(cell, min(wrong, default=0), result.notes, outputs=result.outputs)

@@ -28,8 +28,9 @@ from opdiff.pipeline.cells import (
     paths_in,
 )
 from opdiff.pipeline.checks import settings_of
+from opdiff.pipeline.onsets import with_onset
 from opdiff.pipeline.selection import Selection
-from opdiff.report import json_file, writing
+from opdiff.report import json_file
 
 JOURNAL = "finished.jsonl"
 MOST_PAGES = 250  # pairs; a page takes about 140 kB, however small its run
@@ -37,7 +38,7 @@ _TINY_FILE = 1 << 16  # bytes; comparing such files is nearly all Python
 _Task = Callable[[], Finished]
 
 
-def compare_runs(
+def series_of(
     pool: Workers,
     selection: Selection,
     actual: PathLike,
@@ -46,6 +47,7 @@ def compare_runs(
     chosen: Options,
     progress: Progress | None,
 ) -> Series:
+    """Compares each pair, and writes its reports. The series' own are left to the caller."""
     settings_of(chosen)  # refused once, and not for each pair
     # Workers on other machines have another current folder.
     paths: dict[str, Any] = {name: os.path.abspath(x) for name, x in paths_in(chosen).items()}
@@ -74,7 +76,7 @@ def compare_runs(
     series = replace(
         series, notes=(*selection.notes, *series.notes, *_qualities(finished), *_notes(finished))
     )
-    return writing.write_series(series, folder, chosen)
+    return with_onset(series, folder)
 
 
 def _run(tasks: list[_Task], pool: Workers, is_tiny: bool) -> Iterator[Finished]:

@@ -16,6 +16,7 @@ from opdiff.report import json_file, page_data
 PAGE = Path(__file__).with_name("page")
 _COMMON = ("dom.js", "language.js", "shell.js", "answer.js")
 _CHARTS = ("vendor/uPlot.iife.min.js", "charts.js")
+_OF_SERIES = ("series_curve.js", "series.js")
 _VIEWS = (
     "model.js",
     "results.js",
@@ -37,18 +38,17 @@ def page(result: Comparison | Series) -> bytes:
 
 def pieces(result: Comparison | Series) -> Iterator[bytes]:
     if isinstance(result, Series):
-        data, script = page_data.of_series(result), _joined(*_COMMON, "series.js")
-        style, licences = _joined("page.css", "series.css"), b""
+        data, script = page_data.of_series(result), _joined(*_COMMON, *_CHARTS, *_OF_SERIES)
+        style = _joined("vendor/uPlot.min.css", "page.css", "series.css")
     else:
         data, script = page_data.of_comparison(result), _joined(*_COMMON, *_CHARTS, *_VIEWS)
         style = _joined("vendor/uPlot.min.css", "page.css", "comparison.css")
-        licences = b"<!-- uPlot:\n" + _joined("vendor/LICENSE") + b"-->"
     parts = {
         b"chinese": _joined("zh.json"),
         b"style": style,
         b"script": script,
         b"script_hash": b64encode(hashlib.sha256(script).digest()),
-        b"licences": licences,
+        b"licences": b"<!-- uPlot:\n" + _joined("vendor/LICENSE") + b"-->",
     }
     for number, piece in enumerate(re.split(rb"\{\{(\w+)\}\}", _joined("page.html"))):
         if piece == b"data":

@@ -12,13 +12,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import count
+from operator import attrgetter
 from typing import Any
 
 from opdiff import __version__
 from opdiff.core import thresholds
 from opdiff.core.messages import Message, worded
 from opdiff.core.result import Comparison, TensorResult, TensorSource, error_of
-from opdiff.core.series import Series
+from opdiff.core.series import NOT_FINITE, Series
 from opdiff.core.stats import Stats
 from opdiff.core.table import Table, map_shared
 from opdiff.report.labels import label
@@ -42,6 +43,7 @@ def of_comparison(result: Comparison) -> dict[str, Any]:
         "toCheck": [(x.remedy, [place[name] for name in x.ops]) for x in result.to_check],
         "modelOutputs": result.model_outputs,
         "device": result.device,
+        "fix": result.fix,
         "moment": result.moment,
         "removed": result.removed,
         "ops": lambda: {
@@ -88,9 +90,15 @@ def of_series(series: Series) -> dict[str, Any]:
         **_answer(series),
         "labels": _labels((each.op, each.originals) for each in series.culprits),
         "first": series.first,
+        "onset": series.onset,
         "cells": {
             **{name: _coded([getattr(cell, name) for cell in cells]) for name in fields},
-            "error": _floats([cell.error for cell in cells]),
+            **{
+                name: _floats(
+                    math.inf if x == NOT_FINITE else x for x in map(attrgetter(name), cells)
+                )
+                for name in ("error", "typical_error", "loss", "reference_loss")
+            },
             "folder": [cell.folder for cell in cells],
         },
     }

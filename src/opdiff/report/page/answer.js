@@ -41,10 +41,13 @@ function summaryText() {
   return name ? said(data.summary).split(name).join(shortName(name)) : said(data.summary);
 }
 
+/** It makes the page of a series show the steps around `step`. */
+const seriesFragment = (graph, step) => `#${new URLSearchParams({ lang: language, graph, step })}`;
+
 /** Which pair of a series this is. A page that was sent on alone has nothing to lead back to. */
 function momentView(moment) {
   const isInPlace = /\/steps\/[^/]+\/step\d+\/rank\d+\/[^/]+$/.test(location.pathname);
-  const href = `../../../../report.html#lang=${language}`;
+  const href = `../../../../report.html${seriesFragment(moment.graph, fragment("around") ?? moment.step)}`;
   return h(
     "p.moment",
     isInPlace && h("a.link", { href }, "← ", t("All steps and ranks")),

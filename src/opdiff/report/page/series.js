@@ -5,6 +5,7 @@ const GRAPHS_OPEN = 4;
 
 const cells = records(data.cells);
 const isFirst = (cell) => ["graph", "step", "rank"].every((key) => cell[key] === data.first?.[key]);
+const isWanted = (name) => name === fragment("graph");
 const firstCell = cells.find(isFirst);
 const distinct = (values) => [...new Set(values)].sort((a, b) => a - b);
 
@@ -22,16 +23,18 @@ function grids() {
       steps: distinct(members.map((cell) => cell.step)),
       ranks: distinct(members.map((cell) => cell.rank)),
       at: (step, rank) => byPlace.get(`${step} ${rank}`),
-      isOpen: i < GRAPHS_OPEN,
+      isOpen: i < GRAPHS_OPEN || isWanted(name),
+      around: isWanted(name) ? Number(fragment("step")) : undefined, // the middle step shown
     };
   });
 }
 
 /** It starts with "./", so no folder's name can make it lead off this machine. */
-function reportLink({ folder }) {
+function reportLink({ folder }, around) {
   if (!folder) return null;
   const path = folder.split(/[/\\]/).map(encodeURIComponent).join("/");
-  return `./${path}/report.html#lang=${language}`;
+  const wayBack = around === undefined ? "" : `&around=${around}`;
+  return `./${path}/report.html#lang=${language}${wayBack}`;
 }
 
 /** How strongly to colour a cell: a diverging one by its error, from 0.1% to 100%. */
@@ -40,15 +43,16 @@ function strength({ verdict, error }) {
   return clamp(1 + Math.log10(error ?? 1) / 5, 0.4, 1);
 }
 
-function showCell(x, y, cell) {
-  showTooltip(
-    x,
-    y,
-    h("p", h("b", placeLabel(cell)), h(`span.badge.${cell.verdict}`, verdicts()[cell.verdict])),
-    h("p", said(cell.summary)),
-    facts("dl", [[t("Largest error"), percent(cell.error)]]),
-  );
-}
+const cellFacts = (cell) => [
+  h("p", h("b", placeLabel(cell)), h(`span.badge.${cell.verdict}`, verdicts()[cell.verdict])),
+  h("p", said(cell.summary)),
+  facts("dl", [
+    [t("Typical error"), percent(cell.typical_error)],
+    [t("Largest error"), percent(cell.error)],
+    [t("Loss"), number(cell.loss, 5)],
+    [t("The reference's loss"), number(cell.reference_loss, 5)],
+  ]),
+];
 
 const offer = h("div.offer", { role: "status" });
 
@@ -64,14 +68,14 @@ function offerPage(cell) {
   ).scrollIntoView({ block: "nearest" });
 }
 
-function cellView(cell) {
+function cellView(cell, around) {
   if (!cell) return h("td");
   const describe = ({ target }) => {
     const { right, bottom } = target.getBoundingClientRect();
-    showCell(right - 10, bottom - 10, cell);
+    showTooltip(right - 10, bottom - 10, cellFacts(cell));
   };
   const attributes = {
-    href: reportLink(cell),
+    href: reportLink(cell, around),
     "aria-label": `${placeLabel(cell)}: ${verdicts()[cell.verdict]}`,
     style: `--strength:${strength(cell)}`,
     onmouseenter: describe,
@@ -79,7 +83,7 @@ function cellView(cell) {
     onmouseleave: hideTooltip,
     onblur: hideTooltip,
     onclick(event) {
-      if (cell.has_page) return;
+      if (cell.has_page || !cell.folder) return;
       event.preventDefault();
       offerPage(cell);
     },
@@ -91,14 +95,14 @@ function cellView(cell) {
   );
 }
 
-function gridTable(grid, steps) {
+function gridTable(grid, steps, around) {
   const every = Math.ceil(String(steps.at(-1)).length / 3); // long numbers need more than a cell
   const heading = (step, i) => i % every === 0 && h("th", { colspan: every, scope: "col" }, step);
   const row = (rank) =>
     h(
       "tr",
       h("th", { scope: "row" }, rank),
-      steps.map((step) => cellView(grid.at(step, rank))),
+      steps.map((step) => cellView(grid.at(step, rank), around)),
     );
   return h(
     "table.grid",
@@ -129,20 +133,25 @@ function drawGrid(holder, grid) {
   if (steps.length <= fitting) return fill(holder, gridTable(grid, steps));
   const [table, frame] = [h("div"), h("i.window")];
   function centreOn(index) {
-    grid.centre = index;
+    grid.around = steps[index];
     const from = clamp(index - Math.floor(fitting / 2), 0, steps.length - fitting);
     const share = (n) => `${(100 * n) / steps.length}%`;
     Object.assign(frame.style, { left: share(from), width: share(fitting) });
-    fill(table, gridTable(grid, steps.slice(from, from + fitting)));
+    fill(table, gridTable(grid, steps.slice(from, from + fitting), grid.around));
   }
   const telling = grid.members.find((cell) => cell.verdict === "diverge") ?? grid.members[0];
-  centreOn(grid.centre ?? steps.indexOf(telling.step));
+  const centre = steps.indexOf(steps.includes(grid.around) ? grid.around : telling.step);
+  centreOn(centre);
   const slider = h("input", {
     type: "range",
     max: steps.length - 1,
-    value: grid.centre,
+    value: centre,
     "aria-label": t("Steps shown"),
     oninput: ({ target }) => centreOn(target.valueAsNumber),
+    onchange() {
+      // So that the browser's Back, from a pair's report, comes to these steps again.
+      history.replaceState(null, "", seriesFragment(grid.name, grid.around));
+    },
   });
   const hint = t("All steps. Click or drag to choose those shown below.");
   fill(
@@ -154,9 +163,11 @@ function drawGrid(holder, grid) {
 }
 
 function graphView(grid) {
-  const holder = h("div");
+  const [curve, holder] = [h("div.curve"), h("div")];
+  const hasCurve = grid.steps.length > 1 && grid.members.some((x) => x.typical_error !== null);
   const ontoggle = ({ target }) => {
     grid.isOpen = target.open;
+    if (target.open && hasCurve) drawCurve(curve, grid);
     if (target.open) drawGrid(holder, grid);
   };
   const having = (verdict) => grid.members.filter((cell) => cell.verdict === verdict).length;
@@ -165,7 +176,9 @@ function graphView(grid) {
       having(verdict) > 0 && h(`span.badge.${verdict}`, `${label} ${count(having(verdict))}`),
   );
   const summary = h("summary", h("code", grid.name || t("Graph")), counts);
-  return h("details.graph", { open: grid.isOpen ? "" : null, ontoggle }, summary, holder);
+  const hint = t("The median error of each step's tensors, for each rank. A dashed line marks where it starts to rise.");
+  const plot = hasCurve && [h("p.hint", hint), curve];
+  return h("details.graph", { open: grid.isOpen ? "" : null, ontoggle }, summary, plot, holder);
 }
 
 function seriesFigures() {

@@ -20,12 +20,13 @@ from opdiff.core.optypes import Trait
 from opdiff.core.run import Run
 from opdiff.core.tensor import Tensor
 from opdiff.core.view import View
+from opdiff.metrics.updates import STATE_KEYS, due_update
 from opdiff.replay import reading
 from opdiff.replay.checks import require
 from opdiff.replay.program import Node, Program, Reads, Runner, unchanged
 from opdiff.replay.protocol import Declined, Dumped
 from opdiff.replay.rounding import EXACT, Rounding
-from opdiff.replay.runners.compiled.attributes import is_number, misfit
+from opdiff.replay.runners.compiled.attributes import misfit
 from opdiff.replay.runners.pytorch.layers import INPUT, Embedding, Layer, Linear, Norm
 
 _ALL = slice(None)
@@ -233,40 +234,15 @@ def updates(
 ) -> Iterator[Formula]:
     """A weight after Adam, AdamW or SGD, from the optimiser's state after that step."""
 
-    def number(name: str, default: float | None = None) -> Any:
-        if not is_number(value := settings.get(name, default)):
-            raise misfit(name)
-        return float(value)
-
-    def parts(read: Reader, box: Box, *keys: Key) -> list[Array]:
-        for key in keys:
-            _require_inside(box, read.view(key).shape)
-        return [read(key, box) for key in keys]
-
-    def adam(read: Reader, box: Box) -> Array:
-        betas, count = settings.get("betas"), number("step")
-        if not (isinstance(betas, list | tuple) and len(betas) == 2):
-            raise misfit("betas")
-        require(count >= 0 and all(is_number(beta) and 0 <= beta < 1 for beta in betas))
-        first, second = (1 - beta**count for beta in betas)
-        before, mean, square = parts(read, box, weight, state["exp_avg"], state["exp_avg_sq"])
-        change = mean / first / (np.sqrt(square) / math.sqrt(second) + number("eps"))
-        is_decoupled = (
-            settings.get("decoupled_weight_decay") or settings.get("optimizer") == "AdamW"
-        )
-        rate, decay = number("lr", 0), number("weight_decay", 0) if is_decoupled else 0.0
-        return np.asarray(before * (1 - rate * decay) - rate * change)
-
-    def descent(read: Reader, box: Box) -> Array:
-        before, change = parts(read, box, weight, gradient)
-        change = change + number("weight_decay", 0) * before
-        if "momentum_buffer" in state:
-            (speed,) = parts(read, box, state["momentum_buffer"])
-            change = change + number("momentum") * speed if settings.get("nesterov") else speed
-        return np.asarray(before - number("lr", 0) * change)
-
     keys = [weight, gradient, *state.values()]
-    if "exp_avg_sq" not in state:
-        yield Formula(descent, keys)
-    elif "exp_avg" in state:
-        yield Formula(adam, keys)
+    used = {name: key for name, key in state.items() if name in STATE_KEYS}
+
+    def compute(read: Reader, box: Box) -> Array:
+        for key in (weight, gradient, *used.values()):
+            _require_inside(box, read.view(key).shape)
+        before, held = read(weight, box), {name: read(key, box) for name, key in used.items()}
+        if (due := due_update(settings, before, read(gradient, box), held)) is None:
+            raise misfit("optimizer")
+        return np.asarray(before + due)
+
+    yield Formula(compute, keys)

@@ -1,0 +1,1 @@
+"""Long runs: when their error starts to rise, and whether that is drift or a fault."""

@@ -1,0 +1,132 @@
+"""How far two watched runs are from each other, step by step. It decides nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from opdiff.core import thresholds
+from opdiff.core.dtypes import Array
+from opdiff.formats.run_log import (
+    KINDS,
+    SAMPLED,
+    SAMPLES,
+    LoggedStep,
+    Quantity,
+    read_header,
+    read_steps,
+)
+
+OF_WEIGHTS = ("weight", "gradient", "state", "update", "floors")
+
+
+class Distance(NamedTuple):
+    """One step. Each array has an entry for each quantity, and NaN where it says nothing."""
+
+    ours: LoggedStep
+    theirs: LoggedStep
+    figures: Array  # a row for each side
+    shift: Array  # the difference of the sizes, over their mean
+    own: Array  # the shift, less that of what it was made from. Most noise cancels in it
+    error: Array  # relative, in the sampled elements
+    is_broken: Array  # a row for each side: it holds NaN, or an inf that the other lacks
+    drift: float  # the median error of the weights, as the step found them
+    typical: float  # the median error of the activations
+
+    @property
+    def is_skipped(self) -> bool:
+        return self.ours.is_skipped or self.theirs.is_skipped
+
+
+class LogPair:
+    def __init__(self, actual: Path, reference: Path, steps: Container[int] | None) -> None:
+        self._paths, self._steps = (actual, reference), steps
+        self.headers = read_header(actual), read_header(reference)
+        self.numbers: tuple[list[int], list[int]] = [], []
+        ours, theirs = (self._survey(side) for side in (0, 1))
+        shared = (each for each in ours if each in theirs)
+        # In the order in which a step makes them, so that a cause comes before its effects.
+        self.quantities = sorted(shared, key=lambda each: KINDS.index(each.kind))
+        self.unpaired = [x for x in {**ours, **theirs} if not (x in ours and x in theirs)]
+        self._kinds = np.array([each.kind for each in self.quantities], str)
+        self._places = {each: place for place, each in enumerate(self.quantities)}
+        self._layouts: dict[int, tuple[object, Array, Array]] = {}
+        gradients = (Quantity("gradient", x.name) for x in self.quantities)
+        owners = np.array([self._places.get(each, -1) for each in gradients], int)
+        self._gradient_of = np.where(self.are(*OF_WEIGHTS), owners, -1)
+        self._are = {kind: self.are(kind) for kind in KINDS}
+
+    def are(self, *kinds: str) -> Array:
+        return np.isin(self._kinds, kinds)
+
+    def __iter__(self) -> Iterator[Distance]:
+        """The steps that both have. The logs are read anew, as a long run's would fill memory."""
+        shared = set(self.numbers[0]) & set(self.numbers[1])
+        sides = ((x for x in read_steps(path) if x.number in shared) for path in self._paths)
+        for ours, theirs in zip(*sides, strict=True):
+            with np.errstate(all="ignore"):
+                found = self._distance(ours, theirs)
+            yield found
+
+    def _survey(self, side: int) -> dict[Quantity, None]:
+        found: dict[Quantity, None] = {}
+        latest: Sequence[Quantity] = ()
+        for step in read_steps(self._paths[side]):
+            if self._steps is None or step.number in self._steps:
+                self.numbers[side].append(step.number)
+                if step.quantities is not latest:
+                    found |= dict.fromkeys(latest := step.quantities)
+        return found
+
+    def _distance(self, ours: LoggedStep, theirs: LoggedStep) -> Distance:
+        count = len(self.quantities)
+        # The last entry takes the quantities that only one side has.
+        figures, has = np.full((2, count + 1), np.nan), np.zeros((2, count + 1), bool)
+        samples = np.full((2, count + 1, SAMPLES), np.nan)
+        for side, step in enumerate((ours, theirs)):
+            places, rows = self._layout(side, step)
+            figures[side, places], has[side, places] = step.figures, True
+            samples[side, rows] = step.samples
+        figures, has, samples = figures[:, :-1], has[:, :-1], samples[:, :-1]
+        if ours.is_skipped or theirs.is_skipped:  # its gradients overflowed, as a scaler expects
+            has &= self.are("weight", "input", "forward")
+            figures = np.where(has, figures, np.nan)
+        is_broken = has & (np.isnan(figures) | (np.isinf(figures) & np.isfinite(figures[::-1])))
+        mean = np.abs(figures).mean(0)
+        shift = np.where(mean == 0, 0, (figures[0] - figures[1]) / mean)
+        error = np.where(mean == 0, 0, np.sqrt(np.square(samples[0] - samples[1]).mean(1)) / mean)
+        # A gradient that should be zero is all rounding, and so is what an optimiser makes of it.
+        sizes = figures[1, self._gradient_of]
+        is_noise = sizes < thresholds.CANCELLED * _median(figures[1, self._are["gradient"]])
+        is_silent = (is_noise & (self._gradient_of >= 0)) | self._are["floors"] | self._are["lost"]
+        # A result that is one number is a loss, which drift moves by any share once it is small.
+        is_silent |= self._are["forward"] & np.isclose(
+            samples[1].T ** 2, figures[1] ** 2, atol=0
+        ).all(0)
+        shift[is_silent] = error[is_silent] = np.nan
+        own = np.full(count, np.nan)
+        for is_kind in (self._are["forward"], self._are["backward"]):
+            own[is_kind] = np.diff(shift[is_kind], prepend=np.nan)
+            # Other values that leave no trace in the last result are rows in another order.
+            last = error[is_kind & np.isfinite(error)][-1:].sum()
+            error[is_kind & (error > max(thresholds.GROSS, thresholds.FADING * last))] = np.nan
+        own[self._are["gradient"]] = (shift - _median(shift[self._are["gradient"]]))[
+            self._are["gradient"]
+        ]
+        drift, typical = (_median(error[self._are[kind]]) for kind in ("weight", "forward"))
+        return Distance(ours, theirs, figures, shift, own, error, is_broken, drift, typical)
+
+    def _layout(self, side: int, step: LoggedStep) -> tuple[Array, Array]:
+        if side not in self._layouts or self._layouts[side][0] is not step.quantities:
+            places = np.array([self._places.get(each, -1) for each in step.quantities], int)
+            rows = places[[each.kind in SAMPLED for each in step.quantities]]
+            self._layouts[side] = step.quantities, places, rows
+        return self._layouts[side][1:]
+
+
+def _median(values: Array) -> float:
+    finite = values[np.isfinite(values)]
+    return float(np.median(finite)) if finite.size else 0.0

@@ -1,0 +1,143 @@
+"""One rank's two logs, as the cells and the finding of a series."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from opdiff.core import thresholds
+from opdiff.core.messages import Message, sentences
+from opdiff.core.result import Finding, Remedy
+from opdiff.core.series import NOT_FINITE, Cell
+from opdiff.diagnosis.drift.distances import OF_WEIGHTS, Distance, LogPair
+from opdiff.diagnosis.drift.faults import Lookout, StepFault, worded
+from opdiff.diagnosis.recorded import settings
+from opdiff.diagnosis.tolerance.settings import Settings
+from opdiff.formats.run_log import Quantity
+
+
+class RankStory(NamedTuple):
+    cells: list[Cell]
+    fault: StepFault | None
+    finding: Finding | None  # of that fault, with no remedy yet
+    leaders: dict[int, str]  # by step: the module that is furthest off
+    notes: list[str]
+
+
+def story_of(pair: LogPair, rank: int, chosen: Settings, is_alone: bool) -> RankStory:
+    lookout, cells, leaders = Lookout(pair, chosen), [], {}
+    broken: list[StepFault] = []  # where the reference first holds NaN
+
+    def listed() -> Iterator[Distance]:
+        for each in pair:
+            cells.append(_cell(each, rank, lookout))
+            if np.isfinite(errors := np.where(lookout.is_forward, each.error, np.nan)).any():
+                leaders[each.ours.number] = pair.quantities[np.nanargmax(errors)].name
+            if not broken and each.is_broken[1].any():
+                quantity = pair.quantities[place := int(each.is_broken[1].argmax())]
+                said = Message("drift.nan", what=worded(quantity))
+                broken.append(StepFault(each.ours.number, place, quantity, "nan", said, None))
+            yield each
+
+    distances = listed()
+    fault = lookout.first_fault(distances)
+    for _ in distances:  # the curve goes on after it
+        pass
+    fault = next(iter(broken), None) if is_alone else fault
+    for step, doubt in _doubts(pair, cells, broken, chosen.min_coverage, is_alone):
+        cells = _from(step, cells, verdict="inconclusive", summary=doubt)
+    finding = fault and _finding(fault, pair)
+    if fault and finding:
+        said = Message("drift.after_fault", step=fault.step)
+        cells = _from(
+            fault.step, cells, verdict="diverge", summary=said, op=finding.op, cause=fault.cause
+        )
+    cells = sorted([*cells, *_one_sided(pair, rank)], key=lambda cell: cell.step)
+    return RankStory(cells, fault, finding, leaders, list(_notes(pair, lookout)))
+
+
+def _cell(distance: Distance, rank: int, lookout: Lookout) -> Cell:
+    errors = distance.error[lookout.is_forward]
+    error, typical = float(errors[np.isfinite(errors)].max(initial=0)), distance.typical
+    if distance.is_broken.any():
+        error = typical = NOT_FINITE
+    losses = [
+        float(x[0]) if x.size and math.isfinite(x[0]) else None
+        for x in distance.figures[:, lookout.is_loss]
+    ]
+    said, step = Message("drift.step_agrees"), distance.ours.number
+    cell = Cell(rank, "", step, "agree", said, None, None, error, "", has_page=False)
+    return replace(cell, typical_error=typical, loss=losses[0], reference_loss=losses[1])
+
+
+def _doubts(
+    pair: LogPair, cells: list[Cell], broken: list[StepFault], coverage: float, is_alone: bool
+) -> Iterator[tuple[int, str]]:
+    """From which step on the runs cannot be said to agree, although no fault shows; and why."""
+    if is_alone:
+        yield 0, Message("drift.alone")
+        return
+    known = [x for x in ((x.step, x.loss, x.reference_loss) for x in cells) if None not in x]
+    if known:
+        steps, ours, theirs = np.array(known, float).T
+        window = np.ones(min(thresholds.STEPS_BEFORE, len(known)))
+        gaps, sizes = (np.convolve(x, window, "valid") for x in (ours - theirs, np.abs(theirs)))
+        sizes += thresholds.LOSSES_APART * sizes[0]  # or a loss near zero would differ by any share
+        if (apart := np.flatnonzero(np.abs(gaps) > thresholds.LOSSES_APART * sizes)).size:
+            step = int(steps[apart[0] + len(window) - 1])
+            yield step, Message("drift.losses_apart", share=thresholds.LOSSES_APART, step=step)
+    for fault in broken:
+        yield fault.step, sentences(Message("drift.reference_nan", step=fault.step), fault.evidence)
+    shared, alone = pair.are("forward").sum(), sum(x.kind == "forward" for x in pair.unpaired)
+    if not shared or shared < coverage * (shared + alone):
+        yield 0, Message("drift.no_activations", shared=shared, total=shared + alone)
+    if lacking := [x for x in pair.unpaired if x.kind in ("gradient", "update")]:
+        yield 0, Message("drift.one_trains", names=list(dict.fromkeys(x.name for x in lacking)))
+
+
+def _from(step: int, cells: list[Cell], **changes: object) -> list[Cell]:
+    return [replace(x, **changes) if x.step >= step else x for x in cells]  # type: ignore[arg-type]
+
+
+def _one_sided(pair: LogPair, rank: int) -> Iterator[Cell]:
+    ours, theirs = map(set, pair.numbers)
+    for step in ours ^ theirs:
+        said = Message("trees.only_actual") if step in ours else Message("trees.only_reference")
+        yield Cell(rank, "", step, "inconclusive", said, None, None, None, "", has_page=False)
+
+
+def _finding(fault: StepFault, pair: LogPair) -> Finding:
+    name, evidence = fault.quantity.name, fault.evidence
+    ours, theirs = (x.modules.get(_module_of(fault.quantity, pair), {}) for x in pair.headers)
+    cause = fault.cause
+    if cause == "statistics" and (phrases := settings.differing(ours, theirs)):
+        said = Message("training.module_settings", settings=phrases)
+        cause, evidence = "setting", sentences(said, evidence)
+    kind = str(ours.get("type", ""))
+    title = Message("drift.departs" if cause == "statistics" else f"cause.{cause}")
+    return Finding(name, kind, (), name, cause, title, evidence, Remedy(""), fault.error, None)
+
+
+def _module_of(quantity: Quantity, pair: LogPair) -> str:
+    is_weight = quantity.kind in OF_WEIGHTS and quantity.name not in pair.headers[0].modules
+    return quantity.name.rpartition(".")[0] if is_weight else quantity.name
+
+
+def _notes(pair: LogPair, lookout: Lookout) -> Iterator[str]:
+    ours, theirs = pair.headers
+    yield from filter(None, [settings.of_runs(ours.settings, theirs.settings)])
+    modules = (
+        (x, settings.differing(own, theirs.modules.get(x, {}))) for x, own in ours.modules.items()
+    )
+    if other := [(name, phrases) for name, phrases in modules if phrases]:
+        yield Message(
+            "drift.module_settings", name=other[0][0], settings=other[0][1], count=len(other)
+        )
+    if lookout.is_random:
+        yield Message("drift.random")
+    if names := list(dict.fromkeys(x.name for x in pair.unpaired if x.kind == "forward")):
+        yield Message("drift.unpaired", names=names)
