@@ -12,7 +12,6 @@ import numpy as np
 from opdiff.causes import findings, habits
 from opdiff.causes.effects import ranked
 from opdiff.causes.readings import with_two_readings
-from opdiff.causes.settings import with_settings
 from opdiff.causes.witnesses import Witnesses
 from opdiff.core.precision import TF32
 from opdiff.core.result import Comparison, ToCheck
@@ -132,8 +131,7 @@ def _explained(
 ) -> Inquiry:
     """The second question, whether the results are right. Then why not, and what to do."""
     (flow, rulings, _, standings), (actual, reference) = judgement, runs
-    faults = with_two_readings(findings.faults(judgement, reference), flow, model)
-    culprits = [with_settings(each, actual, reference) for each in faults]
+    culprits = [*with_two_readings(findings.faults(judgement, reference), flow, model)]
     outputs = RunOutputs(flow, reference, model, settings.output_kinds)
     outlook = Outlook(judgement, model, outputs)
     mending = Mending(flow, build, [each.finding for each in culprits])

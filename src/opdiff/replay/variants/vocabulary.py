@@ -40,7 +40,7 @@ _JOINT = (
 )
 _CAUSES = {
     **dict.fromkeys(itertools.chain(*_JOINT), "resize_mode"),
-    **dict.fromkeys(("epsilon", "eps", "variance_epsilon"), "epsilon"),
+    **dict.fromkeys(("epsilon", "eps"), "epsilon"),
     "approximate": "gelu_form",
 }
 _SIBLINGS = (
