@@ -18,6 +18,7 @@ from tests.report.results import compared, emulator
 from tests.support import DATA, needs_shared
 
 X = normal(16, 32)
+OUTCOMES = {"right": "Within tolerance", "wrong": "Wrong", "failed": "Failed"}
 
 
 @pytest.fixture
@@ -188,7 +189,23 @@ def test_the_page_of_a_run_lists_its_builds_and_the_smallest_model(visit, tmp_pa
     result = opdiff.run(model, tmp_path / "out", device=wrong_fusion)
     page = visit(result.files["html"])
     outcomes = page.locator("#device tbody .badge").all_text_contents()
-    assert outcomes == [x.outcome.title() for x in result.device.attempts]
-    assert outcomes[:2] == ["Wrong", "Right"]
+    assert outcomes == [OUTCOMES[x.outcome] for x in result.device.attempts]
+    assert outcomes[:2] == ["Wrong", "Within tolerance"]
     assert page.locator("#device .chips code").all_text_contents() == ["squash2", "scale2"]
     assert result.device.smallest.path in page.text_content("#device")
+
+
+def test_the_page_of_a_fix_shows_the_builds_and_the_error_before_and_after(visit, tmp_path):
+    done = opdiff.demo(tmp_path).fix
+    page = visit(done.files["report.html"])
+    assert page.locator("p.verdict").all_text_contents() == ["Fixed", "Diverges"]
+    before, after = page.locator(".change dd").first.text_content().replace("%", "").split("→")
+    errors = pytest.approx([100 * done.error_before, 100 * done.error_after], rel=0.05)
+    assert [float(before), float(after)] == errors
+    outcomes = page.locator("#fix tbody .badge").all_text_contents()
+    assert (
+        outcomes == [OUTCOMES[x.outcome] for x in done.tried] and outcomes[-1] == "Within tolerance"
+    )
+    assert page.locator("#fix ol li").all_text_contents() == [*done.mends]
+    page.click("text=中文")
+    assert page.locator("p.verdict").first.text_content() == "已修复"

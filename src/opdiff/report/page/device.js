@@ -10,7 +10,7 @@ const purposes = () => ({
 
 function outcomeBadge(outcome) {
   const look = { right: "agrees", wrong: "culprit", failed: "inconclusive" }[outcome];
-  return badge(look, { right: t("Right"), wrong: t("Wrong"), failed: t("Failed") }[outcome]);
+  return badge(look, { right: t("Within tolerance"), wrong: t("Wrong"), failed: t("Failed") }[outcome]);
 }
 
 const milliseconds = (seconds) => `${number(seconds * 1000)} ms`;
@@ -34,7 +34,7 @@ function buildsTable(heads, rows) {
       figures.map((x) => h("td.number", x)),
     );
   const figures = heads.map((title) => h("th.number", title));
-  const head = h("tr", h("th"), h("th", t("What was built")), h("th", t("Outcome")), figures);
+  const head = h("tr", h("th"), h("th", t("What was built")), h("th", t("Its outputs")), figures);
   return h("div.scroller", h("table.builds", h("thead", head), h("tbody", rows.map(row))));
 }
 
@@ -76,7 +76,7 @@ function fixSections() {
         "div.figures",
         facts("dl.change", [
           [t("Error of the worst output"), change((x) => percent(x, 2), fix.error_before, fix.error_after)],
-          [t("Time for one run"), change(milliseconds, fix.seconds_before, fix.seconds_after)],
+          [t("Time for one run, measured once"), change(milliseconds, fix.seconds_before, fix.seconds_after)],
           [t("Builds"), count(fix.builds)],
         ]),
       ),
