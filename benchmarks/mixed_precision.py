@@ -1,7 +1,7 @@
 """`opdiff fix` beside auto_convert_mixed_precision, on models that float16 really breaks.
 
     pip install onnxconverter-common
-    python -m benchmarks.mixed_precision [MODEL...] [--most-runs N]
+    python -m benchmarks.mixed_precision [MODEL...] [--most-runs N] [--tools opdiff peer]
 
 Both run on onnxruntime, from one sample, and are held to the same limit. Each result is then
 measured on three new samples, with none of opdiff's code.
@@ -16,6 +16,7 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import onnx
 
@@ -39,10 +40,14 @@ def detector(version, release):
 
 
 MODELS = {
-    "ppocr3": (partial(detector, "v3", "1.2.3"), samples.printed_page),
+    "ppocr3": (
+        partial(detector, "v3", "1.2.3"),
+        partial(samples.printed_page, width=128, height=64),
+    ),
     "ppocr4": (partial(detector, "v4", "1.4.4"), samples.printed_page),
     "t5": (partial(models.model_path, "t5"), partial(models.inputs, "t5", 1)),
 }
+TOOLS = ("opdiff", "peer")
 
 
 class TooLong(Exception):
@@ -58,6 +63,7 @@ def ours(path, inputs, scratch):
 
 def theirs(path, inputs, most_runs):
     """Its runs of a float16 model, the nodes that it keeps, and its model or None."""
+    import onnxruntime  # only now that its telemetry is off
     from onnxconverter_common import auto_mixed_precision as peer
 
     proto, lists = onnx.load(path), []
@@ -74,10 +80,16 @@ def theirs(path, inputs, most_runs):
         pair = [dict(zip(standard.model.outputs, x, strict=True)) for x in (actual, expected)]
         return not standard.wrong(*pair) and distance(*pair) <= thresholds.FLOAT16_TOLERANCE / 2
 
-    peer.float16.convert_float_to_float16, mixed = counted, None
-    with contextlib.suppress(TooLong, ValueError), contextlib.redirect_stdout(io.StringIO()):
+    mixed, one_thread = None, onnxruntime.SessionOptions()
+    one_thread.intra_op_num_threads, one_thread.log_severity_level = 1, 4
+    run = partial(peer.get_tensor_values_using_ort, sess_options=one_thread)
+    with (
+        mock.patch.object(peer.float16, "convert_float_to_float16", counted),
+        mock.patch.object(peer, "get_tensor_values_using_ort", run),
+        contextlib.suppress(TooLong, ValueError),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
         mixed = peer.auto_convert_mixed_precision(proto, inputs, is_right, keep_io_types=True)
-    peer.float16.convert_float_to_float16 = convert
     return len(lists), lists[-1], mixed and partial(outputs_of, mixed)
 
 
@@ -90,7 +102,8 @@ def outputs_of(proto, inputs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
-    parser.add_argument("--most-runs", type=int, default=300, help="of the peer; 0 leaves it out")
+    parser.add_argument("--most-runs", type=int, default=300, help="of the peer")
+    parser.add_argument("--tools", nargs="+", default=TOOLS, choices=TOOLS)
     args = parser.parse_args()
     for name in args.models:
         path, inputs = MODELS[name][0](), MODELS[name][1]
@@ -102,14 +115,16 @@ def main():
             worst = max(truth.error_of(y, z[k]) for x, z in new for k, y in run(x).items())
             return f"{worst:.2%} on new inputs"
 
-        with tempfile.TemporaryDirectory() as scratch:
-            found, run = ours(path, inputs(0), Path(scratch))
-            print(f"{name}: {found.error_before:.1%} off in float16")
-            print(f"  opdiff: {found.builds} builds, {found.runs} runs, {error(run)}")
-            print(f"    {len(found.keep_float32)} kept, {len(found.replaced)} replaced", flush=True)
-        if args.most_runs:
+        if "opdiff" in args.tools:
+            with tempfile.TemporaryDirectory() as scratch:
+                found, run = ours(path, inputs(0), Path(scratch))
+                print(f"{name} is {found.error_before:.1%} off in float16")
+                print(f"{name}, opdiff: {found.builds} builds, {found.runs} runs, {error(run)}")
+                print(f"  kept {found.keep_float32}, replaced {found.replaced}", flush=True)
+        if "peer" in args.tools:
             runs, kept, run = theirs(path, inputs(0), args.most_runs)
-            print(f"  peer: {runs} builds and runs, {error(run)}\n    {len(kept)} kept: {kept[:6]}")
+            print(f"{name}, peer: {runs} builds and runs, {error(run)}")
+            print(f"  kept {len(kept)}: {kept[:8]}", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from opdiff.pipeline.fixing.candidates import Mends, Part
 from opdiff.pipeline.fixing.trials import Blamed, Trials
 
 _MOST_NODES = 8  # of one culprit, whose equivalent graphs are tried
+_HEADROOM = 8  # a value so near the limit may pass it for another sample, or be clipped
 _NEAR = 8  # nodes around the culprits, which are kept in float32 before any others
 
 
@@ -60,7 +62,8 @@ class Proposer:
             yield Proposal("arguments", (fault.flag,), [fault])
         if "passes_off" in self._supports:
             yield Proposal("passes_off", self._trials.passes(mends), [fault])
-        if self._can_widen:  # which takes another kernel
+        if self._can_widen:  # a constant that was clipped looks like a wrong kernel
+            yield from self._likely_lists(fault.nodes)
             yield Proposal("keep_float32", tuple(fault.nodes), [fault])
 
     def _graphs_for(self, culprit: Blamed, part: Part, mends: Mends) -> Iterator[Proposal]:
@@ -74,21 +77,25 @@ class Proposer:
         if self._can_skip:
             layers = [x.name for x in self._model.nodes if traits(x.op_type) & Trait.MATRIX]
             yield Proposal("keep_unquantised", _ranked(layers, suspects), rounding)
-        floats, hazards = self._surveyed()
+        floats, hazards = self._surveyed
         if self._can_widen:
-            around = self._around(suspects, set(floats))
-            near = list(dict.fromkeys(around[:_NEAR] + hazards))
-            yield Proposal("keep_float32", _ranked(around[:_NEAR], around))
-            yield Proposal("keep_float32", _ranked(near, near))
-            yield Proposal("keep_float32", _ranked(floats, [*near, *around]), rounding)
+            yield from self._likely_lists(suspects)
+            ranking = [*self._around(suspects)[:_NEAR], *hazards, *self._around(suspects)]
+            yield Proposal("keep_float32", _ranked(floats, ranking), rounding)
         together = mends
         for node in hazards:  # one diagnosis for each would take many builds
             keys = islice(self._workshop.graphs_for(node, "rescaled", together), 1)
             together = together.adding("rescaled", keys)
         yield Proposal("rescaled", together.rescaled, rounding)
 
-    def _around(self, suspects: Sequence[str], among: Collection[str]) -> list[str]:
-        """These nodes and all that they are joined to, the nearest first."""
+    def _likely_lists(self, suspects: Sequence[str]) -> Iterator[Proposal]:
+        """Each costs one build, and no diagnosis."""
+        near = self._around(suspects)[:_NEAR]
+        for names in (suspects, near, [*suspects, *self._surveyed[1], *near]):
+            yield Proposal("keep_float32", tuple(reversed(dict.fromkeys(names))))
+
+    def _around(self, suspects: Sequence[str]) -> list[str]:
+        """These nodes and the float nodes that they are joined to, the nearest first."""
         model, found, seen = self._model, list(dict.fromkeys(suspects)), set(suspects)
         for name in found:
             node = model.by_name[name]
@@ -96,10 +103,12 @@ class Proposer:
             after = (each.name for x in node.output for each in model.consumers.get(x, ()))
             found += (new := [x for x in dict.fromkeys((*before, *after)) if x not in seen])
             seen.update(new)
-        return [name for name in found if name in among]
+        floats = set(self._surveyed[0])
+        return [name for name in found if name in floats]
 
+    @cached_property
     def _surveyed(self) -> tuple[list[str], list[str]]:
-        """The nodes that compute in floats, and those of them that meet values out of range."""
+        """The nodes that compute in floats, and those of them that meet extreme values."""
         nodes = [node for node in self._model.nodes if node.op_type != "Constant"]
         with suppress(OpdiffError):  # it holds values that are no numbers
             trace, floats, hazards = Trace(self._model, self._workshop.sample), [], []
@@ -107,7 +116,8 @@ class Proposer:
                 values = [x for x in (*reads(node), *node.output) if x and x not in trace.sequences]
                 if any(trace[name].dtype.kind == "f" for name in values):
                     floats.append(node.name)
-                    if any(out_of_range(values, (), trace, self._range)):
+                    is_large = _HEADROOM * max(trace[x].peak for x in values) > self._range.largest
+                    if is_large or any(out_of_range(values, (), trace, self._range)):
                         hazards.append(node.name)
             return floats, hazards
         return [node.name for node in nodes], []

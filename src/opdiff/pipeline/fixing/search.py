@@ -21,6 +21,7 @@ from opdiff.remedies.equivalents.likeness import is_alike
 from opdiff.remedies.fewest import fewest
 
 _ROUNDS = 3  # each takes in the new inputs that the last one failed on
+_GRAPHS = ("rescaled", "rewritten")
 _SHORTENED: tuple[Part, ...] = ("passes_off", "keep_unquantised", "keep_float32", "rescaled")
 
 
@@ -75,7 +76,7 @@ class MendSearch:
             for proposal in self._proposer.proposals(mends, blamed, is_right):
                 more = mends.adding(proposal.part, proposal.items)
                 key = (*proposal[:2], *(tuple(each.nodes) for each in proposal.culprits))
-                if more != mends and (key not in tried or not proposal.culprits):
+                if more != mends and (key not in tried or proposal.part not in _GRAPHS):
                     tried.add(key)
                     if self._helps(mends, more, proposal):
                         mends = more
@@ -85,13 +86,19 @@ class MendSearch:
 
     def _helps(self, before: Mends, after: Mends, proposal: Proposal) -> bool:
         trials = self._trials
-        old = trials.score(before)
+        if (old := trials.score(before)).is_right and not proposal.culprits:
+            return False
         try:
             new = trials.score(after)
             if new.error is None or old.error is None or old.is_right != new.is_right:
                 return new.is_right
-            # The very same error shows that nothing changed, unless it is too large to tell.
-            if not proposal.culprits or (new.error == old.error < 1 and not new.is_right):
+            # A diagnosis costs builds. An option must first lower the error, and a graph change it.
+            is_graph = proposal.part in _GRAPHS
+            is_idle = (
+                new.error == old.error if is_graph else new.error > thresholds.BETTER * old.error
+            )
+            is_idle = is_idle and old.error < 1 and not new.is_right
+            if not proposal.culprits or is_idle:
                 return False
             left = trials.blamed(after)
         except DeviceFailed as error:
