@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+import opdiff
 from benchmarks.timing import MIB, VENDOR
 from opdiff.core import layouts
 from opdiff.core.dtypes import FLOAT16
@@ -57,6 +58,11 @@ def emulated(folder, name, batch, fault=None):
     sizes = {"tokens": 250} if name == "minilm" else {}
     faults = [Fault(fault, seed=1)] if fault else []
     models.emulator(name, batch, seed=7, sizes=sizes).write_run(folder, faults)
+
+
+@kept
+def demo(folder):
+    opdiff.demo(folder, healthy=True)
 
 
 @kept

@@ -220,10 +220,11 @@ _COMMANDS = {
         is_new=True,
     ),
     "fix": TimedPath(
-        "`fix`, T5's overflow on the emulator",
-        lambda _: on_model(
-            "fix", w.emulated("t5", 1), "--device", "emulator", *w.input_flags("t5")
-        ),
+        "`fix`, the demo's underflow on the emulator",
+        lambda _: [
+            *("fix", w.demo() / "tiny_epsilon.onnx", "--input", w.demo() / "input.npy"),
+            *("--device", "emulator", "-out", "{out}"),
+        ],
         is_new=True,
     ),
     "demo": TimedPath("`demo`", lambda _: ["demo", "-out", "{out}"]),

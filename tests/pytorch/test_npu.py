@@ -6,7 +6,7 @@ import pytest
 
 import opdiff
 from tests.pytorch import npu_stand_ins as npu
-from tests.pytorch.models import Device, aten, nn, torch
+from tests.pytorch.models import Device, aten, nn, recorded, torch
 
 forms = pytest.importorskip("opdiff.frameworks.torch_npu_ops")
 same = torch.testing.assert_close
@@ -220,3 +220,14 @@ def test_matmuls_gradients_are_checked_before_autograd_sums_them(wanted):
             lambda: aten.matmul_backward(*args, wanted), None, aten.matmul_backward, gain(1, 1.1)
         )
     assert (healthy.verdict, faulty.verdict) == ("agree", "diverge")
+
+
+def test_gelus_tanh_form_is_named_in_a_recording(tmp_path):
+    def step(model):
+        model(torch.linspace(-4, 4, 512).reshape(32, 16))
+
+    model = nn.Sequential(nn.GELU())
+    with npu.OlderChip():
+        folder = recorded(model, tmp_path / "npu", step)
+    result = opdiff.compare(folder, recorded(model, tmp_path / "cpu", step))
+    assert [x.cause for x in result.culprits] == ["gelu_form"]

@@ -7,7 +7,7 @@ import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
-from itertools import islice, repeat
+from itertools import groupby, islice, repeat
 from typing import Any, TypeVar
 
 import orjson
@@ -81,16 +81,22 @@ def _streamed(value: Any, text: Callable[[Message], object]) -> Iterator[bytes]:
             opening = b","
         yield b"]" if opening == b"," else b"[]"
     elif isinstance(value, dict) and any(map(_is_deferred, value.values())):
-        for number, (name, item) in enumerate(value.items()):
-            yield f'{"," if number else "{"}"{name}":'.encode()
-            yield from _streamed(item, text)
+        opening = b"{"
+        for is_deferred, fields in groupby(value.items(), lambda field: _is_deferred(field[1])):
+            if not is_deferred:  # together, as a series writes thousands of small reports
+                yield opening + dumps(dict(fields), text)[1:-2]
+                opening = b","
+            for name, item in fields if is_deferred else ():
+                yield opening + f'"{name}":'.encode()
+                yield from _streamed(item, text)
+                opening = b","
         yield b"}"
     else:
         yield dumps(value, text)[:-1]
 
 
 def _is_deferred(value: object) -> bool:
-    return callable(value) or isinstance(value, Iterator)
+    return callable(value) or hasattr(value, "__next__")
 
 
 def dumps(document: object, text: Callable[[Message], object] = str) -> bytes:

@@ -38,7 +38,7 @@ class CpuCall:
         """Raises Declined if the CPU cannot compute it."""
         key = rounding.step, rounding.number
         if key not in self._drawn:
-            args, kwargs = values.with_tensors(self._arguments(), _wide_copy)
+            args, kwargs = self._wide_arguments()
             named = kernels.arguments(self._function, args, kwargs)
             given = [_for_cpu(each.name, value) for each, value in named]
             args, kwargs = given[: len(args)], {k: _for_cpu(k, x) for k, x in kwargs.items()}
@@ -50,6 +50,18 @@ class CpuCall:
                 raise Declined(Message("declined.framework")) from error
             self._drawn[key] = kernels.outputs(self._function, args, kwargs, result)
         return self._drawn[key]
+
+    def _wide_arguments(self) -> Any:
+        """Whatever the call may change is a copy. A function of the user's may change anything."""
+        arguments = self._arguments()
+        is_own = self._reference is self._function
+        changed = {id(x) for x in kernels.written(self._function, *arguments)}
+
+        def wide(tensor: Any) -> Any:
+            dtype = torch.float32 if tensor.dtype in _NARROW else tensor.dtype
+            return tensor.to(dtype, copy=not is_own or id(tensor) in changed)
+
+        return values.with_tensors(arguments, wide)
 
     def comparable(self, result: Any) -> Array:
         """Equal scores may rank either way, so indices stand for the scores that they pick."""
@@ -77,10 +89,6 @@ def _picked(scores: Any, indices: Any, named: dict[str, Any], kind: str) -> Any:
     is_inside = (flat >= 0) & (flat < scores.shape[axis])
     picked = scores.double().gather(axis, flat * is_inside)
     return picked.where(is_inside, torch.nan).reshape(indices.shape)
-
-
-def _wide_copy(tensor: Any) -> Any:
-    return tensor.to(torch.float32 if tensor.dtype in _NARROW else tensor.dtype, copy=True)
 
 
 def _for_cpu(name: str, value: Any) -> Any:
