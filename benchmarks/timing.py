@@ -21,6 +21,10 @@ print(time.perf_counter() - start, usage.ru_maxrss, usage.ru_utime + usage.ru_st
 """
 
 
+class RunFailed(Exception):
+    pass
+
+
 class Timing(NamedTuple):
     seconds: float
     peak: int  # resident bytes of the largest process
@@ -37,7 +41,7 @@ def timed(*command, codes=(0,), env=None):
         launch = [sys.executable, "-S", "-c", _LAUNCH, *words]
         seconds, peak, busy, code = map(float, subprocess.check_output(launch, env=env).split())
         if code not in codes or ("{out}" in command and not os.listdir(out)):
-            sys.exit(f"Exit code {code:.0f}, or no output, from: {' '.join(words)}")
+            raise RunFailed(f"Exit code {code:.0f}, or no output, from: {' '.join(words)}")
     return Timing(seconds, int(peak) * (1 if sys.platform == "darwin" else 1024), busy)
 
 

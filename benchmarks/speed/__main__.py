@@ -8,12 +8,13 @@ breaks its own limit.
 
 import argparse
 import sys
+from contextlib import contextmanager
 from functools import cache
 
 from benchmarks.speed import steps
 from benchmarks.speed.contestants import RELEASE_NAME, current, release
 from benchmarks.speed.paths import FULL, PATHS, QUICK, TABLES
-from benchmarks.timing import MIB, VENDOR, heading, median_of, row, timed
+from benchmarks.timing import MIB, VENDOR, RunFailed, heading, median_of, row, timed
 
 SLOWER = 1.25  # times the release's time
 _ROUNDS, _PATIENCE = 7, 2.0  # a path is repeated until it has had these rounds, or these seconds
@@ -29,36 +30,45 @@ class Race:
             title, "opdiff", RELEASE_NAME, "msaccucmp", "Ratio", "Against its plain run", "Goal"
         )
         for name in names:
-            path, (ours, released) = PATHS[name], self._timings(name)
-            vendors = self._vendors(*path.command(self.size)) if path.has_vendor else None
-            ratio = vendors and f"{vendors.seconds / ours.seconds:.1f}×"
-            against = path.plain and ours.seconds / self._timings(path.plain)[0].seconds
-            cells = released, vendors, ratio, against and f"{against:.2f}×", path.goal
-            row(path.title, ours, *(cell or "" for cell in cells))
-            self._judge(
-                name, ours.seconds, released and released.seconds, vendors and vendors.seconds
-            )
-            self._require(ours.peak <= path.most_mebibytes * MIB, name, "takes too much memory")
-            self._require(
-                (against or 0) <= path.most_against, name, f"is far slower than {path.plain}"
-            )
+            with self._going_on(name):
+                self._path(name)
 
     def pytorch(self):
-        titles = "PyTorch", "opdiff", RELEASE_NAME, "msprobe", "Plain steps", "Must", "Target"
-        heading(*titles)
+        heading("PyTorch", "opdiff", RELEASE_NAME, "msprobe", "Plain steps", "Must", "Target")
         for model in steps.MODELS:
-            ours = steps.seconds_of(current(), model, self.size, self.options.vendor)
-            released = steps.seconds_of(release(), model, self.size, False)
-            for way, (title, must, target) in steps.WAYS.items():
-                vendors = ours.get("msprobe") if way == "record" else None
-                count = ours[way] / ours["plain"]
-                seconds = (f"{x:.1f} s" if x else "" for x in (ours[way], released[way], vendors))
-                row(f"{model}: {title}", *seconds, f"{count:.1f}", must or "", target or "")
-                if must:
-                    self._judge(f"{model} {way}", ours[way], released[way], vendors)
-                    self._require(
-                        count <= must or self.options.quick, f"{model} {way}", "is too slow"
-                    )
+            with self._going_on(model):
+                self._step(model)
+
+    def _path(self, name):
+        path, (ours, released) = PATHS[name], self._timings(name)
+        vendors = self._vendors(*path.command(self.size)) if path.has_vendor else None
+        ratio = vendors and f"{vendors.seconds / ours.seconds:.1f}×"
+        against = ours.seconds / self._timings(path.plain)[0].seconds if path.plain else 0
+        cells = released, vendors, ratio, against and f"{against:.2f}×", path.goal
+        row(path.title, ours, *(cell or "" for cell in cells))
+        self._judge(name, *(x and x.seconds for x in (ours, released, vendors)))
+        self._require(ours.peak <= path.most_mebibytes * MIB, name, "takes too much memory")
+        self._require(against <= path.most_against, name, f"is far slower than {path.plain}")
+
+    def _step(self, model):
+        ours = steps.seconds_of(current(), model, self.size, self.options.vendor)
+        released = steps.seconds_of(release(), model, self.size, False)
+        for way, (title, must, target) in steps.WAYS.items():
+            name, count = f"{model} {way}", ours[way] / ours["plain"]
+            times = ours[way], released[way], ours.get("msprobe") if way == "record" else None
+            seconds = (f"{x:.1f} s" if x else "" for x in times)
+            row(f"{model}: {title}", *seconds, f"{count:.1f}", must or "", target or "")
+            if must:
+                self._judge(name, *times)
+                self._require(count <= must or self.options.quick, name, "takes too many steps")
+
+    @contextmanager
+    def _going_on(self, name):
+        """One path that breaks costs no other its figures."""
+        try:
+            yield
+        except RunFailed as error:
+            self.failures.append(f"{name} failed. {error}")
 
     @cache  # noqa: B019
     def _timings(self, name):
@@ -116,6 +126,8 @@ def main():
             race.table(title, wanted)
     if "pytorch" in chosen:
         race.pytorch()
+    if options.quick:
+        print("\nThe inputs were smaller than their titles say.")
     sys.exit("\n".join(["", *race.failures]) or 0)
 
 

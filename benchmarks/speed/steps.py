@@ -11,6 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.timing import RunFailed
+
 MODELS = {"DistilGPT2": "distilbert/distilgpt2", "SmolLM2": "HuggingFaceTB/SmolLM2-135M"}
 WAYS = {  # with the most plain steps that each may take, and its target
     "plain": ("a plain step", None, None),
@@ -28,7 +30,7 @@ def seconds_of(contestant, model, size, has_vendor):
         command = [sys.executable, "-m", __name__, *words]
         done = subprocess.run(command, env=contestant.environment, capture_output=True, text=True)
         if done.returncode:
-            sys.exit(done.stderr)
+            raise RunFailed(done.stderr[-2000:])
         return json.loads(Path(folder, "seconds.json").read_text())
 
 
