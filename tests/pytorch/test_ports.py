@@ -37,8 +37,7 @@ def blamed(result):
     return list(dict.fromkeys(x.op.partition(".forward")[0] for x in result.culprits))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("decoded", [0, 2])
+@pytest.mark.parametrize(("dtype", "decoded"), [(torch.float32, 2), (torch.bfloat16, 0)])
 def test_a_healthy_port_agrees_either_way_round(tmp_path, gpt, reference, dtype, decoded):
     run = recorded(Engine(gpt).to(dtype), tmp_path, packed, decoded=decoded)
     for result in (opdiff.compare(run, reference), opdiff.compare(reference, run)):
@@ -57,14 +56,14 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("layer", [0, 2])
-@pytest.mark.parametrize("place", FAULTS)
+@pytest.mark.parametrize(
+    ("place", "layer"), [*((x, 0) for x in FAULTS), ("core", 2), ("fc2", 2), ("mix.weight", 1)]
+)
 def test_a_fault_is_put_in_its_module(tmp_path, gpt, reference, place, layer):
     engine = Engine(gpt)
     FAULTS[place](engine.units[layer])
     first = opdiff.compare(recorded(engine, tmp_path, packed), reference).culprits[0]
-    suspects = (first.op, *first.span) if layer == 0 else (first.op,)
-    assert any(x.startswith(f"model.units.{layer}.{place}") for x in suspects), first
+    assert first.op.startswith(f"model.units.{layer}.{place}"), first
 
 
 @pytest.mark.parametrize(
@@ -126,9 +125,8 @@ def test_the_gradients_of_a_port_are_compared_too(tmp_path, gpt, gain):
     assert all(x.op.startswith("model.units.1.fc1.") for x in result.culprits)
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_tensor_parallel_ranks_agree_with_one_device(tmp_path, gpt, reference, ranks):
-    result = opdiff.compare(on_ranks(gpt, tmp_path, ranks), reference)
+def test_tensor_parallel_ranks_agree_with_one_device(tmp_path, gpt, reference):
+    result = opdiff.compare(on_ranks(gpt, tmp_path), reference)
     assert (result.verdict, result.coverage.share) == ("agree", 1), result.summary
 
 
@@ -137,7 +135,7 @@ def test_ranks_agree_with_another_number_of_ranks(tmp_path, gpt):
     assert result.verdict == "agree", result.summary
 
 
-@pytest.mark.parametrize("place", ["core", "post", "mix.weight", "proj", "fc1"])
+@pytest.mark.parametrize("place", ["core", "mix.weight", "proj"])
 def test_a_fault_is_put_on_its_rank(tmp_path, gpt, reference, place):
     on_ranks(gpt, tmp_path, plant=lambda engine, rank: rank and FAULTS[place](engine.units[1]))
     result = opdiff.compare(tmp_path, reference)

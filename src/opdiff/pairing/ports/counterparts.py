@@ -58,8 +58,14 @@ def are_ports(ours: Sequence[OpRecord], theirs: Sequence[OpRecord]) -> bool:
     return False
 
 
-def counterparts(ours: Sequence[OpRecord], theirs: Sequence[OpRecord]) -> Counterparts:
+def counterparts(
+    ours: Sequence[OpRecord], theirs: Sequence[OpRecord], by_weights: Mapping[str, list[str]]
+) -> Counterparts:
+    """`by_weights` has the reference's module for those of ours that hold the same weights."""
     modules = proposed_modules(ours, theirs)
+    for path, holders in by_weights.items():  # but a namesake may have loaded the wrong weights
+        if not any(x.split(".")[-1] == path.split(".")[-1] for x in modules.get(path, ())):
+            modules[path] = holders
     own, other = streams_of(ours), streams_of(theirs)
     expected, given = _results(other, theirs), _results(own, ours)
     matcher = StreamMatcher(own, other, Proposals(other, modules))
@@ -128,6 +134,9 @@ def _unanswered(
     tokens: Tokens,
 ) -> Iterator[str]:
     """Each result of the reference must be compared, whole, with a result of ours."""
+    on_any_rank = {x.outlet[1:] for x in ours if x in found}
+    for result in (x for x in ours if x not in found and x.outlet[1:] in on_any_rank):
+        yield Message("ports.lone_result", name=result.call.name)  # unlike the other ranks'
     for result in theirs:
         is_compared, orders = np.zeros(result.width, bool), []
         for counterpart in (found[x] for x in ours if x in found and not found[x].is_share):

@@ -10,7 +10,7 @@ from opdiff.pairing.calls.alignment import Alignment
 from opdiff.pairing.calls.records import call_of, split_inputs, tensors
 from opdiff.pairing.ports.counterparts import answered, are_ports, counterparts
 from opdiff.pairing.ports.streams import Spot
-from opdiff.pairing.ports.weight_pairing import Holdings, Owner, WeightPairing
+from opdiff.pairing.ports.weight_pairing import Holdings, Owner, WeightPairing, modules_by_weights
 
 
 def by_values(
@@ -22,9 +22,9 @@ def by_values(
     ours, theirs = ([x for x in side if _passes_tokens(x)] for side in (actual, reference))
     if not are_ports(ours, theirs):
         return named
-    found = counterparts(ours, theirs)
-    holdings = _holdings(actual)
-    WeightPairing(holdings, _holdings(reference), found)
+    sides = _holdings(actual), _holdings(reference)
+    found = counterparts(ours, theirs, modules_by_weights(*sides))
+    WeightPairing(*sides, found)
     twins = {x: twin for x, twin in named.twins.items() if call_of(twin).module is None}
     records = []
     for record in actual:

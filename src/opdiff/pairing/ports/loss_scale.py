@@ -15,7 +15,10 @@ from opdiff.core.run import OpRecord, Run, Slots
 from opdiff.core.tensor import Tensor
 from opdiff.formats import calls
 from opdiff.pairing.calls.records import tensors
+from opdiff.pairing.calls.tensors import view_of
 from opdiff.pairing.ports.mosaics import computed
+
+_GLANCE = 1 << 14  # elements that show that there is no scale
 
 
 def without_loss_scale(actual: Run, reference: Run) -> tuple[Run, Run]:
@@ -25,6 +28,9 @@ def without_loss_scale(actual: Run, reference: Run) -> tuple[Run, Run]:
     """
     sides = [actual, reference]
     firsts = [next((x for x in run.ops if _is_backward(x)), None) for run in sides]
+    own, other = (_norm(x, _GLANCE) if x else 0.0 for x in firsts)
+    if own < thresholds.CLEARLY * other and other < thresholds.CLEARLY * own:
+        return actual, reference
     own, other = (_norm(x) if x else 0.0 for x in firsts)
     if not (0 < own < math.inf and 0 < other < math.inf):
         return actual, reference
@@ -57,9 +63,13 @@ def _is_backward(record: OpRecord) -> bool:
     return record.type == calls.GRADIENT or bool(place and place.side in ("grad", "backward"))
 
 
-def _norm(record: OpRecord) -> float:
-    first = [x.read() for _, x in tensors(record.outputs)[:1] if x.dtype.kind == "float"]
-    return float(np.linalg.norm(first[0].astype(np.float32))) if first else 0.0
+def _norm(record: OpRecord, most: float = math.inf) -> float:
+    """Of the first values of its first result."""
+    for _, x in tensors(record.outputs)[:1]:
+        if x.dtype.kind == "float":
+            values = view_of(x).head(int(min(x.size, most))).read()
+            return float(np.linalg.norm(values.astype(np.float32)))
+    return 0.0
 
 
 def _divided(slots: Slots, scale: float) -> Slots:

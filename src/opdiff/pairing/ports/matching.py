@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
@@ -18,13 +18,14 @@ import numpy as np
 
 from opdiff.core import thresholds
 from opdiff.core.dtypes import Array
-from opdiff.pairing.ports.nearest import bridged, located, typical_distance
+from opdiff.pairing.ports.nearest import bridged, finite, located, typical_distance
 from opdiff.pairing.ports.proposals import Proposals, Strip, Strips, is_same_code, is_whole, whole
 from opdiff.pairing.ports.streams import Stream
 from opdiff.pairing.ports.tokens import TokenOrder, Tokens
 
 _BEHIND, _AHEAD = 12, 24  # streams of the reference around the last match, that are searched
 _BLOCK = 8  # columns that are looked for together
+_MOST_MISSES = 2  # layers in which a search may fail, before the others are spared it
 _FOLLOWED = 32  # streams after one, among which its readers are
 
 
@@ -58,15 +59,15 @@ class StreamMatcher:
         self._peers: dict[object, list[Stream]] = {}
         for stream in ours:
             self._peers.setdefault(_on_any_rank(stream), []).append(stream)
-        self._is_split = any(
-            x.outlet.rank for x in (*ours, *theirs)
-        )  # a rank may hold only a share
+        # A rank may hold only a share of what its module's name suggests.
+        self._is_split = any(x.outlet.rank for x in (*ours, *theirs))
         self._first = theirs[0]
         step = max((x.parts[0].dtype.roundoff for x in (*ours, *theirs)), default=0)
         self._rounding = thresholds.OWN_ROUNDINGS * max(step, thresholds.FLOAT32_STEP)
         self._cursor, self._recent = 0, deque([0.0], 3)
         self._began: dict[int, int] = {}  # the cursor at each rank's first stream
         self._learned: dict[object, tuple[Stream, Counterpart]] = {}  # by family
+        self._misses = Counter[object]()  # by family
         self._repeated: set[Stream] = set()  # whose form a later layer has too
         self._answered: set[object] = set()  # the reference's contents that each rank has matched
         self._options: dict[Stream, _Prospects] = {}
@@ -110,8 +111,10 @@ class StreamMatcher:
             named = ()  # each stage of a pipeline may count its layers from 0
         is_firm = bool(result) or (is_same_code(stream, named) and not self._is_split)
         earlier = self._options.get(first)
-        if earlier and not (is_firm and named):
-            return  # it is a copy, and has the counterpart of its original
+        if earlier and not (is_firm and named):  # a copy has the counterpart of its original
+            if not earlier.best and (proposed := self._tried(stream, named)):
+                self._options[first] = earlier._replace(best=proposed, proposed=proposed)
+            return
         noise = thresholds.CLEARLY * statistics.median(self._recent)
         limit = min(max(noise, self._rounding), thresholds.GROSS)
         proposed = self._tried(stream, named)
@@ -150,7 +153,9 @@ class StreamMatcher:
                 self._repeated.add(self._learned[stream.family][0])
         if proposed and proposed.distance <= limit:
             return _Prospects(proposed, proposed, limit, True)
-        best = self._searched(stream, limit)
+        is_hopeless = self._misses[stream.family] >= _MOST_MISSES
+        best = None if is_hopeless else self._searched(stream, limit)
+        self._misses[stream.family] += not (best or proposed)
         if proposed and not (best and thresholds.CLEARLY * best.distance < proposed.distance):
             return _Prospects(proposed, proposed, limit, proposed.distance <= thresholds.GROSS)
         if not best:
@@ -233,57 +238,46 @@ class StreamMatcher:
 
     def _decided(self) -> dict[Stream, Counterpart]:
         """Where values and proposal disagree, what follows decides, and then the other layers."""
-        is_cleared: dict[Stream, bool] = {}
-        for stream, options in reversed(self._options.items()):
-            if options.best and not options.is_sure:
-                is_cleared[stream] = self._is_cleared(stream, is_cleared)
-            elif not (options.best or self._is_cleared(stream, is_cleared)):
-                # A fault may have spoiled it before any layer had shown its form.
-                usual, is_cleared[stream] = self._as_in_other_layers(stream), False
-                self._options[stream] = options._replace(best=usual, proposed=usual)
+        after: dict[Stream, float] = {}  # for the doubtful streams: the distance of what follows
         families: dict[object, list[Stream]] = {}
-        for stream in self._options:
+        for stream, options in reversed(self._options.items()):
             families.setdefault(stream.family, []).append(stream)
+            if not options.is_sure:
+                after[stream] = self._distance_after(stream, after)
+            if not options.best and after[stream] > options.limit:
+                # A fault may have spoiled it before any layer had shown its form.
+                usual = self._as_in_other_layers(stream)
+                self._options[stream] = options._replace(best=usual, proposed=usual)
         found: dict[Stream, Counterpart] = {}
         for members in families.values():
-            found |= self._of_family(members, is_cleared)
+            found.update(self._of_family(members, after))
         return found
 
-    def _is_cleared(self, stream: Stream, known: dict[Stream, bool]) -> bool:
-        """Whether all is right at the next call that reads it. `known` has the later answers."""
-        readers = (x for x in self._readers(stream) if x in self._options and self._options[x].best)
-        limit = self._options[stream].limit
-        for _, of_call in groupby(readers, lambda x: (x.call.name, x.outlet.way)):
-            found = ((x, self._options[x].best) for x in of_call)
-            return all(
-                known.get(x, best is not None and best.distance <= limit) for x, best in found
-            )
-        return False
+    def _distance_after(self, stream: Stream, known: dict[Stream, float]) -> float:
+        """At the next call that reads it. `known` has the answers for later streams."""
+        readers = ((x, self._options[x].best) for x in self._readers(stream) if x in self._options)
+        compared = ((x, best.distance) for x, best in readers if best)
+        for _, of_call in groupby(compared, lambda x: (x[0].call.name, x[0].outlet.way)):
+            return max(known.get(x, distance) for x, distance in of_call)
+        return math.inf
 
     def _of_family(
-        self, members: list[Stream], is_cleared: dict[Stream, bool]
-    ) -> dict[Stream, Counterpart]:
-        options = [self._options[x] for x in members]
-        nearest = min((x.best.distance for x in options if x.best), default=math.inf)
+        self, members: list[Stream], after: dict[Stream, float]
+    ) -> Iterator[tuple[Stream, Counterpart]]:
+        options = {x: (each.best, *each[1:]) for x in members if (each := self._options[x]).best}
+        nearest = min((x[0].distance for x in options.values()), default=math.inf)
+        cleared = {x for x, each in options.items() if after.get(x, math.inf) <= each[2]}
         is_unlike = any(
-            is_cleared.get(x) and each.best and each.best.distance > each.limit
-            for x, each in zip(members, options, strict=True)
+            options[x][0].distance > max(options[x][2], thresholds.CLEARLY * after[x])
+            for x in cleared
         )
-        found = {}
-        for stream, (best, proposed, limit, is_sure) in zip(members, options, strict=True):
-            if not best:
-                continue
+        for stream, (best, proposed, limit, is_sure) in options.items():
             stands_out = best.distance > thresholds.CLEARLY * nearest
             if is_unlike and not (stands_out or best.distance <= self._rounding):
                 continue  # in every layer it only resembles a tensor of the reference
-            is_right = is_cleared.get(stream) and best.distance <= limit
-            if is_sure or is_right or stream in self._repeated:
-                found[stream] = best
-            else:
-                found[stream] = proposed or best
-            if found[stream] is proposed and proposed.distance > limit:
-                found[stream] = proposed._replace(is_accused=True)
-        return found
+            is_right = (stream in cleared and best.distance <= limit) or stream in self._repeated
+            chosen = best if is_sure or is_right else proposed or best
+            yield stream, chosen._replace(is_accused=chosen is proposed and chosen.distance > limit)
 
     def _readers(self, stream: Stream) -> Iterator[Stream]:
         """The next new values that may depend on it: not those of a module beside it."""
@@ -291,7 +285,8 @@ class StreamMatcher:
         later = self._ours[stream.place : stream.place + _FOLLOWED * len(self._began)]
         for other in (x for x in later if x.outlet.rank == stream.outlet.rank):
             is_new = self._made.get(other.content) is other and other is not stream
-            is_around = stream.outlet.module.startswith(other.outlet.module)
+            own, outer = stream.outlet.module, other.outlet.module
+            is_around = own.startswith(f"{outer}.") if outer else bool(own)
             if is_new and (other.outlet.way == "inputs" or is_around or other.call.name in fed):
                 reached.add(other.content)
                 yield other
@@ -319,12 +314,11 @@ def _on_any_rank(stream: Stream) -> object:
 
 
 def _sample(stream: Stream, order: TokenOrder, is_ours: bool) -> Array:
-    return stream.take(order.sampled if is_ours else order.rows[order.sampled])
+    return finite(stream.take(order.sampled if is_ours else order.rows[order.sampled]))
 
 
 def _by_rows(ours: Array, theirs: Array) -> tuple[Array, Array]:
     """Both, with each token at one size: the first can be far larger than the others."""
-    ours, theirs = (np.nan_to_num(x.astype(float), posinf=0, neginf=0) for x in (ours, theirs))
     sizes = np.abs(ours).mean(1, keepdims=True)
     sizes[sizes == 0] = 1
     return ours / sizes, theirs / sizes

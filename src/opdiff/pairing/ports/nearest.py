@@ -12,9 +12,13 @@ _AROUND = np.array([-4, -2, -1, 1, 2, 4])  # the neighbours that tell equal rows
 _TINY = 1e-30
 
 
+def finite(values: Array) -> Array:
+    """As doubles, with 0 for NaN and inf. The other functions here take only such values."""
+    return np.where(np.isfinite(values), values, np.float64(0)).astype(float, copy=False)
+
+
 def levelled(ours: Array, theirs: Array) -> tuple[Array, Array]:
     """Both, with large columns shrunk: a few huge channels would make all rows look alike."""
-    ours, theirs = (np.nan_to_num(x.astype(float), posinf=0, neginf=0) for x in (ours, theirs))
     sizes = np.sqrt(np.square(theirs).mean(0))
     sizes = np.maximum(sizes, np.median(sizes) or sizes.max() or 1)
     return ours / sizes, theirs / sizes

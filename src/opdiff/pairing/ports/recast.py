@@ -14,7 +14,7 @@ from opdiff.formats import calls
 from opdiff.pairing.calls.records import tensors
 from opdiff.pairing.ports.counterparts import Counterparts, answered, counterparts
 from opdiff.pairing.ports.streams import Spot
-from opdiff.pairing.ports.weight_pairing import Holdings, Owner, WeightPairing
+from opdiff.pairing.ports.weight_pairing import Holdings, Owner, WeightPairing, modules_by_weights
 
 
 class Recast(NamedTuple):
@@ -42,8 +42,9 @@ def module_calls(run: Run) -> list[OpRecord]:
 
 def recast(actual: Run, reference: Run) -> Recast:
     assert actual.graph and reference.graph
-    found = counterparts(module_calls(actual), module_calls(reference))
-    answers, weights = found.answers, WeightPairing(_holdings(actual), _holdings(reference), found)
+    sides = _holdings(actual), _holdings(reference)
+    found = counterparts(module_calls(actual), module_calls(reference), modules_by_weights(*sides))
+    answers, weights = found.answers, WeightPairing(*sides, found)
     for record in actual.ops:  # the code between modules is known by the call that it feeds
         if (place := calls.place_of(record.name)) and place.side in ("input", "grad"):
             reader = place.call if place.side == "input" else calls.backward_of(place.call)

@@ -26,7 +26,7 @@ from opdiff.pairing.calls.tensors import view_of
 
 Way = Literal["inputs", "outputs"]
 _NUMBER = re.compile(r"\d+")
-_READ_WHOLE = 1 << 20  # elements
+_READ_WHOLE = 1 << 17  # elements
 
 
 class Spot(NamedTuple):
@@ -87,6 +87,8 @@ class Stream:
 
     def take(self, rows: Array, columns: Array | slice = slice(None)) -> Array:
         """Those values. Of a large tensor, only the rows that are needed are read."""
+        if len(self.parts) == 1:
+            return rows_of(self.parts[0], self.width, rows)[:, columns]
         width = len(np.arange(self.width)[columns])
         found = np.empty((len(rows), width), self.parts[0].dtype.decoded)
         owners = np.searchsorted(self.starts, rows, "right") - 1

@@ -16,7 +16,7 @@ import numpy as np
 from opdiff.core import thresholds
 from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message
-from opdiff.pairing.ports.nearest import bridged, distances, levelled, located
+from opdiff.pairing.ports.nearest import bridged, distances, finite, levelled, located
 from opdiff.pairing.ports.streams import Stream
 
 MASK = "attention_mask"  # the keyword of the input that is 0 for padding
@@ -69,7 +69,9 @@ class Tokens:
         rows = _rows(*levelled(self._sketch(ours), self._sketch(theirs)), is_real)
         # Only the model's own tokens may be many more on one side, as padding.
         is_whole = (rows >= 0)[is_real[0]].all() and is_real[0].any()
-        if is_whole or (not self._orders and (rows >= 0).sum() >= len(rows) / thresholds.CLEARLY):
+        if is_whole or (
+            self._is_first(ours) and (rows >= 0).sum() >= len(rows) / thresholds.CLEARLY
+        ):
             self._orders[key] = TokenOrder(rows, is_real, [(ours, theirs)])
         return self._orders.get(key)
 
@@ -101,6 +103,8 @@ class Tokens:
         again = _rows(*self._features(order), order.is_real, is_bridged=False)
         is_kept = (again < 0) & ~np.isin(order.rows, again)  # a fault may have changed the row
         rows = bridged(np.where(is_kept, order.rows, again), order.is_real[1])
+        if order is not self.main:  # only there is a lost row reported
+            rows = np.where(rows < 0, order.rows, rows)
         order.rows = np.where(order.is_real[0], rows, -1)
         vars(order).pop("sampled", None)
         return True
@@ -137,6 +141,9 @@ class Tokens:
         rows, is_batch = self._sketch(stream)[is_lone], len(stream.leading[0]) > 1
         return is_batch and not masks and len(rows) > 1 and bool(np.all(rows == rows[0]))
 
+    def _is_first(self, ours: Stream) -> bool:
+        return all(x.alike[0][0].outlet.rank != ours.outlet.rank for x in self._orders.values())
+
     def _features(self, order: TokenOrder) -> tuple[Array, Array]:
         pairs = order.alike[:: -(-len(order.alike) // _DEPTHS)]
         sides = zip(*(levelled(*map(self._sketch, pair)) for pair in pairs), strict=True)
@@ -161,7 +168,7 @@ def _rows(
     rows = np.full(len(ours), -1)
     if len(ours) == len(theirs):
         both = np.flatnonzero(is_real[0] & is_real[1])
-        is_nested = len(both) == min(len(own), len(other))
+        is_nested = len(ours) in (len(own), len(other)) or np.array_equal(own, other)
         if is_bridged and is_nested and np.all(distances(ours, theirs)[both] <= thresholds.GROSS):
             rows[both] = both
             is_real[0][:] = is_real[1][:] = rows >= 0  # one side's mask serves both
@@ -176,7 +183,7 @@ def _rows(
 
 def _sketch(stream: Stream) -> Array:
     columns = slice(None, None, -(-stream.width // _SKETCHED))
-    return stream.take(np.arange(stream.count), columns)
+    return finite(stream.take(np.arange(stream.count), columns))
 
 
 def _masks(streams: Sequence[Stream]) -> Stream | None:

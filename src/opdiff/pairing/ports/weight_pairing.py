@@ -16,10 +16,11 @@ from opdiff.core.tensor import Tensor
 from opdiff.pairing.ports.counterparts import Answer, Counterparts
 from opdiff.pairing.ports.mosaics import Mosaic, computed
 from opdiff.pairing.ports.proposals import Strips
-from opdiff.pairing.ports.streams import Spot, Stream
+from opdiff.pairing.ports.streams import Spot, Stream, rows_of
 from opdiff.pairing.ports.weights import Held, are_unlike, row_error, scaled_weights, weight_mosaic
 
 Owner = tuple[int, str]  # a rank and a module
+_SIGNS = 64  # of the first values of a matrix, by which it is known
 _ONE_PASS = re.compile(r"\.grad(\.\d+)?")
 
 
@@ -28,6 +29,18 @@ class Holdings(NamedTuple):
 
     held: Mapping[Owner, Held]
     later: Mapping[Spot, Held]  # each one's gradients and updates, by the endings of their names
+
+
+def modules_by_weights(ours: Holdings, theirs: Holdings) -> dict[str, list[str]]:
+    """The modules that hold the same matrix. No fault before a module can spoil this proposal."""
+    sides: list[dict[object, set[str]]] = [{}, {}]
+    for side, holdings in zip(sides, (ours, theirs), strict=True):
+        for (_, module), held in holdings.held.items():
+            for x in (x for _, x in held.values() if len(x.shape) == 2 and x.size and x.has_values):
+                signs = rows_of(x, x.shape[1], np.arange(1))[0, :_SIGNS] > 0  # survive rounding
+                side.setdefault((x.shape, signs.tobytes()), set()).add(module)
+    pairs = ((own, sides[1].get(key, ())) for key, own in sides[0].items())
+    return {min(own): list(other) for own, other in pairs if len(own) == len(other) == 1}
 
 
 class WeightPairing:

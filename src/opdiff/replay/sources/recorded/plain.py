@@ -72,7 +72,8 @@ class Plain(Tree):
         if not (tensor and tensor.size and op.inputs and tensor.dtype.kind == "float"):
             return None
         place = calls.place_of(op.name)
-        if place and place.side in ("forward", "backward") and (call := self._layer(place.call)):
+        is_first = place and place.side in ("forward", "backward") and not result.slot
+        if place and is_first and (call := self._layer(place.call)):
             return call.formula(INPUT if place.side == "backward" else None)
         if op.type == calls.GRADIENT:
             return self._weight_gradient(op)
@@ -88,9 +89,10 @@ class Plain(Tree):
 
     def _find_layer(self, name: str) -> LayerCall | None:
         record, op = self._actual.find(name), self.graph.ops.get(name)
-        x, y = Key(name, 0, "inputs"), Key(name)
-        if not (op and record and len(record.outputs) == 1) or name in self.parents:
+        if not (op and record and len(record.outputs) in (1, 2)) or name in self.parents:
             return None
+        # A norm that adds the residual first returns that sum too.
+        x, y = Key(name, 1) if len(record.outputs) == 2 else Key(name, 0, "inputs"), Key(name)
         module, weights = calls.module_of(name), {}
         for port in op.inputs[len(record.inputs) :]:
             if port.op in self.graph.ops and self.graph.ops[port.op].type in _WEIGHT_TYPES:
