@@ -101,6 +101,15 @@ def test_the_pytorch_walk_through_finds_its_wrong_epsilon(cli, tmp_path, monkeyp
     assert (done.code, "1. model.1.forward.0" in done.out) == (1, True), done.out
 
 
+def test_the_walk_through_for_a_port_finds_its_wrong_activation(tmp_path, monkeypatch):
+    extra("torch")
+    monkeypatch.chdir(tmp_path)
+    page, made = ROOT / "docs/guides/ports.md", {}
+    exec("import torch\ntorch.manual_seed(0)\n" + "".join(blocks(page, "python")), made)
+    assert [x.op for x in made["result"].culprits] == ["model.fc2.forward.0.input0"]
+    assert made["mended"].verdict == "agree"
+
+
 def test_the_api_pages_examples_run(tmp_path):
     assert run(["opdiff", "demo"], tmp_path).returncode == 0
     done = run(
