@@ -106,6 +106,19 @@ def test_what_is_wrong_from_the_start_is_no_drift(reference, tmp_path):
     assert first_of(lambda x, _: x[3].weight.data.mul_(1.1)) == (0, ("model.3.weight", "constant"))
 
 
+def test_rows_in_another_order_and_products_in_tf32_are_no_fault(tmp_path):
+    for name in ("npu", "gpu"):
+        model = Net()
+        if name == "npu":
+            model.a.experts.is_reversed = True
+            model.a.qkv.register_forward_hook(lambda _, x, y: y.half().float())
+        optimiser = torch.optim.SGD(model.parameters(), 1e-3)
+        with record(model, tmp_path / name, statistics=True):
+            for number in range(8):
+                step(model, number), optimiser.step(), optimiser.zero_grad()
+    assert against(tmp_path / "gpu", tmp_path).verdict == "agree"
+
+
 def test_a_step_saved_on_both_sides_gives_the_operator_and_its_cause(reference, tmp_path):
     train(tmp_path / "npu", gain, full=START)
     assert found(against(reference, tmp_path)) == [("model.2.forward.0", "scale")]

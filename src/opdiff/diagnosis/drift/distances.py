@@ -32,6 +32,7 @@ class Distance(NamedTuple):
     shift: Array  # the difference of the sizes, over their mean
     own: Array  # the shift, less that of what it was made from. Most noise cancels in it
     error: Array  # relative, in the sampled elements
+    is_reordered: Array  # it holds other values, of which the last result shows no trace
     is_broken: Array  # a row for each side: it holds NaN, or an inf that the other lacks
     drift: float  # the median error of the weights, as the step found them
     typical: float  # the median error of the activations
@@ -107,17 +108,18 @@ class LogPair:
             samples[1].T ** 2, figures[1] ** 2, atol=0
         ).all(0)
         shift[is_silent] = error[is_silent] = np.nan
-        own = np.full(count, np.nan)
+        own, is_reordered = np.full(count, np.nan), np.zeros(count, bool)
         for is_kind in (self._are["forward"], self._are["backward"]):
             own[is_kind] = np.diff(shift[is_kind], prepend=np.nan)
-            # Other values that leave no trace in the last result are rows in another order.
             last = error[is_kind & np.isfinite(error)][-1:].sum()
-            error[is_kind & (error > max(thresholds.GROSS, thresholds.FADING * last))] = np.nan
+            is_reordered |= is_kind & (error > max(thresholds.GROSS, thresholds.FADING * last))
         own[self._are["gradient"]] = (shift - _median(shift[self._are["gradient"]]))[
             self._are["gradient"]
         ]
         drift, typical = (_median(error[self._are[kind]]) for kind in ("weight", "forward"))
-        return Distance(ours, theirs, figures, shift, own, error, is_broken, drift, typical)
+        return Distance(
+            ours, theirs, figures, shift, own, error, is_reordered, is_broken, drift, typical
+        )
 
     def _layout(self, side: int, step: LoggedStep) -> tuple[Array, Array]:
         if side not in self._layouts or self._layouts[side][0] is not step.quantities:

@@ -50,6 +50,10 @@ class _NearSteps(NamedTuple):
     def after(self) -> Sequence[Distance]:
         return self.ahead[: thresholds.STEPS_AFTER]
 
+    @property
+    def is_reordered(self) -> Array:
+        return np.asarray(np.any([each.is_reordered for each in self.after], 0))
+
 
 class Lookout:
     def __init__(self, pair: LogPair, chosen: Settings) -> None:
@@ -178,11 +182,11 @@ def jump(lookout: Lookout, window: _NearSteps) -> StepFault | None:
     usual = np.maximum(growth * errors[0].mean(0), drift)
     # A tie, as at a ReLU, changes a gradient's elements by their whole size.
     least = np.where(lookout.is_gradient, thresholds.GROSS, lookout.tolerance.bias)
-    held = errors[1][: thresholds.STEPS_AFTER].min(0) * (
-        len(window.after) == thresholds.STEPS_AFTER
-    )
+    is_long = len(window.after) == thresholds.STEPS_AFTER
+    held = errors[1][: thresholds.STEPS_AFTER].min(0) * is_long
     excess = np.fmax(of_sizes, held / np.maximum(thresholds.CLEARLY * usual, least))
-    if not (excess > 1).any():
+    # Rows in another order, as an expert's tokens, accuse nobody. They may still show where.
+    if not (np.where(window.is_reordered, of_sizes, excess) > 1).any():
         return None
     moved = np.abs(shifts[1][0] - shifts[0].mean(0))
     # The fault may be fainter where it starts than where it shows best.
@@ -221,9 +225,8 @@ def beyond_drift(lookout: Lookout, window: _NearSteps) -> StepFault | None:
     """A size or an error stays further off than rounding and the weights' drift explain."""
     if window.before and len(window.after) < thresholds.STEPS_AFTER:
         return None
-    shifts, errors = (
-        np.array(x) for x in zip(*((x.shift, x.error) for x in window.after), strict=True)
-    )
+    shifts = np.array([each.shift for each in window.after])
+    errors = np.array([each.error for each in window.after])
     drift, tolerance = max(x.drift for x in window.after), lookout.tolerance
     is_rough = lookout.is_gradient | (lookout.is_update & lookout.are_weights_alike)
     least = max(tolerance.bias, thresholds.LEAST_SHIFT)
@@ -231,12 +234,13 @@ def beyond_drift(lookout: Lookout, window: _NearSteps) -> StepFault | None:
     rough = thresholds.GRADIENT_GAIN + thresholds.GROWTH * drift
     limits, held = np.select([lookout.is_forward, is_rough], [steady, rough], np.inf), _held(shifts)
     excess = held / (limits + thresholds.CLEARLY * shifts.std(0))
-    errors = np.where(lookout.is_forward & (not lookout.is_random), errors.min(0), 0)
+    is_comparable = lookout.is_forward & ~window.is_reordered & (not lookout.is_random)
+    errors = np.where(is_comparable, errors.min(0), 0)
     allowed = np.full(len(errors), tolerance.error + thresholds.GROWTH * drift)
     if window.now.ours.number == 0 and lookout.sees_most:
         # No weight has moved yet, so a module can only enlarge the error that came before it.
-        first = np.where(lookout.is_forward, window.now.error, 0)
-        earlier = np.fmax.accumulate(np.append(tolerance.step, first[:-1]))
+        first = np.where(is_comparable, window.now.error, 0)
+        earlier = np.fmax.accumulate(np.append(tolerance.matrix_step, first[:-1]))
         allowed = np.minimum(allowed, thresholds.GROWTH * earlier)
     excess = np.fmax(excess, errors / allowed)
     if not (excess > 1).any():
