@@ -1,6 +1,6 @@
 """What watching costs in a step of SmolLM2-135M, beside msprobe's monitor.
 
-    python -m benchmarks.drift.cost [--tokens N] [--steps N]
+    python -m benchmarks.drift.cost [--tokens N] [--steps N] [--alone]
 
 The time is the processor's, on one thread. Watched and plain steps take turns, on one model.
 """
@@ -35,6 +35,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--alone", action="store_true", help="leave msprobe out")
     args = parser.parse_args()
     torch.set_num_threads(1)
     name = "HuggingFaceTB/SmolLM2-135M"
@@ -65,6 +66,8 @@ def main():
         size = bytes_in(ours) - bytes_in(f"{scratch}/0")
         print(f"A plain step of {args.tokens} tokens takes {plain:.2f} s.")
         print(f"opdiff: {slower / plain - 1:+.1%}, and {size / 1000:.0f} kB a step.", flush=True)
+        if args.alone:
+            return
 
         os.environ["MONITOR_OUTPUT_DIR"] = theirs = f"{scratch}/theirs"
         from msprobe.pytorch import TrainerMon

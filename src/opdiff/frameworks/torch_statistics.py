@@ -70,8 +70,7 @@ class StepStatistics:
             tensor = values.local(tensor).detach()
             tensor = tensor if tensor.is_floating_point() else tensor.float()
             self.dtypes.add(tensor.dtype)
-            wide = None if tensor.itemsize >= 4 else torch.float32
-            norm = self._wait(torch.linalg.vector_norm(tensor, dtype=wide).view(1))
+            norm = self._wait(_norm(tensor).view(1))
             calls = self._measured.setdefault(quantity, [])
             is_sampled = quantity.kind in SAMPLED and not calls
             sample = self._sample(tensor, SAMPLES) if is_sampled else None
@@ -210,6 +209,12 @@ def _places(size: int, count: int, device: Any) -> Any:
     """Made on the device, as a copy to it would wait for it."""
     with torch.inference_mode(False):
         return torch.arange(1, count + 1, device=device) * _GOLDEN % _WHOLE * size // _WHOLE
+
+
+def _norm(tensor: Any) -> Any:
+    if tensor.is_cpu and tensor.itemsize >= 4 and tensor.is_contiguous():
+        return tensor.view(-1).dot(tensor.view(-1)).sqrt()  # a CPU's norm is slower and less exact
+    return torch.linalg.vector_norm(tensor, dtype=None if tensor.itemsize >= 4 else torch.float32)
 
 
 def _fits(tensor: Any) -> bool:
