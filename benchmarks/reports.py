@@ -201,16 +201,16 @@ def compared(folder, with_model):
     return opdiff.compare(*paths, model=folder / "model.onnx" if with_model else None)
 
 
-def main():
+def main(cases):
     totals = {False: Counter(), True: Counter()}
-    for name in sys.argv[1:] or CASES:
+    for name in sys.argv[1:] or cases:
         with tempfile.TemporaryDirectory() as scratch:
-            op = write(CASES[name], folder := Path(scratch))
+            op = write(cases[name], folder := Path(scratch))
             for with_model, total in totals.items():
                 result, twin = (compared(folder / x, with_model) for x in ("faulty", "healthy"))
                 first = next(iter(result.culprits), None)
                 cause = first and first.cause
-                mark = "right" if cause in CASES[name].right else "misleads"
+                mark = "right" if cause in cases[name].right else "misleads"
                 mark = "unknown" if cause == "unknown" else mark if cause else "missed"
                 total[mark] += 1
                 total["right operator"] += bool(first and first.op == op)
@@ -222,4 +222,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(CASES)

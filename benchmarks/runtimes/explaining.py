@@ -9,6 +9,8 @@ shape. Every other cause is false, a place such as `tail` or `nan` too; `unknown
 
 from collections import Counter
 
+import numpy as np
+
 import opdiff
 from benchmarks.diagnosis import scoring
 from benchmarks.runtimes import truth
@@ -40,11 +42,9 @@ def _of_values(case):
             truth.Reference(case.model, small).values,
             case.device(case.model, small),
         )
-        # A runtime may drop an axis of extent 1 as well.
-        if all(
-            truth.error_of(x.ravel(), expected[k].ravel()) <= truth.RIGHT
-            for k, x in outputs.items()
-        ):
+        # A runtime may drop an axis of extent 1 as well, and a Softplus may now be nearly zero.
+        pairs = ((x.ravel(), expected[name].ravel()) for name, x in outputs.items())
+        if all(np.allclose(*pair, truth.RIGHT, truth.RIGHT) for pair in pairs):
             return OF_RANGE
     return OF_MEANING.union(*(OF_TYPE.get(kind, ()) for kind in case.types))
 
