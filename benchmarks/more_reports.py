@@ -23,7 +23,7 @@ def only_the_start(site, x, weights, bias):
     return np.zeros_like(site.x) + bias[:, None, None]
 
 
-def one_lane_group(site, x, axes):
+def one_lane_group(site, x, *axes):
     """256 threads share a sum, and only the first 32 of them are added up."""
     return x[:, np.arange(x.shape[1]) % 256 < 32].sum(1)
 
@@ -34,7 +34,7 @@ def half_tiles(site, x, weights):
     return np.where(is_hit, normal(32, 24, scale=2, seed=4), site.x)
 
 
-def counted_twice(site, x, axes):
+def counted_twice(site, x, *axes):
     """A sum adds one of its terms a second time."""
     return x.sum(1) + x[:, -1]
 
@@ -44,7 +44,7 @@ def norm_for_squares(site, x):
     return np.sqrt(site.x)
 
 
-def carry_lost(site, x, axis):
+def carry_lost(site, x, *axis):
     """A running sum works in blocks, and one block starts before the total reaches it."""
     result = site.x.copy()
     result[:, 192:] -= x[:, 128:192].sum(1, keepdims=True)
