@@ -8,6 +8,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import opdiff
+from benchmarks import more_reports, reports
 from opdiff.emulation.builder import Builder
 from tests.diagnosis.runs import HandMade, NpyDevice, blamed, half, model_of, normal
 from tests.diagnosis.small_runs import softmax
@@ -340,3 +341,13 @@ def test_an_old_softmax_along_one_axis_is_no_overflow(tmp_path):
         tmp_path / "m.onnx", tmp_path / "out", inputs={"x": X}, device=lambda *_: wrong
     )
     assert blamed(result) == [("op", "variant")]
+
+
+def test_a_curve_over_a_narrow_range_is_no_scale(tmp_path):
+    right = 64 + 3 * X
+    assert "are sqrt of the right" in culprit(tmp_path, np.sqrt(right), right, RIGHT).evidence
+
+
+def test_weights_that_are_the_models_are_not_blamed(tmp_path):
+    reports.write(more_reports.CASES["slope_by_channel"], tmp_path)
+    assert blamed(reports.compared(tmp_path / "faulty", with_model=True)) == [("op", "variant")]

@@ -64,6 +64,8 @@ def ask(*probes: Probe) -> Explanation | None:
     # Zeros are a sum with no terms, and a copy of any other zeros: they show nothing more.
     if found and not (found.cause in _SYMPTOMS and probe.actual[probe.wrong].any()):
         return found
+    if probe.actual.min() == probe.actual.max():
+        return found  # many changes make a result constant, so it is evidence for none of them
     for each, question in itertools.product(probes[: 1 if found else None], GENERAL + FITTED):
         if answer := explain(each, [question]):
             has_witness = found and found.cause != "spikes"

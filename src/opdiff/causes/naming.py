@@ -10,7 +10,7 @@ from opdiff.causes import neighbours
 from opdiff.causes.asking import ask
 from opdiff.causes.probe import LARGEST_WHOLE, Probe
 from opdiff.causes.probing import filled, probe_of
-from opdiff.causes.questions import grid, ranges, regions
+from opdiff.causes.questions import grid, ranges, regions, weights
 from opdiff.causes.search import REGIONS, Explanation, explain
 from opdiff.core import boxes
 from opdiff.core.errors import OpdiffError
@@ -88,6 +88,8 @@ def _searched(
     if found or not (probe := probe_of(flow, step, own, reference)):
         return found, ""
     found = _tested_cause(flow, step, probe)
+    if not found and own and own.misfits and weights.are_the_models(probe):
+        found = Explanation("variant", Message("evidence.compiled_differs", error=own.error))
     is_vague = not found or found.cause in REGIONS  # they say where, not why
     if is_vague and reading and not step.traits & Trait.INPUT:
         found = neighbours.constant_result(reading) or found

@@ -74,7 +74,7 @@ def line(probe: Probe) -> Iterator[Guess]:
         (gain, 0.0, Message("evidence.gain", gain=gain)),
         (1.0, offset, Message("evidence.offset", offset=offset)),
     ]
-    if expected.size > thresholds.FIT_BY_CHANCE:
+    if expected.size > thresholds.FIT_BY_CHANCE and not _bends(actual, expected):
         gain, offset = map(float, fit_line(actual, expected))
         fits.append((gain, offset, Message("evidence.affine", offset=offset, gain=gain)))
     for gain, offset, undoing in fits:
@@ -84,8 +84,19 @@ def line(probe: Probe) -> Iterator[Guess]:
             yield Guess(_cause_of_line(probe, gain, offset), undoing, predicted)
 
 
+def _bends(actual: Array, expected: Array) -> bool:
+    """Over a narrow range any curve is nearly a line, but a parabola then fits clearly better."""
+    if np.unique(expected).size < thresholds.TELLING:
+        return False
+    powers = np.vander((expected - expected.mean()) / expected.std(), 3)
+    bent, straight = (
+        np.linalg.lstsq(x, actual, rcond=None)[1].sum() for x in (powers, powers[:, 1:])
+    )
+    return bool(bent < thresholds.UNEXPLAINED_SHARE * straight)
+
+
 def line_per_channel(probe: Probe) -> Iterator[Guess]:
-    for axis in probe.channel_axes:
+    for axis in () if _bends(*(x.astype(np.float64) for x in probe.sample)) else probe.channel_axes:
         count = probe.actual.shape[axis]
         if not 1 < count <= probe.actual.size // thresholds.TELLING:
             continue

@@ -125,9 +125,8 @@ def _fitted(
         pulls = []
         for axis in matrices:
             rest = _applied(x, {a: m for a, m in matrices.items() if a != axis})
-            matrices[axis], pull = _solved(
-                *(np.moveaxis(z, axis, 0) for z in (rest, y)), reach[axis]
-            )
+            terms, sums = (np.moveaxis(z, axis, 0) for z in (rest, y))
+            matrices[axis], pull = _solved(terms, sums, reach[axis])
             pulls.append(np.moveaxis(pull, 0, axis))
         left = y - _applied(x, matrices)
         if not last * _PROGRESS > (last := float(np.linalg.norm(left))):

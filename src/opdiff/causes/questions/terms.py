@@ -31,8 +31,7 @@ class _Trial(NamedTuple):
 
 
 def other_terms(probe: Probe) -> Iterator[Guess]:
-    # Many changes make a result constant, so such a result is evidence for none of them.
-    if not (probe.own and probe.wrong.any() and np.ptp(probe.actual) > 0):
+    if not (probe.own and probe.wrong.any()):
         return
     program = probe.own.replay.found()
     box = program.sample(probe.own.weight.worst)

@@ -82,6 +82,20 @@ def dumped(probe: Probe) -> Iterator[Guess]:
                 )
 
 
+def are_the_models(probe: Probe) -> bool:
+    """Whether the operator has dumped weights, and each is one of the model's, value for value."""
+    held = [x.actual for x in probe.inputs if x.is_constant]
+    if not (held and probe.own) or any(x.tensor.size > LARGEST_WHOLE for x in held):
+        return False
+    stated = [x.actual for x in probe.own.replay.found().inputs().values() if x.is_constant]
+
+    def is_same(ours: View, theirs: View) -> bool:
+        is_alike = math.prod(ours.shape) == math.prod(theirs.shape)
+        return is_alike and probe.is_near(_values(ours).ravel(), _values(theirs).ravel())
+
+    return all(any(is_same(x, y) for y in stated) for x in held)
+
+
 def _in_place_of(held: View, stated: Mapping[str, View], noise: Levels) -> list[tuple[str, Array]]:
     """The model's weights that a dumped one may stand for, in their shape, unless it is one."""
     found: list[tuple[str, Array]] = []
