@@ -176,7 +176,7 @@ function graphView(grid) {
       having(verdict) > 0 && h(`span.badge.${verdict}`, `${label} ${count(having(verdict))}`),
   );
   const summary = h("summary", h("code", grid.name || t("Graph")), counts);
-  const hint = t("The median error of each step's tensors, for each rank. A dashed line marks where it starts to rise.");
+  const hint = t("Each rank's median error. Red is the largest error on the blue rank, and the dashed line marks where the error starts to rise.");
   const plot = hasCurve && [h("p.hint", hint), curve];
   return h("details.graph", { open: grid.isOpen ? "" : null, ontoggle }, summary, plot, holder);
 }

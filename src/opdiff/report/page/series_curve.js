@@ -8,12 +8,17 @@ function drawCurve(holder, grid) {
   const onset = data.onset?.graph === grid.name ? data.onset : null;
   const marked = onset?.rank ?? ranks[0];
   const errorAt = (step, rank) => grid.at(step, rank)?.typical_error ?? null;
-  const errors = grid.members.map((cell) => cell.typical_error).filter(Number.isFinite);
+  // A fault in one module hardly moves the median.
+  const worst = grid.members.filter((cell) => cell.rank === marked && Number.isFinite(cell.error));
+  const typical = grid.members.map((cell) => cell.typical_error).filter(Number.isFinite);
+  const errors = [...typical, ...worst.map((cell) => cell.error)];
   const power = (error) => Math.log10(Math.max(error, LEAST_ERROR));
   const low = Math.floor(power(errors.reduce((a, b) => Math.min(a, b), 1)));
   const high = Math.max(Math.ceil(power(errors.reduce((a, b) => Math.max(a, b), 0))), low + 1);
   const paint = (context, { x, y, height }) => {
     if (onset) upright(context, x(onset.step), 0, height, colour("muted"), [4, 3]);
+    const peaks = worst.map((cell) => [x(cell.step), y(power(cell.error))]);
+    line(context, peaks, colour("culprit"));
     for (const rank of [...ranks.filter((each) => each !== marked), marked]) {
       const tone = colour(rank === marked ? "accent" : "faint");
       const finite = steps.filter((step) => Number.isFinite(errorAt(step, rank)));
