@@ -3,8 +3,8 @@
     pip install onnxconverter-common
     python -m benchmarks.mixed_precision [MODEL...] [--most-runs N] [--tools opdiff peer]
 
-Both run on onnxruntime, from one sample, and are held to the same limit. Each result is then
-measured on three new samples, with none of opdiff's code.
+Both search from one sample, with the same float16 build of onnxruntime and the same limit. The
+peer's own converter writes an invalid T5. Each result is then measured on three new samples.
 """
 
 import argparse
@@ -24,6 +24,8 @@ import opdiff
 from benchmarks import models, samples
 from benchmarks.runtimes import runners, truth
 from opdiff.core import thresholds
+from opdiff.devices.onnx_runtime import OnnxRuntime
+from opdiff.devices.protocol import BuildOptions, Source
 from opdiff.frameworks.onnx_model import OnnxModel
 from opdiff.pipeline.on_device.judging import Standard, distance
 
@@ -42,7 +44,7 @@ def detector(version, release):
 MODELS = {
     "ppocr3": (
         partial(detector, "v3", "1.2.3"),
-        partial(samples.printed_page, width=128, height=64),
+        samples.printed_page,
     ),
     "ppocr4": (partial(detector, "v4", "1.4.4"), samples.printed_page),
     "t5": (partial(models.model_path, "t5"), partial(models.inputs, "t5", 1)),
@@ -61,36 +63,38 @@ def ours(path, inputs, scratch):
     return found, runpy.run_path(found.files["build.py"])["run"]
 
 
-def theirs(path, inputs, most_runs):
-    """Its runs of a float16 model, the nodes that it keeps, and its model or None."""
-    import onnxruntime  # only now that its telemetry is off
+def theirs(path, inputs, most_runs, scratch):
+    """Its runs of a float16 model, its last list of nodes, and its build or None."""
     from onnxconverter_common import auto_mixed_precision as peer
 
     proto, lists = onnx.load(path), []
     standard = Standard(OnnxModel(proto), "float16")  # which names the unnamed nodes
-    convert = peer.float16.convert_float_to_float16
+    plain_run, source = peer.get_tensor_values_using_ort, Source(path, "onnx", (), ())
 
-    def counted(model, node_block_list, **options):
+    def build(model, node_block_list, **options):
         if len(lists) == most_runs:
             raise TooLong
         lists.append(node_block_list)
-        return convert(model, node_block_list=node_block_list, **options)
+        script = OnnxRuntime().script(source, BuildOptions("float16", tuple(node_block_list)))
+        (scratch / "peer.py").write_text(script, "utf-8")
+        return runpy.run_path(scratch / "peer.py")["run"]
+
+    def run(model, feeds, *names):
+        return list(model(feeds).values()) if callable(model) else plain_run(model, feeds, *names)
 
     def is_right(expected, actual):
         pair = [dict(zip(standard.model.outputs, x, strict=True)) for x in (actual, expected)]
         return not standard.wrong(*pair) and distance(*pair) <= thresholds.FLOAT16_TOLERANCE / 2
 
-    mixed, one_thread = None, onnxruntime.SessionOptions()
-    one_thread.intra_op_num_threads, one_thread.log_severity_level = 1, 4
-    run = partial(peer.get_tensor_values_using_ort, sess_options=one_thread)
+    mixed = None
     with (
-        mock.patch.object(peer.float16, "convert_float_to_float16", counted),
+        mock.patch.object(peer.float16, "convert_float_to_float16", build),
         mock.patch.object(peer, "get_tensor_values_using_ort", run),
         contextlib.suppress(TooLong, ValueError),
         contextlib.redirect_stdout(io.StringIO()),
     ):
         mixed = peer.auto_convert_mixed_precision(proto, inputs, is_right, keep_io_types=True)
-    return len(lists), lists[-1], mixed and partial(outputs_of, mixed)
+    return len(lists), lists[-1], mixed
 
 
 def outputs_of(proto, inputs):
@@ -122,7 +126,8 @@ def main():
                 print(f"{name}, opdiff: {found.builds} builds, {found.runs} runs, {error(run)}")
                 print(f"  kept {found.keep_float32}, replaced {found.replaced}", flush=True)
         if "peer" in args.tools:
-            runs, kept, run = theirs(path, inputs(0), args.most_runs)
+            with tempfile.TemporaryDirectory() as scratch:
+                runs, kept, run = theirs(path, inputs(0), args.most_runs, Path(scratch))
             print(f"{name}, peer: {runs} builds and runs, {error(run)}")
             print(f"  kept {len(kept)}: {kept[:8]}", flush=True)
 

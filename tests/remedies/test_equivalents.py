@@ -139,6 +139,10 @@ def test_integer_remainders_and_quotients_keep_their_signs(seed):
         np.testing.assert_array_equal(result(new, x), result(model, x))
 
 
+def test_a_formula_is_offered_where_most_results_are_nearly_zero():
+    assert "formula" in offered(around("Softplus", [], {}), 90 * normal(0, *SHAPE) + 30)
+
+
 def test_a_graph_that_only_fits_the_sample_is_refused():
     table = [Means("formula", lambda sketch: sketch.add("Identity", sketch.x))]
     assert not offered(around("Relu", [], {}), -abs(normal(0, *SHAPE)), table=table)
