@@ -15,7 +15,7 @@ from opdiff.core.messages import Message
 from opdiff.core.options import Options
 from opdiff.core.result import Comparison
 from opdiff.devices.children import DeviceFailed
-from opdiff.devices.protocol import Arrays, BuildOptions, Built, Device, Source
+from opdiff.devices.protocol import Arrays, BuildOptions, Built, Device, Ran, Source
 from opdiff.diagnosis.culprits import PRECISION_CAUSES
 from opdiff.diagnosis.outputs import losses
 from opdiff.pipeline.fixing.candidates import Mends, Workshop
@@ -37,6 +37,7 @@ class RationedBench(Bench):
         self.refusals = 0
         self._held: tuple[Source, BuildOptions, Built] | None = None
         self._holding = ExitStack()
+        self._results: dict[int, tuple[Arrays, Ran]] = {}  # of that build, by the id of the inputs
 
     def hold(self, source: Source, options: BuildOptions) -> Built:
         if not (self._held and self._held[:2] == (source, options)):
@@ -46,8 +47,19 @@ class RationedBench(Bench):
             self._held = source, options, built
         return self._held[2]
 
+    def run(self, built: Built, source: Source, inputs: Arrays) -> Ran:
+        ran = super().run(built, source, inputs)
+        if self._held and built is self._held[2]:
+            self._results[id(inputs)] = inputs, ran
+        return ran
+
+    def result(self, source: Source, options: BuildOptions, inputs: Arrays) -> Ran:
+        """A build that is still held is not run again for the same inputs."""
+        built, known = self.hold(source, options), self._results.get(id(inputs))
+        return known[1] if known else self.run(built, source, inputs)
+
     def release(self) -> None:
-        self._held = None
+        self._held, self._results = None, {}
         self._holding.close()
 
     @contextmanager
@@ -77,7 +89,7 @@ class Score(NamedTuple):
     error: float | None  # None if the device failed
     failure: str | None = None
     worst: int = 0  # of the exercises
-    seconds: float = 0.0  # for the first
+    seconds: float = 0.0  # for the last, by when the device is warm
     wrong: Sequence[int] = ()  # the exercises
 
 
@@ -124,8 +136,8 @@ class Trials:
             Message("fix.trying", number=bench.builds + 1, mend=self.workshop.title(mends))
         )
         try:
-            built = bench.hold(source, self.workshop.options(mends))
-            ran = [bench.run(built, source, each.inputs) for each in exercises]
+            options = self.workshop.options(mends)
+            ran = [bench.result(source, options, each.inputs) for each in exercises]
         except OutOfBuilds:
             raise
         except DeviceFailed as error:
@@ -136,7 +148,7 @@ class Trials:
         error_of_all = min(max(error for _, error in badness), 1.0)
         worst = max(badness)
         wrong = [number for number, (is_wrong, _) in enumerate(badness) if is_wrong]
-        return Score(not wrong, error_of_all, None, badness.index(worst), ran[0].seconds, wrong)
+        return Score(not wrong, error_of_all, None, badness.index(worst), ran[-1].seconds, wrong)
 
     def note(self, mend: str, score: Score, is_recalled: bool = False) -> None:
         outcome: AttemptOutcome = "right" if score.is_right else "wrong"
