@@ -31,7 +31,8 @@ def expected(x):
 def assert_right(outputs, x):
     assert list(outputs) == ["y", "z"]
     for name, array in expected(x).items():
-        np.testing.assert_allclose(outputs[name], array, rtol=3e-3, atol=1e-4, strict=True)
+        np.testing.assert_allclose(outputs[name], array, rtol=3e-3, atol=1e-4)
+        assert (outputs[name].shape, outputs[name].dtype) == (array.shape, array.dtype)
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from opdiff.devices.users_own import CommandDevice
 from opdiff.emulation.builder import Builder
 from opdiff.pipeline.on_device.bench import Bench
 from opdiff.pipeline.on_device.subject import subject_of
-from tests.devices.small_models import residual_blocks
+from tests.devices.small_models import residual_blocks, sound
 from tests.support import ROOT
 
 
@@ -50,11 +50,15 @@ def test_an_unnamed_node_that_float16_breaks_is_found_and_can_be_kept(tmp_path, 
         node.name = ""
     onnx.save(proto, path := tmp_path / "m.onnx")
     options = {"device": onnxruntime, "precision": "float16"}
-    assert "Mul_1" in [each.op for each in opdiff.run(path, **options).culprits]
+    causes = {each.op: each.cause for each in opdiff.run(path, **options).culprits}
+    assert causes["Mul_1"] == "underflow"
     result = opdiff.run(path, tmp_path / "out", keep_float32=["Mul_1", "Mul_2"], **options)
-    assert result.verdict == "agree"
+    assert result.verdict == "agree" and "may not show here" in result.notes[-1]
     assert result.device.build_command == ("python", "build.py")
     subprocess.run([sys.executable, "build.py"], cwd=tmp_path / "out/device_run/build", check=True)
+    x = np.ones((8, 8), np.float32)
+    (y,) = sound(str(tmp_path / "out/device_run/build/model_float16.onnx"), {"x": x}).values()
+    np.testing.assert_allclose(y, x, rtol=1e-3)
 
 
 def test_onnxruntime_names_the_passes_that_it_used_and_turns_them_off(model, onnxruntime):

@@ -14,6 +14,7 @@ from opdiff.frameworks.onnx_file import read_outline
 from opdiff.frameworks.onnx_model import name_nodes
 
 _START = """\
+# In your own program: `from build import run`, then `outputs = run(inputs)`, both dicts by name.
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -39,6 +40,9 @@ if keep_float32:  # between two kept nodes, the converter still casts to float16
     for cast in casts.values():
         if cast.attribute[0].i == onnx.TensorProto.FLOAT and cast.input[0] in casts:
             cast.input[0] = casts[cast.input[0]].input[0]
+if __name__ == "__main__":
+    onnx.save(model, "model_float16.onnx")
+    print("Wrote model_float16.onnx")
 model = model.SerializeToString()
 """
 _SESSION = """
@@ -90,6 +94,10 @@ class OnnxRuntime(HostedDevice):
             settings=settings_of(options.arguments),
             passes_off=list(options.passes_off),
         )
+
+    def caveats(self, options: BuildOptions) -> Sequence[str]:
+        is_widened = self._provider == "cpu" and options.precision == "float16"
+        return [Message("device.float32_inside")] if is_widened else []
 
     def build(self, source: Source, options: BuildOptions, folder: Path) -> Built:
         if unknown := set(options.passes_off) - self._known:  # which it would ignore

@@ -93,5 +93,9 @@ class Device(ABC):
     def recipe(self, source: Source, options: BuildOptions) -> BuildRecipe:
         return BuildRecipe((), {})
 
+    def caveats(self, options: BuildOptions) -> Sequence[str]:
+        """What a right result of this build does not show."""
+        return ()
+
     def close(self) -> None:  # noqa: B027
         """End its child processes."""

@@ -118,7 +118,7 @@ def _written(fix: Fix, found: Mended, trials: Trials, folder: Path) -> Fix:
     if recipe.command:
         script = f'#!/bin/sh\ncd "$(dirname "$0")" && exec {shlex.join(recipe.command)}\n'
         files[SCRIPT] = publish(folder / SCRIPT, script)
-    notes: list[str] = []
+    notes = [*bench.device.caveats(options)]
     if found.faults_left:
         notes.append(Message("fix.faults_left", nodes=found.faults_left))
     if bench.refusals:

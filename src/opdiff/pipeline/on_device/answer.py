@@ -109,6 +109,8 @@ class _Examination:
             smallest=self._smallest,
         )
         notes = (*_notes(record, ran, len(failing)), *self._notes, *found.result.notes)
+        if found.result.verdict == "agree":
+            notes += tuple(bench.device.caveats(self._build))
         # The last bits may vary while the fault itself repeats.
         varies = thresholds.CLEARLY * distance(ran.again, ran.outputs)
         is_steady = record.repeats or varies < distance(ran.outputs, ran.expected)
