@@ -15,8 +15,8 @@ from opdiff.formats import acl_config, amct, keep_dtype
 from opdiff.remedies import next_dump, to_check, toolchains
 from opdiff.remedies.mending import Mending, nodes_of
 
-Fix = Literal["precision", "arithmetic", "kernel", "fusion", "dump", "memory", "advice"]
-_ROWS: dict[Fix, str] = {
+Cure = Literal["precision", "arithmetic", "kernel", "fusion", "dump", "memory", "advice"]
+_ROWS: dict[Cure, str] = {
     "advice": """input input_dtype inputs_swapped channel_order normalisation layout row_stride
         clipping quantisation_step resize_mode epsilon gelu_form unchecked amplified tie zero_sum
         random wrong_reference saved_elsewhere unusual statistics argument no_gradient
@@ -29,7 +29,7 @@ _ROWS: dict[Fix, str] = {
     "memory": "overwritten",
 }
 # Each cause has its title in catalogue/cause.json, and its advice in catalogue/advice.json.
-CAUSES: dict[str, Fix] = {cause: fix for fix, causes in _ROWS.items() for cause in causes.split()}
+CAUSES: dict[str, Cure] = {cause: fix for fix, causes in _ROWS.items() for cause in causes.split()}
 _WITHOUT_ADVICE = ("invalid_result",)
 # The advice that takes a cause's place where float32 is in use, and where nothing is quantised.
 _IN_FLOAT32 = {
@@ -65,7 +65,7 @@ def with_remedies(
         )
         for fix in set(fixes)
     }
-    done, uses = [], Counter[Fix]()
+    done, uses = [], Counter[Cure]()
     for finding, fix in zip(findings, fixes, strict=True):
         remedy = shared[fix]
         uses[fix] += 1
@@ -88,7 +88,7 @@ def advice_for(finding: Finding, mending: Mending | None) -> str:
     return "" if cause in _WITHOUT_ADVICE else Message(f"advice.{cause}")
 
 
-def _fix(finding: Finding, graph: Graph, mending: Mending | None) -> Fix:
+def _fix(finding: Finding, graph: Graph, mending: Mending | None) -> Cure:
     fix = CAUSES[finding.cause]
     if fix == "precision":
         return fix if mending and mending.can_help(finding) else "advice"
@@ -101,7 +101,7 @@ def _fix(finding: Finding, graph: Graph, mending: Mending | None) -> Fix:
     )
 
 
-def _remedy(fix: Fix, findings: Sequence[Finding], graph: Graph, mending: Mending | None) -> Remedy:
+def _remedy(fix: Cure, findings: Sequence[Finding], graph: Graph, mending: Mending | None) -> Remedy:
     toolchain = (mending and mending.build.toolchain) or toolchains.toolchain_of(graph)
     ops = [graph.ops[finding.op] for finding in findings]
     # A reproducer needs the values.
