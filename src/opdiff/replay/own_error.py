@@ -150,10 +150,15 @@ def _near_ones_first(question: Question, replays: Iterator[Replay]) -> Iterator[
 
 
 def _distance(replay: Replay, question: Question) -> float:
-    """Its relative error against the reference, or 0 where that cannot be told."""
+    """Its relative error against the reference, or 0 where that cannot be told.
+
+    A guess that no reference can confirm may only acquit, so it is set against the device.
+    """
     sound, (view, reference, *_) = replay.on_reference(), question.site.result
+    if not (sound and reference):
+        sound, reference = replay, view
     with suppress(Declined, OpdiffError):
-        if sound and reference and reference.shape == view.shape and not replay.contract():
+        if reference.shape == view.shape and not replay.contract():
             box = sound.sample(question.centre)
             truth = reading.read(reference, box).astype(np.float32, copy=False)
             error = sound.run(box) - truth
