@@ -61,6 +61,16 @@ def test_an_unnamed_node_that_float16_breaks_is_found_and_can_be_kept(tmp_path, 
     np.testing.assert_allclose(y, x, rtol=1e-3)
 
 
+@pytest.mark.parametrize("factor", [[2e5], [1e5, 1, -3e5, 2] * 2], ids=["one", "several"])
+def test_a_constant_that_float16_cannot_hold_is_named(tmp_path, onnxruntime, factor):
+    net = Builder()
+    x = net.add("Mul", "grow", net.add("Sigmoid", "first", "x"), np.float32(factor))
+    x = net.add("Mul", "shrink", x, np.float32([1e-4]))
+    onnx.save(net.model("m", {"x": [8, 8]}, {x: [8, 8]}, opset=17), path := tmp_path / "m.onnx")
+    (culprit,) = opdiff.run(path, device=onnxruntime, precision="float16").culprits
+    assert (culprit.op, culprit.cause) == ("grow", "overflow") and "constant" in culprit.evidence
+
+
 def test_onnxruntime_names_the_passes_that_it_used_and_turns_them_off(model, onnxruntime):
     bench, source = Bench(onnxruntime), subject_of(model).source
     for off, is_used in (((), True), (("MatMulAddFusion",), False)):

@@ -25,6 +25,7 @@ SIMPLE: tuple[Question, ...] = (
     ranges.overflow,
     ranges.underflow,
     weights.dumped,
+    weights.out_of_range,
     places.known_layouts,
     ranges.range_inside,
     functions.clipping,

@@ -101,7 +101,9 @@ def _fix(finding: Finding, graph: Graph, mending: Mending | None) -> Cure:
     )
 
 
-def _remedy(fix: Cure, findings: Sequence[Finding], graph: Graph, mending: Mending | None) -> Remedy:
+def _remedy(
+    fix: Cure, findings: Sequence[Finding], graph: Graph, mending: Mending | None
+) -> Remedy:
     toolchain = (mending and mending.build.toolchain) or toolchains.toolchain_of(graph)
     ops = [graph.ops[finding.op] for finding in findings]
     # A reproducer needs the values.

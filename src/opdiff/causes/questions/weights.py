@@ -82,6 +82,29 @@ def dumped(probe: Probe) -> Iterator[Guess]:
                 )
 
 
+def out_of_range(probe: Probe) -> Iterator[Guess]:
+    """A converter gives a constant that its type cannot hold the nearest value that it can."""
+    if not probe.own:
+        return
+    program, dtype = probe.own.replay.found(), probe.narrow_type
+    for name, given in program.inputs().items():
+        stored = given.actual.tensor
+        if not (
+            given.is_constant and stored.dtype.kind == "float" and stored.size <= LARGEST_WHOLE
+        ):
+            continue
+        values = _values(given.actual)
+        largest = float(np.abs(values).max(initial=0, where=np.isfinite(values)))
+        if largest and not dtype.smallest <= largest <= dtype.largest:
+            held = np.sign(values) * np.abs(values).clip(dtype.smallest, dtype.largest)
+            if (predicted := program.fed({name: held}).trial(probe.box)) is not None:
+                cause, end = ("overflow", dtype.largest)
+                if largest < dtype.smallest:
+                    cause, end = "underflow", dtype.smallest
+                said = {"name": name, "value": largest, "dtype": dtype, "end": end}
+                yield Guess(cause, Message("evidence.constant_range", **said), predicted)
+
+
 def are_the_models(probe: Probe) -> bool:
     """Whether the operator has dumped weights, and each is one of the model's, value for value."""
     held = [x.actual for x in probe.inputs if x.is_constant]

@@ -21,7 +21,6 @@ from opdiff.replay.variants.changes import Dial, Variant, Variants
 
 _MOST_WORK = 1 << 29  # for one operator: a count, so that every machine gives the same answer
 _FITTING_STEPS = 24
-_FITTED = 0.01  # how near a fitted number comes to the true one
 
 
 class Fit(NamedTuple):
@@ -109,23 +108,7 @@ class _Search:
         value = best_fit(lambda x: self._errors(dial.turned_to(x)), dial.stated)
         ours, stated = told_apart(value, dial.stated)
         said = Message("variant.value", name=dial.name, value=ours, stated=stated)
-        cause = _pressed_into_float16(dial.stated, value) or dial.cause
-        if cause != dial.cause:
-            said = Message("variant.end_of_range", change=said)
-        return Variant(cause, said, dial.turned_to(value), dial.node)
-
-
-def _pressed_into_float16(stated: float, used: float) -> str | None:
-    """Converters give a number that float16 cannot hold the nearest one that it can."""
-    half = np.finfo(np.float16)
-    nearest = min(max(abs(stated), float(half.smallest_subnormal)), float(half.max))
-    if (
-        stated == 0
-        or nearest == abs(stated)
-        or not math.isclose(abs(used), nearest, rel_tol=_FITTED)
-    ):
-        return None
-    return "overflow" if nearest < abs(stated) else "underflow"
+        return Variant(dial.cause, said, dial.turned_to(value), dial.node)
 
 
 def told_apart(one: float, other: float) -> tuple[str, str]:
