@@ -73,6 +73,16 @@ def test_each_field_of_an_output_is_judged_about_its_own_mean(tmp_path, kept, ve
     assert HandMade(tmp_path).add("y", "Custom", [], sides).compare().verdict == verdict
 
 
+def test_the_rows_of_a_wide_output_are_no_fields_although_few_are_read_at_once(tmp_path):
+    logits = 15 + normal(12, 30_000, scale=1.8)
+    actual = logits + 1.3 * np.eye(
+        12, 1
+    )  # one token's logits all move, which changes no probability
+    sides = np.float32(actual), logits
+    result = HandMade(tmp_path).add("y", "Custom", [], sides).compare(precision="bfloat16")
+    assert result.verdict == "agree"
+
+
 def test_samples_that_are_nearly_alike_do_not_spoil_an_output(tmp_path):
     logits = np.float32([2.1, -0.2]) + normal(64, 2, scale=0.01)
     sides = np.float16(logits + normal(64, 2, seed=1, scale=0.004)), logits

@@ -152,6 +152,21 @@ def test_a_missing_reduction_is_named_in_a_tree_of_steps(tmp_path, gpt, referenc
     assert (first.op, first.cause) == ("rank0/model.units.1.proj.forward.0", "no_reduction")
 
 
+def test_a_module_whose_tensors_could_not_be_followed_still_passes_a_fault_on(
+    tmp_path, gpt, reference
+):
+    """As with DTensor, whose conversions the recording does not see."""
+
+    def plant(engine, rank):
+        unit = engine.units[1]
+        unit.fc2.register_forward_pre_hook(lambda _, x: torch.from_numpy(x[0].detach().numpy()))
+        unit.gelu = torch.nn.GELU()
+        after(unit.gelu, lambda y: y * (1 + rank / 10))
+
+    result = opdiff.compare(on_ranks(gpt, tmp_path, plant=plant), reference)
+    assert blamed(result) == ["rank1/model.units.1.gelu"]
+
+
 @pytest.mark.parametrize("is_faulty", [False, True])
 def test_pipeline_stages_are_joined(tmp_path, gpt, reference, is_faulty):
     first, second = Engine(gpt, layers=slice(1)), Engine(gpt, layers=slice(1, None))

@@ -69,7 +69,7 @@ class _Slab:
         wide = np.result_type(actual, reference, np.float32)
         actual, reference = (side.astype(wide, copy=False) for side in (actual, reference))
         self.actual, self.reference, self.box = actual, reference, box or (slice(0, 1),)
-        self.tolerance, self.whole = tolerance, whole.reference
+        self.tolerance, self.whole, self.whole_shape = tolerance, whole.reference, ours.shape
         self.faint, self.allowed = tolerance.faint(self.whole.rms), _column_limit(tolerance)
         is_left_out = _fill(actual, reference, tolerance)
         self.kept = None if is_left_out is None else ~is_left_out
@@ -150,7 +150,8 @@ class _Slab:
         shape, step = self.values.shape, self.tolerance.step
         for axis, others in _slicings(shape):
             count = shape[axis]
-            if count > thresholds.QUANTITIES or self.values.size < thresholds.COLUMN_LENGTH * count:
+            is_few = self.whole_shape[axis] <= thresholds.QUANTITIES  # a slab may hold fewer
+            if not is_few or self.values.size < thresholds.COLUMN_LENGTH * count:
                 continue
             mean, spread = self.values.mean(others), self.values.std(others)
             error, rounding = _rms(self.error, others), step * np.abs(mean)

@@ -46,6 +46,7 @@ def weight_shapes(run: Run) -> dict[str, tuple[int, ...]]:
 
 def as_one_run(stages: Sequence[Stage], path: str) -> Run:
     """A record's `timestamp` becomes the number of its stage."""
+    stages = [{rank: _with_lost_edges(run) for rank, run in x.items()} for x in stages]
     runs = {rank: run for stage in stages for rank, run in stage.items()}
     if len(runs) == 1:
         return next(iter(runs.values()))
@@ -70,6 +71,30 @@ def as_one_run(stages: Sequence[Stage], path: str) -> Run:
     first, notes = runs[min(runs)], dict.fromkeys(x for run in runs.values() for x in run.notes)
     kept, graph = [records[x] for x in ops if x in records], replace(_graph(first), ops=ops)
     return replace(first, path=path, ops=kept, graph=graph, notes=tuple(notes))
+
+
+def _with_lost_edges(run: Run) -> Run:
+    """A recording cannot follow a tensor into a DTensor. Equal files and names show its way."""
+    ops, weights, makers = dict(_graph(run).ops), dict[str, list[Port]](), dict[str, Port]()
+    backward: dict[str, tuple[Port, ...]] = {}  # by module: what its backward calls read
+    for op in ops.values():
+        if op.type == "Variable":
+            weights.setdefault(op.name.rpartition(".")[0], []).append(Port(op.name, 0))
+        elif (place := calls.place_of(op.name)) and place.side == "backward":
+            module = calls.module_of(place.call)
+            backward[module] = (*backward.get(module, ()), *op.inputs)
+    for record in run.ops:
+        op, place = ops[record.name], calls.place_of(record.name)
+        lost: Sequence[Port] = ()
+        if place and place.side in ("forward", "backward"):
+            lost = weights.get(calls.module_of(place.call), ())
+        elif place and len(op.inputs) == (place.side == "grad"):
+            lost = [makers[x.path] for _, x in tensors(record.outputs) if x.path in makers]
+        elif op.type == calls.GRADIENT and len(op.inputs) == 1:
+            lost = backward.get(op.inputs[0].op.rpartition(".")[0], ())
+        ops[op.name] = op._replace(inputs=(*op.inputs, *(x for x in lost if x not in op.inputs)))
+        makers |= {x.path: Port(op.name, slot) for slot, x in tensors(record.outputs) if place}
+    return replace(run, graph=replace(_graph(run), ops=ops))
 
 
 def _linked(op: Op, rank: int, stage: Stage, fed: Sequence[Port]) -> Op:
