@@ -87,6 +87,9 @@ class Workshop:
         new = {x: each.nodes for each in self.graphs(mends) for x in each.replaced}
 
         def present(names: Sequence[str]) -> tuple[str, ...]:
+            """In the model's order, and by the names that the changed model has."""
+            listed = set(names)
+            names = [node.name for node in self.original.model.nodes if node.name in listed]
             groups = ([x.name for x in new[name]] if name in new else [name] for name in names)
             return tuple(dict.fromkeys(name for group in groups for name in group))
 
