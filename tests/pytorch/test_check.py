@@ -109,3 +109,14 @@ def test_the_npu_references_match_pytorchs_own_functions():
         torch_npu_ops.rotary_mul(x, both.cos(), both.sin()),
         torch.cat([turned.real, turned.imag], -1),
     )
+
+
+def test_a_fault_in_the_last_part_of_a_large_result_is_found(tmp_path):
+    def spoiled(y):
+        y[-1, -64:] *= 1.5
+        return y
+
+    x = torch.randn(3, 1 << 18)
+    with Device(aten.tanh, spoiled), opdiff.check(tmp_path) as run:
+        x.tanh()
+    assert run.result.verdict == "diverge"

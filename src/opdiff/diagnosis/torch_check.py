@@ -197,9 +197,11 @@ class Checker(TorchDispatchMode):  # type: ignore[misc]
             elif ours.is_complex():
                 raise Declined(Message("declined.complex"))
             elif ours.numel():
-                result = View.of(call.comparable(ours))
+                result = View.of(held := call.comparable(ours))
                 replay = replay_of(call, slot, result.shape)
-                parts = ((weight_of(replay, result, box, known), box) for box in replay.parts())
+                first, *others = replay.parts()  # the first shows the floor, even with no error
+                erring = (x for x in others if not np.array_equal(held[x], replay.run(x)))
+                parts = ((weight_of(replay, result, x, known), x) for x in (first, *erring))
                 weight, box = max(parts, key=lambda part: part[0].floors)
                 yield slot, OwnError(replay, weight, 1.0, known), box
 
