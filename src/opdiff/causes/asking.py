@@ -56,14 +56,17 @@ FITTED: tuple[Question, ...] = (
     functions.some_inputs,
     functions.another_curve,
 )
-_SYMPTOMS = ("tail", "range", "spikes", "nan")
+SYMPTOMS = ("tail", "range", "spikes", "nan")
 
 
-def ask(*probes: Probe) -> Explanation | None:
-    """The probes hold the same values, and each allows more noise than the one before."""
+def ask(*probes: Probe, is_brief: bool = False) -> Explanation | None:
+    """The probes hold the same values, and each allows more noise than the one before.
+
+    If `is_brief`, only the simple questions are asked.
+    """
     found, probe = next(filter(None, (explain(x, SIMPLE) for x in probes)), None), probes[0]
     # Zeros are a sum with no terms, and a copy of any other zeros: they show nothing more.
-    if found and not (found.cause in _SYMPTOMS and probe.actual[probe.wrong].any()):
+    if is_brief or (found and not (found.cause in SYMPTOMS and probe.actual[probe.wrong].any())):
         return found
     if probe.actual.min() == probe.actual.max():
         return found  # many changes make a result constant, so it is evidence for none of them

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from opdiff.diagnosis.outputs.suspects import does_harm, is_rounding
 from opdiff.diagnosis.ruling import Ruling
 from opdiff.diagnosis.standing import Standing
 
+_FRUITLESS = 2  # culprits of one type with no reason found, after which costly questions stop
 _NAMED = 20  # culprits whose cause is searched for; a run with more has one fault in common
 
 
@@ -45,11 +47,13 @@ def _wrong_operators(flow: Flow, rulings: Iterable[Ruling], reference: Run) -> l
         worst[name] = max(worst.get(name, ruling), ruling, key=added_error)
     if not worst:
         return []
-    from opdiff.causes.naming import name_cause  # a healthy run never loads the causes
+    from opdiff.causes.asking import SYMPTOMS  # a healthy run never loads the causes
+    from opdiff.causes.naming import name_cause
 
     found: list[Culprit] = []
     pooled: set[str] = set()
     with_sums = 0
+    fruitless: Counter[str] = Counter()  # by type
     for name, ruling in worst.items():
         if name in pooled:
             continue
@@ -59,9 +63,11 @@ def _wrong_operators(flow: Flow, rulings: Iterable[Ruling], reference: Run) -> l
             with_sums += 1
             continue
         is_searched = len(found) - with_sums < _NAMED
+        is_brief = fruitless[ruling.step.op.type] >= _FRUITLESS
         cause, evidence, _, node, _ = name_cause(
-            flow, ruling.step, ruling.evidence, reference, is_searched
+            flow, ruling.step, ruling.evidence, reference, is_searched, is_brief
         )
+        fruitless[ruling.step.op.type] += cause in (*SYMPTOMS, "unknown")
         with_sums += cause == NARROW_SUMS
         if cause in ("biased_rounding", "offset", "scale") and _leans_alike(ruling, ruling):
             peers = [x for x in worst.values() if _leans_alike(x, ruling)]

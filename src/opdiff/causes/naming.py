@@ -35,9 +35,12 @@ _MEANINGS = ("variant", "resize_mode", "epsilon", "gelu_form", "inputs_swapped")
 
 
 def name_cause(
-    flow: Flow, step: Step, evidence: Evidence, reference: Run, search: bool
+    flow: Flow, step: Step, evidence: Evidence, reference: Run, search: bool, is_brief: bool = False
 ) -> Explanation:
-    """The cause of a wrong output, and its proof. Without `search`, no question is asked."""
+    """The cause of a wrong output, and its proof. Without `search`, no question is asked.
+
+    If `is_brief`, only the simple ones are.
+    """
     own = evidence.own
     if evidence.symptom:
         return Explanation(*evidence.symptom[:2])
@@ -50,7 +53,7 @@ def name_cause(
         return Explanation("invalid_result", own.broken_rule)
     with suppress(OpdiffError, Declined):
         if search:
-            found, place = _searched(flow, step, own, reference)
+            found, place = _searched(flow, step, own, reference, is_brief)
     if own and own.misfits and not (found and own.weight.is_wrong):
         if search and (meaning := _other_meaning_compiled(step, own)):
             return meaning
@@ -77,7 +80,7 @@ def _of_input(found: Explanation, reading: Reading) -> Explanation:
 
 
 def _searched(
-    flow: Flow, step: Step, own: OwnError | None, reference: Run
+    flow: Flow, step: Step, own: OwnError | None, reference: Run, is_brief: bool
 ) -> tuple[Explanation | None, str]:
     """The best explanation or, failing that, where the error lies."""
     reading = step.reading
@@ -87,7 +90,7 @@ def _searched(
         found = neighbours.earlier_tensor(flow, step)
     if found or not (probe := probe_of(flow, step, own, reference)):
         return found, ""
-    found = _tested_cause(flow, step, probe)
+    found = _tested_cause(flow, step, probe, is_brief)
     if not found and own and own.misfits and weights.are_the_models(probe):
         found = Explanation("variant", Message("evidence.compiled_differs", error=own.error))
     is_vague = not found or found.cause in REGIONS  # they say where, not why
@@ -150,13 +153,13 @@ def _agrees_but_for_nan(reading: Reading) -> bool:
     return stats.actual.nan > stats.reference.nan and judge(rest, reading.tolerance) is None
 
 
-def _tested_cause(flow: Flow, step: Step, probe: Probe) -> Explanation | None:
+def _tested_cause(flow: Flow, step: Step, probe: Probe, is_brief: bool) -> Explanation | None:
     probes, shape = [probe], probe.view.shape
     if not probe.own and step.reading and step.inputs:
         # The noise may have grown by as much as a sound operator's can.
         noise = probe.noise.joined(growth.bound(step, step.reading, is_strict=False))
         probes.append(replace(probe, noise=noise))
-    found = ask(*probes)
+    found = ask(*probes, is_brief=is_brief)
     if probe.actual.size == math.prod(shape):
         return found
     is_region = found is None or (found.cause in REGIONS and found.cause != "tail")

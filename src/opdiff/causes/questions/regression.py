@@ -47,7 +47,9 @@ def on_inputs(probe: Probe) -> Iterator[Guess]:
 
 def along_axes(probe: Probe) -> Iterator[Guess]:
     """It is a matrix along each of some axes, as a pool, a Resize, a sum or a MatMul is."""
-    if not (found := _source(probe)):
+    # A convolution mixes channels and places at once, so every fit would be tried in vain.
+    is_convolution = probe.traits & Trait.MATRIX and probe.traits & Trait.SLIDES
+    if is_convolution or not (found := _source(probe)):
         return
     x, kept = found
     actual, expected = (y.reshape(kept) for y in (probe.actual, probe.expected))
