@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from opdiff.report import html_file
 from tests.report.results import TAIL, compared, emulator
 from tests.support import extra
 
@@ -74,6 +75,15 @@ def visit(browser):
     for context in contexts:
         context.close()
     assert not problems
+
+
+@pytest.fixture
+def show(visit, tmp_path):
+    def page_of(result, *more, **options):
+        (tmp_path / "page.html").write_bytes(html_file.page(result))
+        return visit(tmp_path / "page.html", *more, **options)
+
+    return page_of
 
 
 @pytest.fixture

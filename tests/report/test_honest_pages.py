@@ -11,7 +11,7 @@ import opdiff
 from opdiff.core.messages import Message, worded
 from opdiff.emulation.builder import Builder
 from opdiff.emulation.planting import Fault
-from opdiff.report import html_file, terminal
+from opdiff.report import terminal
 from tests.devices.small_models import residual_blocks, wrong_fusion
 from tests.diagnosis.runs import HandMade, NpyDevice, half, normal
 from tests.report.results import compared, emulator
@@ -19,15 +19,6 @@ from tests.support import DATA, needs_shared
 
 X = normal(16, 32)
 OUTCOMES = {"right": "Within tolerance", "wrong": "Wrong", "failed": "Failed"}
-
-
-@pytest.fixture
-def show(visit, tmp_path):
-    def page_of(result, *more, **options):
-        (tmp_path / "page.html").write_bytes(html_file.page(result))
-        return visit(tmp_path / "page.html", *more, **options)
-
-    return page_of
 
 
 def numbers(page, selector):

@@ -8,18 +8,9 @@ import opdiff
 from opdiff.core.messages import worded
 from opdiff.core.quality import LayerLoss, OutputQuality
 from opdiff.emulation.planting import Fault
-from opdiff.report import html_file, terminal
+from opdiff.report import terminal
 from tests.report.results import CULPRIT, compared, emulator
 from tests.support import ROOT, extra
-
-
-@pytest.fixture
-def show(visit, tmp_path):
-    def page_of(result, *more, **options):
-        (tmp_path / "page.html").write_bytes(html_file.page(result))
-        return visit(tmp_path / "page.html", *more, **options)
-
-    return page_of
 
 
 def test_own_error_stands_beside_its_floor_and_its_evidence(visit, faulty):

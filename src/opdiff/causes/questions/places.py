@@ -102,7 +102,7 @@ def strides(probe: Probe) -> Iterator[Guess]:
         return
     actual, expected = probe.actual.reshape(-1), probe.expected.reshape(-1)
     for is_read, sides in ((True, (actual, expected)), (False, (expected, actual))):
-        if not (found := _Walk(probe, *sides).whole()):
+        if not (found := _LoopFinder(probe, *sides).whole()):
             continue
         loops, places = found
         seen = np.flatnonzero((places >= 0) & (places < places.size))
@@ -132,7 +132,7 @@ def strides(probe: Probe) -> Iterator[Guess]:
 
 
 @dataclass
-class _Walk:
+class _LoopFinder:
     """Finds the loops that read `ours` from `theirs`, from the innermost outwards."""
 
     probe: Probe

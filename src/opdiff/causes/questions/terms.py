@@ -24,7 +24,7 @@ _NODE_WORK = 1 << 15  # to start a node costs as much
 _MOST_TENSORS = 8  # that are tried in place of one input
 
 
-class _Trial(NamedTuple):
+class _OtherSum(NamedTuple):
     change: str  # completes "Replaying it with ..."
     program: Program
     node: str | None = None
@@ -52,7 +52,9 @@ def other_terms(probe: Probe) -> Iterator[Guess]:
                 yield Guess("variant", undoing, predicted, node=node)
 
 
-def _masked(probe: Probe, program: Program, node: Node, seen: dict[str, Array]) -> Iterator[_Trial]:
+def _masked(
+    probe: Probe, program: Program, node: Node, seen: dict[str, Array]
+) -> Iterator[_OtherSum]:
     kind, name = traits(node.type), next(iter(node.reads), "")
     if name not in seen or not (shape := seen[name].shape):
         return
@@ -65,7 +67,9 @@ def _masked(probe: Probe, program: Program, node: Node, seen: dict[str, Array]) 
         masks = (x for axis in range(len(shape)) for x in _parts(shape, axis))
     fill = -np.inf if kind & SOFTMAX == SOFTMAX else 0
     for said, mask in masks if not kind & Trait.MOVES else ():
-        yield _Trial(said, program.changing(node.name, name, partial(_only, mask, fill)), node.name)
+        yield _OtherSum(
+            said, program.changing(node.name, name, partial(_only, mask, fill)), node.name
+        )
 
 
 def _only(mask: Array, fill: float, values: Array) -> Array:
@@ -106,7 +110,7 @@ def _parts(shape: tuple[int, ...], axis: int) -> Iterator[tuple[str, Array]]:
             yield said, np.isin(np.arange(count), each).reshape(-1, *[1] * (len(shape) - axis - 1))
 
 
-def _other_tensors(probe: Probe, program: Program) -> Iterator[_Trial]:
+def _other_tensors(probe: Probe, program: Program) -> Iterator[_OtherSum]:
     inputs = {k: x.actual for k, x in program.inputs().items() if not x.is_constant}
     for name, view in inputs.items() if len(inputs) <= _MOST_TENSORS else ():
         others = {k: x for k, x in inputs.items() if k != name and x.shape == view.shape}
@@ -115,7 +119,7 @@ def _other_tensors(probe: Probe, program: Program) -> Iterator[_Trial]:
         ):
             if view.tensor.size <= LARGEST_WHOLE and values.tensor.dtype is view.tensor.dtype:
                 said = Message("evidence.other_tensor", other=other, name=name)
-                yield _Trial(said, program.fed({name: values.read()}))
+                yield _OtherSum(said, program.fed({name: values.read()}))
 
 
 def applied_twice(probe: Probe) -> Iterator[Guess]:

@@ -3,28 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from opdiff.remedies.equivalents.sketch import Sketch, require
+from opdiff.replay.runners.compiled.windows import Sweep
 
 _END = np.iinfo(np.int32).max
 _IMPLIED: dict[str, Any] = dict.fromkeys(("auto_pad", "ceil_mode", "pads"))
-
-
-class _Slide(NamedTuple):
-    """How the window moves along one axis."""
-
-    size: int
-    stride: int
-    dilation: int
-    before: int
-    after: int
-
-    @property
-    def reach(self) -> int:
-        return (self.size - 1) * self.dilation + 1
 
 
 def stated_pads(sketch: Sketch) -> str:
@@ -78,15 +65,15 @@ def cropped_transpose(sketch: Sketch) -> str:
     return y
 
 
-def _stated_slides(sketch: Sketch) -> list[_Slide]:
+def _stated_slides(sketch: Sketch) -> list[Sweep]:
     attrs, rank = sketch.attrs, sketch.input.ndim - 2
     sizes = attrs.get("kernel_shape") or sketch.specimen.value(sketch.node.input[1]).shape[2:]
     pads, ones = attrs.get("pads", [0] * 2 * rank), [1] * rank
     steps = (attrs.get("strides", ones), attrs.get("dilations", ones))
-    return [_Slide(*each) for each in zip(sizes, *steps, pads[:rank], pads[rank:], strict=True)]
+    return [Sweep(*each) for each in zip(sizes, *steps, pads[:rank], pads[rank:], strict=True)]
 
 
-def _slides(sketch: Sketch) -> list[_Slide]:
+def _slides(sketch: Sketch) -> list[Sweep]:
     """With the padding that gives the reference's number of windows."""
     slides, mode = _stated_slides(sketch), sketch.attrs["auto_pad"]
     if not (mode.startswith("SAME") or sketch.attrs.get("ceil_mode")):
@@ -106,12 +93,12 @@ def _share(total: int, mode: str) -> int:
     return max(total // 2 if mode == "SAME_UPPER" else total - total // 2, 0)
 
 
-def _pads(slides: list[_Slide], leading: int = 0) -> list[int]:
+def _pads(slides: list[Sweep], leading: int = 0) -> list[int]:
     none = [0] * leading
     return [*none, *(x.before for x in slides), *none, *(x.after for x in slides)]
 
 
-def _padded(sketch: Sketch, slides: list[_Slide]) -> str:
+def _padded(sketch: Sketch, slides: list[Sweep]) -> str:
     if not any(pads := _pads(slides, leading=2)):
         return sketch.x
     if sketch.node.op_type != "MaxPool":
