@@ -174,7 +174,9 @@ class _LoopFinder:
         """The shift that matches the most `elements` in a row, each at `places + times * shift`."""
         shifts = np.arange(self.theirs.size) - places[0]
         errors = np.zeros(shifts.size, self.ours.dtype)
-        for element, each, place in zip(elements, times, places, strict=True):
+        # The first block must match whole. Its largest values rule out most shifts, and zeros few.
+        order = np.argsort(-np.abs(self.ours[elements]) * (times == times[0]), kind="stable")
+        for element, each, place in zip(elements[order], times[order], places[order], strict=True):
             at = place + each * shifts
             error = self.probe.distance(self.ours[element], self.theirs.take(at, mode="clip"))
             kept = (error <= self.probe.noise.peak) & (at >= 0) & (at < self.theirs.size)
