@@ -208,7 +208,10 @@ _COMMANDS = {
         lambda x: on_model("capture", resnet(x), "--inputs-from", resnet(x) / "npu"),
         most_mebibytes=1536,
     ),
-    "emulate": TimedPath("`emulate`, ResNet-50, batch 1", lambda _: on_model("emulate", small())),
+    "emulate": TimedPath(
+        "`emulate`, ResNet-50, batch 1",
+        lambda _: ["emulate", small() / "model.onnx", *w.input_flags("resnet50")],
+    ),
     "run": TimedPath(
         "`run`, ResNet-50, batch 1, on the emulator",
         lambda _: on_model("run", small(), "--device", "emulator", *w.input_flags("resnet50")),
@@ -227,7 +230,8 @@ _COMMANDS = {
         ],
         is_new=True,
     ),
-    "demo": TimedPath("`demo`", lambda _: ["demo", "-out", "{out}"]),
+    # The release's demo is another job: it neither runs a device nor mends the model.
+    "demo": TimedPath("`demo`", lambda _: ["demo", "-out", "{out}"], is_new=True),
     "extract": TimedPath(
         "`extract`", lambda _: ["extract", *with_model(small("tail"))[1:], "-op", "fc"]
     ),
