@@ -66,6 +66,14 @@ def test_a_fault_is_put_in_its_module(tmp_path, gpt, reference, place, layer):
     assert first.op.startswith(f"model.units.{layer}.{place}"), first
 
 
+def test_in_bfloat16_the_other_layers_show_how_far_an_error_may_grow(tmp_path, gpt, reference):
+    engine = Engine(gpt).bfloat16()
+    after(engine.units[1].core, lambda y: y + 0.06 * y.roll(1, 1))
+    assert blamed(opdiff.compare(recorded(engine, tmp_path, packed), reference)) == [
+        "model.units.1.core"
+    ]
+
+
 @pytest.mark.parametrize(
     "change", [lambda y: y.roll(1, 0), lambda y: y.roll(8, 1), lambda y: -y, lambda y: y[:, :16]]
 )

@@ -44,6 +44,10 @@ def on_rank(name: str, rank: int) -> str:
     return f"rank{rank}/{name}"
 
 
+def on_any_rank(name: str) -> str:
+    return _RANK.sub("", name, 1)
+
+
 def is_on_rank(name: str) -> bool:
     return _RANK.match(name) is not None
 

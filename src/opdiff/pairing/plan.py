@@ -64,6 +64,7 @@ class Plan:
     is_cut: bool = False  # only the start of some tensors is compared
     differences: tuple[Difference, ...] = ()  # that the records state, whatever the values are
     doubts: tuple[str, ...] = ()  # why two ports cannot be said to agree, whatever was compared
+    is_ported: bool = False  # two recordings of different code, paired by their values
     is_alone: bool = False  # one run, set beside itself
     has_history: bool = False  # a later step of a training run, whose weights have drifted
     against_codes: bool = False  # the reference is quantised too, so it has the same losses

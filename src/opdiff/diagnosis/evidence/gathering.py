@@ -20,6 +20,7 @@ from opdiff.diagnosis.evidence import (
     history,
     norms,
     other_points,
+    peers,
     rerouting,
     shapes,
     tolerated,
@@ -54,6 +55,7 @@ class Gatherer:
         self._mix_ups = MixUps(flow)
         self._shift = norms.first_wrong(steps)
         self._suspects = {shift.port for shift in norms.suspects(steps)}
+        self._over_peers = dict(peers.excess_over_peers(steps)) if flow.plan.is_ported else {}
         self._shown_later: dict[str, float] = {}  # the error after an operator with no reference
         for span, ends in groupby((x for x in steps if x.span), attrgetter("span")):
             error = max(step.levels.error for step in ends)
@@ -145,6 +147,8 @@ class Gatherer:
         if not step.inputs:
             return tolerated.evidence_of(self._flow, step)
         found = growth.evidence_of(step, reading, standing)
+        if not standing and (excess := self._over_peers.get(step.port, 0)) > max(found.excess, 1):
+            found = found._replace(excess=excess)
         may_tie = not standing & Standing.INHERITS and choices.may_have_chosen(step, reading)
         if may_tie and choices.is_likely_tie(self._flow, step, reading):
             return found._replace(has_tie=True, smallest_fault=None)

@@ -40,6 +40,7 @@ def _plan_ports(actual: Run, reference: Run, options: Options) -> Planned:
         outputs=[port for port in plan.outputs if port in compared],
         notes=(*ported.found.notes, *plan.notes),
         differences=tuple(Difference(shown[op], *fault) for op, fault in ported.faults.items()),
+        is_ported=True,
         doubts=tuple(ported.found.doubts),
     )
     reached = set(ported.quantised)
