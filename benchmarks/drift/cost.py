@@ -2,7 +2,8 @@
 
     python -m benchmarks.drift.cost [--tokens N] [--steps N] [--alone]
 
-The time is the processor's, on one thread. Watched and plain steps take turns, on one model.
+The time is the processor's, on one thread. Plain steps come before and after the watched ones. The
+first step of each tool is left out, as a long run pays for it once.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import os
 import statistics
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -48,22 +50,19 @@ def main():
         optimiser.step()
         optimiser.zero_grad()
 
-    def watched(folder):
-        with opdiff.record(model, folder, statistics=True):
-            step()
-
-    def timed(work, *given):
-        start = time.process_time()
-        work(*given)
-        return time.process_time() - start
+    def timed(count):
+        times = [time.process_time(), *(step() or time.process_time() for _ in range(count))]
+        return [round(end - start, 2) for start, end in pairwise(times)]
 
     with tempfile.TemporaryDirectory() as scratch:
-        with opdiff.record(model, ours := f"{scratch}/ours", statistics=True):  # and warm up
-            step(), step()
-        turns = [(timed(step), timed(watched, f"{scratch}/{n}")) for n in range(args.steps)]
-        plain, slower = map(statistics.median, zip(*turns, strict=True))
-        print("Seconds, plain and watched:", [(round(x, 2), round(y, 2)) for x, y in turns])
-        size = bytes_in(ours) - bytes_in(f"{scratch}/0")
+        plain = timed(1 + args.steps // 2)[1:]
+        with opdiff.record(model, scratch, statistics=True) as ours:
+            step(), step()  # the second writes the first one's line, and the header
+            size, slower = -bytes_in(ours), timed(args.steps)
+            size = (size + bytes_in(ours)) / args.steps
+        plain += timed(args.steps // 2)
+        print("Seconds, plain and watched:", plain, slower)
+        plain, slower = map(statistics.median, (plain, slower))
         print(f"A plain step of {args.tokens} tokens takes {plain:.2f} s.")
         print(f"opdiff: {slower / plain - 1:+.1%}, and {size / 1000:.0f} kB a step.", flush=True)
         if args.alone:
@@ -74,7 +73,7 @@ def main():
 
         (config := Path(scratch, "monitor.json")).write_text(json.dumps(MONITOR))
         TrainerMon(str(config), params_have_main_grad=False).set_monitor(model, optimiser)
-        seconds = [timed(step) for _ in range(args.steps)]
+        seconds = timed(args.steps)
         size = bytes_in(theirs) / args.steps
         slower = statistics.median(seconds[1:])
         print(f"msprobe: {slower / plain - 1:+.1%}, and {size / 1000:.0f} kB a step.")
