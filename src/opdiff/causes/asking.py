@@ -62,9 +62,10 @@ SYMPTOMS = ("tail", "range", "spikes", "nan")
 def ask(*probes: Probe, is_brief: bool = False) -> Explanation | None:
     """The probes hold the same values, and each allows more noise than the one before.
 
-    If `is_brief`, only the simple questions are asked.
+    If `is_brief`, only the simple questions that need no replay are asked.
     """
-    found, probe = next(filter(None, (explain(x, SIMPLE) for x in probes)), None), probes[0]
+    simple = [x for x in SIMPLE if not (is_brief and x is variants.other_meaning)]
+    found, probe = next(filter(None, (explain(x, simple) for x in probes)), None), probes[0]
     # Zeros are a sum with no terms, and a copy of any other zeros: they show nothing more.
     if is_brief or (found and not (found.cause in SYMPTOMS and probe.actual[probe.wrong].any())):
         return found
