@@ -122,3 +122,22 @@ def test_the_first_call_with_other_bits_is_named_and_not_its_parent(tmp_path):
     result = compare(tmp_path / "npu", tmp_path / "gpu", jobs=1, tolerance=0)
     assert found(result) == [("model.1.forward.0", "nondeterministic")]
     assert compared(tmp_path, mlp(), stepping(), stepping(), tolerance=0).verdict == "agree"
+
+
+class OwnNorm(nn.Module):
+    def __init__(self, variance_epsilon):
+        super().__init__()
+        self.variance_epsilon = variance_epsilon
+
+    def forward(self, x):
+        return x * (x.square().mean(-1, keepdim=True) + self.variance_epsilon).rsqrt()
+
+
+def test_another_epsilon_has_its_own_cause_with_the_model_too(tmp_path):
+    def step(model):
+        return model(batch())
+
+    with record(device := nn.Sequential(OwnNorm(0.1)), tmp_path):
+        step(device)
+    result = compare(tmp_path, model=nn.Sequential(OwnNorm(1e-6)), step=step)
+    assert found(result) == [("model.0.forward.0", "epsilon")]

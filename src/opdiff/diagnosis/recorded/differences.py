@@ -22,6 +22,7 @@ from opdiff.pairing.plan import Difference, Plan
 _OF_UPDATES = ("setting", "update", "lost_update")
 _BY_OPTIMISER = (calls.OPTIMISER_STATE, calls.UPDATE)
 _ARITHMETIC = ("device", "dtype", "autocast")
+_EPSILONS = ("eps", "epsilon")
 _SEED = "torch.initial_seed"
 
 
@@ -84,7 +85,7 @@ def as_one(culprits: Sequence[Finding], graph: Graph, runs: Recordings) -> list[
     ]
 
 
-def _other_settings(culprit: Finding, graph: Graph, runs: Recordings) -> tuple[str, ...]:
+def _other_settings(culprit: Finding, graph: Graph, runs: Recordings) -> tuple[Message, ...]:
     """The settings that differ, of the module whose code or weight it is."""
     op, theirs = graph.ops[culprit.op], runs.reference.graph
     if op.type == "Variable" and culprit.error and culprit.error > 1:  # unrelated values
@@ -99,18 +100,20 @@ def _other_settings(culprit: Finding, graph: Graph, runs: Recordings) -> tuple[s
     return tuple(settings.differing(graph.ops[home].attrs, theirs.ops[home].attrs))
 
 
-def _for_settings(found: list[Finding], phrases: tuple[str, ...], graph: Graph) -> Finding:
+def _for_settings(found: list[Finding], phrases: tuple[Message, ...], graph: Graph) -> Finding:
     first = min(found, key=lambda each: graph.ops[each.op].id)
     evidence = sentences(
         Message("training.module_settings", settings=phrases),
-        first.evidence,
+        first.evidence if first.cause != "variant" else "",  # a fit says less than the setting
         Message("training.also_wrong", names=[x.op for x in found if x is not first])
         if found[1:]
         else "",
     )
-    if first.cause != "unknown":
+    if first.cause not in ("unknown", "variant"):
         return replace(first, evidence=evidence)
-    return replace(first, cause="setting", title=Message("cause.setting"), evidence=evidence)
+    is_epsilon = all(each.values["name"].endswith(_EPSILONS) for each in phrases)
+    cause = "epsilon" if is_epsilon else "setting"
+    return replace(first, cause=cause, title=Message(f"cause.{cause}"), evidence=evidence)
 
 
 def with_setup(result: Comparison, runs: Recordings) -> Comparison:

@@ -16,12 +16,12 @@ _OF_OPTIMISER = (
 )
 
 
-def of_optimiser(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+def of_optimiser(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[Message]:
     keys = [*_OF_OPTIMISER, *(["decoupled_weight_decay"] if theirs.get("weight_decay") else [])]
     return differing({key: ours[key] for key in keys if key in ours}, theirs)
 
 
-def differing(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+def differing(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[Message]:
     """A phrase for each setting that both sides have, with other values."""
     return [
         Message("training.setting", name=key, ours=str(value), theirs=str(theirs[key]))
