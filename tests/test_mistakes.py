@@ -18,6 +18,8 @@ SIDES = "-m run/npu -g run/reference"
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mistakes")
     demo(folder / "run")
+    for more_runs in [*folder.glob("run/*/device_run")]:
+        shutil.rmtree(more_runs)
     shutil.make_archive(folder / "npu", "gztar", folder / "run/npu")
     shutil.copy(Network(folder / "other").data("image").graph, folder / "other.json")
     return folder

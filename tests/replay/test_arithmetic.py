@@ -67,7 +67,7 @@ def test_an_exp_that_overflows_inside(tmp_path, kind, dtype, scale):
 def test_an_exp_that_saturates_gives_the_logarithm_of_the_largest_value():
     x = np.float32([0, 20])
     faults = overflows(Node("op", "Softplus", ("x",), ("y",), {}), {})
-    results = [gives({"x": x}, x) for said, gives in faults if "float16" in said]
+    results = [gives({"x": x}, np.logaddexp(0, x)) for said, gives in faults if "float16" in said]
     np.testing.assert_allclose(results, np.log([[2, np.inf], [2, 65505]]), 1e-6)
 
 

@@ -191,6 +191,7 @@ def test_checkpointing_micro_batches_evaluation_and_copies_change_nothing(tmp_pa
 def test_a_compiled_model_stays_compiled_while_it_is_watched(reference, tmp_path):
     from tests.training.test_compiled import replacing_silu
 
+    torch.compiler.reset()  # past its limit of recompilations, PyTorch runs the code uncompiled
     for other, verdict in ((nn.functional.silu, "inconclusive"), (torch.tanh, "diverge")):
         train(tmp_path / "npu", model=torch.compile(mlp(), backend=replacing_silu(other)))
         assert against(reference, tmp_path).verdict == verdict
