@@ -47,9 +47,10 @@ def on_inputs(probe: Probe) -> Iterator[Guess]:
 
 def along_axes(probe: Probe) -> Iterator[Guess]:
     """It is a matrix along each of some axes, as a pool, a Resize, a sum or a MatMul is."""
-    # A convolution mixes channels and places at once, so every fit would be tried in vain.
+    # A convolution mixes channels and places at once, and a reshape adds nothing up. For those,
+    # every fit would be tried in vain.
     is_convolution = probe.traits & Trait.MATRIX and probe.traits & Trait.SLIDES
-    if is_convolution or not (found := _source(probe)):
+    if is_convolution or probe.traits & Trait.RESHAPES or not (found := _source(probe)):
         return
     x, kept = found
     actual, expected = (y.reshape(kept) for y in (probe.actual, probe.expected))
@@ -152,12 +153,15 @@ def _solved(x: Array, y: Array, reach: int) -> tuple[Array, Array]:
     firsts = np.rint((np.arange(len(y)) + 0.5) * len(x) / len(y) - reach / 2).clip(
         0, len(x) - reach
     )
+    starts = np.unique(firsts).astype(int)
+    windows = [terms[first : first + reach] for first in starts]
+    # In one call, as each call costs far more than one small matrix does.
+    inverses = np.linalg.pinv(np.stack([near @ near.T for near in windows]), hermitian=True)
     matrix, pulls = np.zeros((len(y), len(x))), np.zeros(sums.shape)
-    for first in np.unique(firsts).astype(int):
-        rows, near = firsts == first, terms[first : first + reach]
-        inverse = np.linalg.pinv(near @ near.T, hermitian=True) @ near
-        matrix[rows, first : first + reach] = sums[rows] @ inverse.T
-        pulls[rows] = (inverse * near).sum(0)
+    for first, near, inverse in zip(starts, windows, inverses, strict=True):
+        rows, solver = firsts == first, inverse @ near
+        matrix[rows, first : first + reach] = sums[rows] @ solver.T
+        pulls[rows] = (solver * near).sum(0)
     return matrix, pulls.reshape(y.shape)
 
 
