@@ -40,9 +40,8 @@ def test_a_convolution_that_adds_in_float16(tmp_path, is_by_tap):
 def test_a_pool_that_adds_in_float16(tmp_path):
     x = np.float16(1 + abs(normal(1, 32, 80, 80)))
     total = windows(x, 40, 40).reshape(1, 32, 2, 2, -1).cumsum(-1, np.float16)[..., -1]
-    result = result_of(
-        tmp_path, "AveragePool", x, total / 1600, kernel_shape=[40] * 2, strides=[40] * 2
-    )
+    mean = np.float16(total / 1600)
+    result = result_of(tmp_path, "AveragePool", x, mean, kernel_shape=[40] * 2, strides=[40] * 2)
     assert blamed(result) == [("op", "accumulator")]
 
 

@@ -31,7 +31,10 @@ def pooled(folder, shape, opset=19, gain=1):
     net.add("AveragePool", "op", "x", **window)
     wide = np.pad(x, [(0, 0), (0, 0), (0, 0), (0, 1)])
     windows = np.lib.stride_tricks.sliding_window_view(wide, (3, 3), (2, 3))[:, :, ::2, ::2]
-    return compared(folder, net, x, gain * windows.mean((4, 5)), opset)
+    result = compared(folder, net, x, gain * windows.mean((4, 5)), opset)
+    if np.allclose(np.load(next(folder.glob("cpu/op.*"))), windows.mean((4, 5)), atol=1e-5):
+        pytest.skip("this onnxruntime reads the standard as the device does")
+    return result
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 13, 14), (2, 256, 13, 14)])

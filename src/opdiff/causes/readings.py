@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from opdiff.core import boxes
 from opdiff.core.messages import Message, sentences
-from opdiff.diagnosis.culprits import Culprit
+from opdiff.diagnosis.culprits import PRECISION_CAUSES, Culprit
 from opdiff.diagnosis.evidence.replaying import Replayer
 from opdiff.diagnosis.flow import Flow
 from opdiff.replay.protocol import Declined
@@ -40,7 +40,8 @@ def _reread(culprit: Culprit, flow: Flow, model: Model) -> tuple[Culprit, int]:
     from opdiff.replay.variants.search import left_by
 
     ruling, whole = culprit.ruling, flow.rows[culprit.row].actual
-    if not (ruling and whole):
+    # The evaluator may overflow just as the device does, and that is no reading of the standard.
+    if not (ruling and whole) or culprit.finding.cause in PRECISION_CAUSES:
         return culprit, 0
     if (own := ruling.own) and own.weight.is_wrong and not own.broken_rule:
         program, known, centre = own.replay.found(), own.arithmetic, own.weight.worst
