@@ -1,6 +1,7 @@
 """Two ports of one model, paired by their values."""
 
 import copy
+import re
 
 import pytest
 
@@ -64,6 +65,8 @@ def test_a_fault_is_put_in_its_module(tmp_path, gpt, reference, place, layer):
     FAULTS[place](engine.units[layer])
     first = opdiff.compare(recorded(engine, tmp_path, packed), reference).culprits[0]
     assert first.op.startswith(f"model.units.{layer}.{place}"), first
+    if place in ("mix.weight", "post", "mix"):
+        assert re.search(rf"compared with model\.\w+\.{layer}\..* of the reference", first.evidence)
 
 
 def test_in_bfloat16_the_other_layers_show_how_far_an_error_may_grow(tmp_path, gpt, reference):

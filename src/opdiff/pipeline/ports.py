@@ -17,11 +17,25 @@ if TYPE_CHECKING:
 def with_port_findings(result: Comparison, planned: Planned) -> Comparison:
     if not (ported := planned.ported):
         return result
-    culprits = tuple(_with_lone_input(each, ported) for each in result.culprits)
+    culprits = tuple(
+        _with_lone_input(_with_counterpart(x, ported), ported) for x in result.culprits
+    )
     loss = [_quantising_loss(result, planned, ported)] if ported.quantised and not culprits else []
     # Other code is not expected to give the same bits.
     notes = tuple(x for x in result.notes if getattr(x, "code", "") != "training.other_bits")
     return result.changed(culprits=culprits, notes=notes, excused=(*result.excused, *loss))
+
+
+def _with_counterpart(finding: Finding, ported: Recast) -> Finding:
+    """The report has only the port's names, and the user must find the reference's code too."""
+    from opdiff.pairing.ports.streams import Spot
+
+    record = ported.actual.find(finding.op)
+    spots = (Spot(finding.op, "outputs", slot) for slot in (record.outputs if record else ()))
+    answers = filter(None, map(ported.found.answers.get, spots))
+    names = dict.fromkeys(patch.spot.op for answer in answers for patch in answer.mosaic.patches)
+    said = Message("ports.counterpart", names=list(names)) if names else ""
+    return replace(finding, evidence=sentences(finding.evidence, said))
 
 
 def _with_lone_input(finding: Finding, ported: Recast) -> Finding:

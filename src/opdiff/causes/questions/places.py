@@ -87,7 +87,7 @@ def slices(probe: Probe) -> Iterator[Guess]:
         if not (np.ptp(actual[moved], axis=1).any() and probe.is_near(actual, expected[order])):
             continue
         cause = "channel_order" if probe.is_model_input else "layout"
-        undoing = Message("evidence.reordering", axis=axis, order=order)
+        undoing = Message("evidence.reordering", axis=axis, order=_in_runs(order))
         if np.unique(order).size < count:
             cause = "resize_mode" if probe.traits & Trait.RESAMPLES else "variant"
             undoing = Message("evidence.repeated", indices=moved, axis=axis, sources=order[moved])
@@ -208,3 +208,9 @@ def other_dtype(probe: Probe) -> Iterator[Guess]:
                 Message("evidence.other_dtype", written=name, read=dtype),
                 probe.actual,
             )
+
+
+def _in_runs(order: Array) -> str:
+    """As in 64..127,0..63, which shows that two halves are swapped."""
+    runs = np.split(order, np.flatnonzero(np.diff(order) != 1) + 1)
+    return ",".join(f"{x[0]}..{x[-1]}" if len(x) > 2 else ",".join(map(str, x)) for x in runs)
