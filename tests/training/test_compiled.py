@@ -1,8 +1,10 @@
 """Compiled against eager."""
 
+from contextlib import ExitStack
+
 import pytest
 
-from opdiff import check
+from opdiff import check, compare, record
 from tests.pytorch.models import nn, torch
 from tests.training.loops import batch, compared, found, mlp, stepping
 
@@ -74,3 +76,27 @@ def test_the_trial_leaves_no_trace_and_random_numbers_leave_it_open():
         return result, model.state_dict(), torch.get_rng_state()
 
     torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+
+
+def test_blocks_that_overlap_leave_pytorch_as_it_was(tmp_path):
+    """As those of two threads do: the first to begin is the first to end."""
+    device, call = whole(mlp(), replacing_silu(nn.functional.gelu)), nn.Module.__call__
+    before, other = device(batch()), mlp()
+    with ExitStack() as first:
+        first.enter_context(record(other, tmp_path / "other"))
+        with record(device, tmp_path / "npu"):
+            other(batch())
+            first.close()
+            assert torch.equal(device(batch()), mlp()(batch()))
+    assert torch.equal(device(batch()), before) and nn.Module.__call__ is call
+    with record(other, tmp_path / "gpu"):
+        other(batch())
+    result = compare(tmp_path / "npu", tmp_path / "gpu", jobs=1)
+    assert found(result) == [("model.2.forward.0", "compiled")]
+
+
+def test_a_trial_that_ran_uncompiled_clears_nothing(tmp_path):
+    device = whole(mlp(), replacing_silu(nn.functional.gelu))
+    with record(device, tmp_path / "outer"):
+        result = compared(tmp_path, device, stepping(), stepping())
+    assert result.verdict == "inconclusive" and "compile" in result.summary

@@ -17,7 +17,7 @@ from opdiff.formats.calls import ROOT
 from opdiff.frameworks import torch_compiled
 from opdiff.frameworks import torch_values as values
 from opdiff.frameworks.torch_compiled import Bypassed, CompiledCall
-from opdiff.frameworks.torch_intercept import KeptCall, undisturbed
+from opdiff.frameworks.torch_intercept import KeptCall, eagerly, undisturbed
 
 
 class _BothWays(NamedTuple):
@@ -44,7 +44,7 @@ def tried_both_ways(bypassed: Bypassed, model: Any = None) -> Compilation:
 
 def _is_repeatable(call: KeptCall) -> bool:
     """A compiler draws other random numbers, so a call that draws any proves nothing."""
-    with torch.compiler.set_stance("force_eager"):
+    with eagerly():
         first, second = ([x.detach() for x in values.tensors_in(call.again())] for _ in range(2))
     return _error(first, second) <= _tolerance(call, first).step
 
@@ -72,9 +72,10 @@ def _innermost(call: KeptCall, error: float, side: int, backend: Any) -> tuple[K
 
 
 def _both_ways(call: KeptCall, compiled: Callable[..., Any]) -> _BothWays:
-    with torch.compiler.set_stance("force_eager"):
+    with eagerly():
         outputs, gradients = torch_compiled.results_of(call, call.module)
-    ours = torch_compiled.results_of(call, compiled)
+    with torch_compiled.insisting():
+        ours = torch_compiled.results_of(call, compiled)
     each = (
         _error([x], [y]) for x, y in zip(ours[0], outputs, strict=True) if y.is_floating_point()
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opdiff.frameworks import torch_values as values
-from opdiff.frameworks.torch_intercept import KeptCall, intercepted
+from opdiff.frameworks.torch_intercept import KeptCall, eagerly, intercepted
 from opdiff.frameworks.torch_settings import ranks
 
 
@@ -22,35 +23,41 @@ class CompiledCall(NamedTuple):
     is_enclosed: bool  # its caller was compiled, so that by itself it runs eagerly
 
 
+class _OfThread(threading.local):
+    def __init__(self) -> None:
+        self.open: list[tuple[Any, Any, dict[str, Any]]] = []  # the modules' calls
+        self.outside: tuple[Any, types.FrameType] | None = None  # a compiled function around them
+
+
 class Bypassed:
     def __init__(self) -> None:
         self.calls: dict[Any, CompiledCall | None] = {}  # None if it cannot be made again
-        self._open: list[tuple[Any, Any, dict[str, Any]]] = []
-        self._outside: tuple[Any, types.FrameType] | None = None
+        self._thread = _OfThread()
 
     def around_call(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._open.append((module, args, kwargs))
+        opened, outside = self._thread.open, self._thread.outside
+        opened.append((module, args, kwargs))
         try:
-            if self._outside and len(self._open) == 1 and _is_running(self._outside[1]):
-                self.calls.pop(id(self._outside[0]), None)
-                self._keep(self._outside[0], is_enclosed=True)
+            if outside and len(opened) == 1 and _is_running(outside[1]):
+                self.calls.pop(id(outside[0]), None)
+                self._keep(outside[0], is_enclosed=True)
             return original(module, *args, **kwargs)
         finally:
-            self._open.pop()
+            opened.pop()
 
     def around_entry(self, original: Any, callback: Any) -> Any:
         """Dynamo asks for its callback whenever a compiled function is called."""
         if callable(backend := callback) and not values.is_in_backward():
             while hasattr(backend, "_torchdynamo_orig_backend"):
                 backend = backend._torchdynamo_orig_backend
-            if self._open:
+            if self._thread.open:
                 self._keep(backend, is_enclosed=False)
             else:  # unless it calls a module, there is nothing to run again
-                self.calls[id(backend)], self._outside = None, (backend, sys._getframe(2))
+                self.calls[id(backend)], self._thread.outside = None, (backend, sys._getframe(2))
         return original(callback)
 
     def _keep(self, backend: Any, is_enclosed: bool) -> None:
-        module, args, kwargs = self._open[-1]
+        module, args, kwargs = self._thread.open[-1]
         if module in self.calls:
             return
         self.calls[module] = None
@@ -59,7 +66,7 @@ class Bypassed:
                 call = KeptCall.of(module, args, kwargs)
             except (TypeError, RuntimeError):  # an argument cannot be copied
                 return
-            self.calls[module] = CompiledCall(call, backend, self._open[0][0], is_enclosed)
+            self.calls[module] = CompiledCall(call, backend, self._thread.open[0][0], is_enclosed)
 
 
 @contextmanager
@@ -68,10 +75,26 @@ def bypassing() -> Iterator[Bypassed]:
     found = Bypassed()
     with ExitStack() as undo:
         if dynamo := sys.modules.get("torch._dynamo.eval_frame"):
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(eagerly())
             undo.enter_context(intercepted(dynamo, "_callback_from_stance", found.around_entry))
             undo.enter_context(intercepted(torch.nn.Module, "__call__", found.around_call))
         yield found
+
+
+@contextmanager
+def insisting() -> Iterator[None]:
+    """Raises if compiled code ran uncompiled, as within another block. It would pass for sound."""
+    refused = []
+
+    def around(original: Any, callback: Any) -> Any:
+        if not (chosen := original(callback)) and callable(callback):
+            refused.append(callback)
+        return chosen
+
+    with intercepted(torch._dynamo.eval_frame, "_callback_from_stance", around):
+        yield
+    if refused:
+        raise RuntimeError("the compiler is turned off")
 
 
 def compiled_alone(module: Any, backend: Any) -> Callable[..., Any]:
@@ -99,7 +122,7 @@ def calls_within(call: KeptCall) -> list[KeptCall]:
         finally:
             depth -= 1
 
-    with torch.compiler.set_stance("force_eager"), intercepted(torch.nn.Module, "__call__", around):
+    with eagerly(), intercepted(torch.nn.Module, "__call__", around):
         call.again()
     return list(found.values())
 

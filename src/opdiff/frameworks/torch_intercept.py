@@ -7,14 +7,21 @@ is changed for a while, and the model is not.
 from __future__ import annotations
 
 import copy
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
 from opdiff.frameworks import torch_values as values
 from opdiff.frameworks.torch_settings import autocast_of
+
+# Blocks can overlap, as two threads' do. So none may simply put back what it found.
+_CHANGING = threading.RLock()
+_ENDED = WeakKeyDictionary[Any, Any]()  # stand-ins whose block is over, with what each stood for
+_EAGER: list[ExitStack] = []  # an entry for each open block. The first holds the user's stance
 
 
 @contextmanager
@@ -22,7 +29,7 @@ def intercepted(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[N
     """Calls of `owner.name` become `around(original, ...)`, except within compiled code."""
     from torch._dynamo.eval_frame import skip_code
 
-    original, is_open = getattr(owner, name), True
+    is_open = True
     tracer = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
     # Tracebacks, and `source_line`, pass over such a name.
@@ -33,12 +40,31 @@ def intercepted(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[N
         return around(original, *args, **kwargs)
 
     skip_code(__call__.__code__)
-    setattr(owner, name, __call__)
+    with _CHANGING:
+        original = getattr(owner, name)
+        setattr(owner, name, __call__)
     try:
         yield
     finally:
-        is_open = False
-        setattr(owner, name, original)
+        with _CHANGING:
+            is_open, _ENDED[__call__] = False, original
+            while (latest := getattr(owner, name)) in _ENDED:
+                setattr(owner, name, _ENDED[latest])
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Code under torch.compile runs uncompiled, in every thread, until the last such block ends."""
+    with _CHANGING:
+        undo = ExitStack()
+        if not _EAGER:
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        _EAGER.append(undo)
+    try:
+        yield
+    finally:
+        with _CHANGING:
+            _EAGER.pop().close()
 
 
 class KeptCall(NamedTuple):
