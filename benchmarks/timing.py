@@ -1,7 +1,6 @@
 """Timing whole processes."""
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -45,9 +44,10 @@ def timed(*command, codes=(0,), env=None):
     return Timing(seconds, int(peak) * (1 if sys.platform == "darwin" else 1024), busy)
 
 
-def median_of(runs):
+def best_of(runs):
+    """Whatever else the machine does can only add time."""
     seconds, peaks, busy = zip(*runs, strict=True)
-    return Timing(statistics.median(seconds), max(peaks), statistics.median(busy))
+    return Timing(min(seconds), max(peaks), min(busy))
 
 
 def files_in(*folders):

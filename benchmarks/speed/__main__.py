@@ -14,10 +14,11 @@ from functools import cache
 from benchmarks.speed import steps
 from benchmarks.speed.contestants import RELEASE_NAME, current, release
 from benchmarks.speed.paths import FULL, PATHS, QUICK, TABLES
-from benchmarks.timing import MIB, VENDOR, RunFailed, heading, median_of, row, timed
+from benchmarks.timing import MIB, VENDOR, RunFailed, best_of, heading, row, timed
 
 SLOWER = 1.25  # times the release's time
-_ROUNDS, _PATIENCE = 7, 2.0  # a path is repeated until it has had these rounds, or these seconds
+# A path has at least the fewest rounds, and more while it has taken less than these seconds.
+_FEWEST_ROUNDS, _ROUNDS, _PATIENCE = 3, 9, 3.0
 
 
 class Race:
@@ -77,11 +78,12 @@ class Race:
         runs = [[] for _ in sides]
         for is_retry in (False, True):
             for number in range(_ROUNDS):
-                if number and sum(x.seconds for x in runs[0][-number:]) > _PATIENCE:
+                spent = sum(x.seconds for x in runs[0][-number:])
+                if number >= _FEWEST_ROUNDS and spent > _PATIENCE:
                     break
                 for side, done in zip(sides, runs, strict=True):
                     done.append(self._clocked(side.timed(path, self.size)))
-            ours, *released = map(median_of, runs)
+            ours, *released = map(best_of, runs)
             if is_retry or not released or ours.seconds <= SLOWER * released[0].seconds:
                 break
         return ours, next(iter(released), None)
@@ -94,9 +96,9 @@ class Race:
         if "--model" in words:  # which it lacks
             return self._vendors(*words[: words.index("--model")])
         runs = [self._clocked(timed(VENDOR, *words, codes=(0, 2)))]
-        while len(runs) < _ROUNDS and sum(x.seconds for x in runs) < _PATIENCE / 2:
+        while len(runs) < _ROUNDS and sum(x.seconds for x in runs) < _PATIENCE:
             runs.append(self._clocked(timed(VENDOR, *words, codes=(0, 2))))
-        return median_of(runs)
+        return best_of(runs)
 
     def _clocked(self, timing):
         return timing._replace(seconds=timing.busy) if self.options.processor else timing

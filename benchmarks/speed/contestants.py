@@ -21,7 +21,9 @@ class Contestant(NamedTuple):
 
     @property
     def environment(self):
-        return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (self.source, ROOT)))}
+        """Libraries may keep their bytecode, as pip leaves them. Else each start compiles them."""
+        paths = os.pathsep.join(map(str, (self.source, ROOT)))
+        return os.environ | {"PYTHONPATH": paths, "PYTHONDONTWRITEBYTECODE": ""}
 
     def timed(self, path, size):
         """The release may give another verdict, but it must write its answer too."""

@@ -1,10 +1,12 @@
 """What `record`, `check` and comparing cost on one training step of a PyTorch model.
 
 One process runs every way, on one thread, after a step of warming up. It uses the public API
-alone, as the release runs it too. The time is the processor's.
+alone, as the release runs it too. The time is the processor's, and the least of a few runs: a
+virtual machine can take ten times as long to fill memory that it has not used lately.
 """
 
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -22,6 +24,7 @@ WAYS = {  # with the most plain steps that each may take, and its target
     "replay": ("replay with the model", 9, 7),
 }
 _TOKENS = 128
+_ROUNDS, _PATIENCE = 3, 30.0  # a way is repeated until it has had these rounds, or these seconds
 
 
 def seconds_of(contestant, model, size, has_vendor):
@@ -45,7 +48,7 @@ def _measure(repository, layers, folder, *vendor):
     model = AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32, **fewer)
     seeded = torch.Generator().manual_seed(0)
     tokens = torch.randint(model.config.vocab_size, (1, _TOKENS), generator=seeded)
-    ours, theirs = Path(folder, "actual"), Path(folder, "reference")
+    ours, theirs, scratch = (Path(folder, name) for name in ("actual", "reference", "scratch"))
 
     def step(model):
         model(tokens, labels=tokens, use_cache=False).loss.backward()
@@ -54,36 +57,44 @@ def _measure(repository, layers, folder, *vendor):
         with opdiff.record(model, out):
             step(model)
 
-    def check():
+    def check(_):
         with opdiff.check() as run:
             step(model)
         return run.result
 
-    def dump():
+    def dump(_):
         debugger.start(model=model)
         step(model)
         debugger.stop()
         debugger.step()
 
-    def seconds(work, *args, **options):
+    def once(work, out):
         model.zero_grad()
+        shutil.rmtree(out, ignore_errors=True)
         start = time.process_time()
-        result = work(*args, **options)
+        result = work(out)
         assert result is None or result.verdict == "agree", result.summary
         return time.process_time() - start
 
+    def seconds(work, out=scratch):
+        times = []
+        while len(times) < _ROUNDS and sum(times) < _PATIENCE:
+            times.append(once(work, out))
+        return min(times)
+
     step(model)
+    record(theirs)
     found = {
-        "plain": min(seconds(step, model) for _ in range(2)),
-        "record": min(seconds(record, out) for out in (ours, theirs)),
+        "plain": seconds(lambda _: step(model)),
+        "record": seconds(record, ours),
         "check": seconds(check),
-        "recordings": seconds(opdiff.compare, ours, theirs, jobs=1),
-        "replay": seconds(opdiff.compare, ours, model=model, step=step, jobs=1),
+        "recordings": seconds(lambda _: opdiff.compare(ours, theirs, jobs=1)),
+        "replay": seconds(lambda _: opdiff.compare(ours, model=model, step=step, jobs=1)),
     }
     if vendor:  # last, as it changes PyTorch's functions
         from msprobe.pytorch import PrecisionDebugger
 
-        debugger = PrecisionDebugger(task="tensor", dump_path=f"{folder}/msprobe")
+        debugger = PrecisionDebugger(task="tensor", dump_path=str(scratch))
         found["msprobe"] = seconds(dump)
     Path(folder, "seconds.json").write_text(json.dumps(found))
 
