@@ -58,3 +58,24 @@ def test_a_process_with_a_thread_is_not_forked():
     print(can_fork())
     """
     assert printed(code) == "True\nFalse"
+
+
+def test_numpys_own_threads_do_not_prevent_a_fork_and_work_after_it():
+    code = """
+    os.environ["OPENBLAS_NUM_THREADS"] = "2"
+    import numpy as np
+    def product():
+        return int((np.ones((300, 300)) @ np.ones((300, 300)))[0, 0])
+    print(product(), can_fork(), [*run_forked([product] * 4, 2)], product())
+    """
+    assert printed(code) == "300 True [300, 300, 300, 300] 300"
+
+
+def test_a_native_thread_that_stays_prevents_a_fork():
+    code = """
+    import ctypes
+    c = ctypes.CDLL(None)
+    assert not c.pthread_create(ctypes.byref(ctypes.c_ulong()), None, c.pause, None)
+    print(can_fork())
+    """
+    assert printed(code) == "False"

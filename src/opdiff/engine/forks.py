@@ -7,6 +7,8 @@ import os
 import pickle
 import signal
 import sys
+import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -16,16 +18,28 @@ from typing import BinaryIO, TypeVar
 T = TypeVar("T")
 
 _PIPE_BYTES = 1 << 20  # of results that a child may be ahead by; the most that Linux allows anyone
+# They keep their threads, and a device's driver may not even bear a trial.
+_DRIVERS = frozenset({"torch", "tensorflow", "acl", "mindspore"})
 
 
 def can_fork() -> bool:
-    """Whether this is Linux, and the process has no other thread.
+    """Whether this is Linux, and no other thread would be running at a fork.
 
-    Native threads count too: OpenMP's, behind a matrix product, would hang a child.
+    Native threads count too: OpenMP's, behind a matrix product, would hang a child. But NumPy's
+    OpenBLAS ends its own before each fork, so one is tried, whose child ends at once.
     """
-    with suppress(OSError):
-        return sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1
+    if sys.platform != "linux" or threading.active_count() > 1:
+        return False
+    with suppress(OSError), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # of the threads that stay
+        if _threads() > 1 and _DRIVERS.isdisjoint(sys.modules):
+            _end(os.fork() or os._exit(0))
+        return _threads() == 1
     return False
+
+
+def _threads() -> int:
+    return len(os.listdir("/proc/self/task"))
 
 
 def run_forked(tasks: Sequence[Callable[[], T]], count: int) -> Iterator[T]:

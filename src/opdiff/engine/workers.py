@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 import threading
@@ -23,6 +24,7 @@ T = TypeVar("T")
 Progress = Callable[[int, int], None]  # done, of total
 
 _AHEAD = 64  # tasks in flight per worker: enough that one slow task idles nobody
+_BETWEEN_COLLECTIONS = 200_000  # new objects
 _THREAD_EXIT = 0.001  # seconds for which the system may still list a thread that was joined
 
 
@@ -89,6 +91,29 @@ def workers(jobs: int | None = None, scheduler: str | None = None) -> Iterator[W
     """`jobs` threads, by default one per usable core; or the cluster at `scheduler`."""
     if jobs is not None and jobs < 1:
         raise OpdiffError(Message("engine.too_few_threads", count=jobs))
+    with _collecting_seldom(), _pool(jobs, scheduler) as pool:
+        yield pool
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A job builds many small objects and few cycles.
+
+    Each full collection would also walk all the caller's objects, and PyTorch has a million.
+    """
+    usual = gc.get_threshold()
+    if not 0 < usual[0] < _BETWEEN_COLLECTIONS:  # the caller, or another job, has seen to it
+        yield
+        return
+    gc.set_threshold(_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@contextmanager
+def _pool(jobs: int | None, scheduler: str | None) -> Iterator[Workers]:
     if scheduler:
         from opdiff.engine.cluster import Cluster
 
