@@ -243,6 +243,7 @@ def _axis_readings(tiled: Tiled, origin_layout: str | None, rank: int) -> Iterat
         yield from map("".join, itertools.combinations(origin, rank))
 
 
+@lru_cache(maxsize=4096)
 def _tile(pattern: str, letters: str, shape: Shape, blocks: tuple[int, int]) -> Recipe:
     """`blocks` are the sizes of the second last and last stored axes, where those are blocks."""
     last = pattern.split()[-1][0]

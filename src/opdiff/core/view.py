@@ -62,7 +62,7 @@ def last_cut(dims: tuple[Dim, ...], covering: tuple[Dim, ...]) -> int:
 def region(dims: tuple[Dim, ...], starts: Shape, extents: Shape) -> Region:
     steps, at_origin = _region_at_origin(dims, extents)
     first = sum(starts[axis] // step * stride for axis, step, stride in steps)
-    return at_origin._replace(first=first)
+    return Region(first, *at_origin[1:])
 
 
 @lru_cache(maxsize=1024)
@@ -153,6 +153,10 @@ class View(NamedTuple):
             return copy(np.empty(extents, self.tensor.dtype.decoded))
         if isinstance(fetch := self.tensor.fetch, Elementwise):
             return copy(fetch.converted(View(fetch.stored, recipe).read(starts, extents)))
+        if recipe.dims == layouts.plain(recipe.shape).dims and not recipe.fold:  # nothing to unpack
+            with self.tensor.open() as stream:
+                values = self.values(stream, region(recipe.dims, starts, extents))
+            return copy(values.reshape(extents))
         aligned, wider = (0,) * len(starts), recipe.shape
         if recipe.fold or extents == recipe.shape:
             part = Region(0, (0,), math.prod(recipe.stored_shape), recipe.dims, recipe.dims)
@@ -195,7 +199,7 @@ class View(NamedTuple):
         wider, steps = part, None
         if len(part.runs) > 1:
             spans, steps = _spans(part.within, part.dims, width)
-            wider = spans._replace(first=part.first)
+            wider = Region(part.first, *spans[1:])
         raw = np.empty(wider.size * width, np.uint8)
         self.read_bytes(stream, wider, raw.data)
         if wider.size == part.size:

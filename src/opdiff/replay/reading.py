@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import numpy as np
+
 from opdiff.core import boxes
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
@@ -19,15 +21,16 @@ _KEPT_BYTES = 1 << 24  # on each thread
 class _Kept(dict[Hashable, tuple[Sequence[object], Array]]):
     """Holding the sources keeps their `id` from being used again."""
 
-    nbytes = 0
+    def __init__(self, room: int) -> None:
+        self.room, self.nbytes = room, 0
 
 
 _kept: ContextVar[_Kept | None] = ContextVar("kept", default=None)
 
 
 @contextmanager
-def keeping_reads() -> Iterator[None]:
-    token = _kept.set(_Kept())
+def keeping_reads(room: int = _KEPT_BYTES) -> Iterator[None]:
+    token = _kept.set(_Kept(room))
     try:
         with keeping_fetched():
             yield
@@ -46,11 +49,11 @@ def once(sources: Sequence[object], box: Box, compute: Callable[[], Array], how:
         return compute()
     key = (how, *map(id, sources), *[(part.start, part.stop) for part in box])
     if key in kept:
+        kept[key] = kept.pop(key)  # the latest goes last
         return kept[key][1]
     values = compute()
-    if values.nbytes <= _KEPT_BYTES:
-        if kept.nbytes + values.nbytes > _KEPT_BYTES:
-            kept.clear()
-            kept.nbytes = 0
+    if isinstance(values, np.ndarray) and values.nbytes <= kept.room:
         kept[key], kept.nbytes = (sources, values), kept.nbytes + values.nbytes
+        while kept.nbytes > kept.room:
+            kept.nbytes -= kept.pop(next(iter(kept)))[1].nbytes
     return values

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from opdiff.core.layouts import Shape
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
 from opdiff.core.view import View
+from opdiff.metrics.widening import widened
 from opdiff.replay import reading
 from opdiff.replay.checks import (
     require,
@@ -26,9 +28,10 @@ from opdiff.replay.checks import (
 from opdiff.replay.contracts import Ranking, Suppression
 from opdiff.replay.program import Node, Program, Reads, Runner, Values, outside_values
 from opdiff.replay.protocol import Contract, Declined, Dumped
-from opdiff.replay.rounding import Rounding
+from opdiff.replay.rounding import EXACT, Rounding
 
 if TYPE_CHECKING:
+    from opdiff.replay.runners.network import Network
     from opdiff.replay.sources.model import Model
 
 _WHOLE = 1 << 20  # elements of a result that is always replayed whole
@@ -106,11 +109,16 @@ class Nodes(Runner):
             is_batch &= not model.network.is_constant(value)
             if items and is_batch and not (tensor and tensor.shape != view.shape):
                 box = (items, *box[1:])
-            feeds[value] = model.holding(value, held := reading.read(view, box))
-            is_cast = held.dtype.kind == "f" and feeds[value].dtype.kind in "iu"
-            if is_cast and not np.array_equal(feeds[value].ravel(), held.ravel()):
-                raise Declined(Message("declined.fractions"))
+            feeds[value] = reading.once([view], box, partial(self._held, value, view, box), value)
         return feeds
+
+    def _held(self, value: str, view: View, box: Box) -> Array:
+        stored = view.read(boxes.origin(box), boxes.extents(box), widened)
+        held = self.model.holding(value, stored)
+        is_cast = stored.dtype.kind == "f" and held.dtype.kind in "iu"
+        if is_cast and not np.array_equal(held.ravel(), stored.ravel()):
+            raise Declined(Message("declined.fractions"))
+        return held
 
     def _values(
         self,
@@ -125,10 +133,9 @@ class Nodes(Runner):
         run = self.run_node or partial(self.model.trial, items=items)
 
         def given(value: str) -> Array:
-            found = values[value] if value in values else network.constant(value)
-            if found is None:
-                raise Declined(Message("declined.weights"))
-            return found
+            if value in values:
+                return values[value]
+            return reading.once([network], (), partial(_weight, network, value), value)
 
         def read(value: str, node: Node) -> Array:
             found, is_fixed = given(value), self.is_fixed(program, value)
@@ -139,8 +146,13 @@ class Nodes(Runner):
 
         def compute(node: Node, reads: Reads) -> Array:
             feeds = {x: reads(x, read(x, node)) for x in node.reads}
-            values.update(run(node, feeds))
-            return values[node.result]
+            if rounding is not EXACT or len(node.outputs) > 1:
+                values.update(run(node, feeds))
+                return values[node.result]
+            # Variants share the nodes before the one that they change.
+            sources = [self, node, *feeds.values()]
+            made = reading.once(sources, (), lambda: run(node, feeds)[node.result])
+            return copy(made) if node.name in program.edits else made
 
         last_reader = {value: node for node in nodes for value in node.reads}
         try:
@@ -152,6 +164,12 @@ class Nodes(Runner):
             return {value: given(value) for value in wanted}
         except OpdiffError as error:
             raise Declined(Message("declined.framework")) from error
+
+
+def _weight(network: Network, value: str) -> Array:
+    if (found := network.constant(value)) is None:
+        raise Declined(Message("declined.weights"))
+    return found
 
 
 def _shaped(result: Array, shape: Shape) -> Array:

@@ -13,6 +13,7 @@ from opdiff.core import boxes, thresholds
 from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message
 from opdiff.core.view import View
+from opdiff.replay import reading
 from opdiff.replay.floor import Arithmetic, Weight
 from opdiff.replay.own_error import weight_of
 from opdiff.replay.program import Program
@@ -20,7 +21,9 @@ from opdiff.replay.protocol import Declined, Replay
 from opdiff.replay.variants.changes import Dial, Variant, Variants
 
 _MOST_WORK = 1 << 29  # for one operator: a count, so that every machine gives the same answer
+_SHARED_BYTES = 1 << 26  # of inputs and inner results, which most variants leave as they are
 _FITTING_STEPS = 24
+_LEAST_SQUARES = 1e-20  # a smaller sum may have lost terms in float32
 
 
 class Fit(NamedTuple):
@@ -34,10 +37,12 @@ def matches(
     replay: Replay, view: View, known: Arithmetic, centre: Sequence[int], only_sums: bool = False
 ) -> Iterator[Fit]:
     """The variants that give the values in `view`, each nearer than the one before."""
-    with suppress(Declined):
+    found: list[Fit] = []
+    with suppress(Declined), reading.keeping_reads(_SHARED_BYTES):
         program = replay.found()
         if program.nodes and 0 not in program.shape and view.shape == program.shape:
-            yield from _Search(program, view, known, program.sample(centre)).matches(only_sums)
+            found += _Search(program, view, known, program.sample(centre)).matches(only_sums)
+    return iter(found)
 
 
 def left_by(
@@ -59,7 +64,7 @@ def _left(weight: Weight) -> float:
 class _Search:
     def __init__(self, program: Program, view: View, known: Arithmetic, box: boxes.Box) -> None:
         self.program, self.view, self.known, self.box = program, view, known, box
-        self.actual = boxes.read(view, box).astype(np.float64)
+        self.actual = boxes.read(view, box)
         self.runs, self.least = 0, math.inf
 
     def matches(self, only_sums: bool) -> Iterator[Fit]:
@@ -93,19 +98,27 @@ class _Search:
         if self.actual.size == 1 or np.any(self.actual != self.actual.flat[0]):
             yield from source.of_meaning()
 
-    def _errors(self, program: Program) -> Array:
+    def _result(self, program: Program) -> Array:
         self.runs += 1
         result = program.run(self.box)
         if result.shape != self.actual.shape:
             raise Declined(Message("declined.shapes"))
+        return result
+
+    def _errors(self, result: Array) -> Array:
         is_alike = (result == self.actual) | (np.isnan(result) & np.isnan(self.actual))
-        return np.where(is_alike, 0, result - self.actual)
+        return np.where(is_alike, 0, result - self.actual.astype(np.float64))
 
     def distance(self, program: Program) -> float:
-        return float(np.nan_to_num(np.linalg.norm(self._errors(program)), nan=math.inf))
+        result = self._result(program)
+        if result.dtype == self.actual.dtype == np.float32:  # far quicker, where the squares fit
+            errors = result - self.actual
+            if _LEAST_SQUARES < (squares := float(np.vdot(errors, errors))) < math.inf:
+                return math.sqrt(squares)
+        return float(np.nan_to_num(np.linalg.norm(self._errors(result)), nan=math.inf))
 
     def _fitted(self, dial: Dial) -> Variant:
-        value = best_fit(lambda x: self._errors(dial.turned_to(x)), dial.stated)
+        value = best_fit(lambda x: self._errors(self._result(dial.turned_to(x))), dial.stated)
         ours, stated = told_apart(value, dial.stated)
         said = Message("variant.value", name=dial.name, value=ours, stated=stated)
         return Variant(dial.cause, said, dial.turned_to(value), dial.node)

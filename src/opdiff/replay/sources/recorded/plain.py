@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import TypeVar
 
@@ -125,22 +125,23 @@ class Plain(Tree):
         terms = {}
         for key in dict.fromkeys(_keys(op)):
             if (tensor := key.tensor(self._reference)) and tensor.size == math.prod(shape):
-                terms[key] = read(key, box, shape).astype(np.float64)
+                terms[key] = read(key, box, shape).astype(np.float64).ravel()
         theirs = result.tensor(self._reference)
         if not (terms and theirs and theirs.shape == shape):
             return []
-        keys, expected = list(terms)[-_MOST_TERMS:], read(result, box)
-        sums = (c for n in range(len(keys)) for c in itertools.combinations(keys, n + 1))
-        tried: list[tuple[Sequence[Key], np.ufunc]] = [(each, np.add) for each in sums]
-        tried += [(each, np.multiply) for each in itertools.combinations(terms, 2)]
-        limit = self._limit(result, Trait.NONE)
-        # Two sources may be alike, in the reference only. The device is given the benefit.
-        fitting = [
-            formulas.combined(chosen, shape, join)
-            for chosen, join in tried
-            if _distance(join.reduce([terms[key] for key in chosen]), expected) <= limit
+        keys, expected = list(terms)[-_MOST_TERMS:], read(result, box).ravel()
+        most = self._limit(result, Trait.NONE) * np.linalg.norm(expected.astype(np.float64))
+        pairs = itertools.combinations(terms, 2)
+        products = [
+            x for x in pairs if np.linalg.norm(terms[x[0]] * terms[x[1]] - expected) <= most
         ]
-        return sorted(fitting, key=lambda each: self._misfit(self._actual, result, each))[:1]
+        sums = _sums_near({key: terms[key] for key in keys}, expected, most)
+        # Two sources may be alike, in the reference only. The device is given the benefit.
+        fitting = [formulas.combined(chosen, shape, np.add) for chosen in sums]
+        fitting += [formulas.combined(chosen, shape, np.multiply) for chosen in products]
+        if len(fitting) < 2:
+            return fitting
+        return [min(fitting, key=lambda each: self._misfit(self._actual, result, each))]
 
     def _best(self, result: Key, tried: Sequence[tuple[T, Formula]]) -> T | None:
         """The candidate that is nearest to the reference, if only rounding parts them."""
@@ -169,6 +170,25 @@ class Plain(Tree):
 
 def _keys(op: Op) -> list[Key]:
     return [Key(*port) for port in op.inputs]
+
+
+def _sums_near(terms: Mapping[Key, Array], expected: Array, most: float) -> list[list[Key]]:
+    """The sets of terms whose sum is at most `most` from `expected`, the smallest first."""
+    keys = [key for key, values in terms.items() if np.isfinite(values).all()]
+    if not keys:
+        return []
+    choices = _subsets(len(keys))
+    errors = choices @ np.stack([terms[key] for key in keys]) - expected
+    is_near = np.einsum("ij,ij->i", errors, errors) <= most**2
+    return [list(itertools.compress(keys, chosen)) for chosen in choices[is_near]]
+
+
+@cache
+def _subsets(count: int) -> Array:
+    """A row of ones and zeros for each subset that is not empty."""
+    places = range(count)
+    chosen = (x for size in places for x in itertools.combinations(places, size + 1))
+    return np.array([[place in subset for place in places] for subset in chosen], np.float64)
 
 
 def _distance(values: Array, expected: Array) -> float:
