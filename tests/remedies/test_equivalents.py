@@ -143,6 +143,16 @@ def test_a_formula_is_offered_where_most_results_are_nearly_zero():
     assert "formula" in offered(around("Softplus", [], {}), 90 * normal(0, *SHAPE) + 30)
 
 
+def test_a_formula_keeps_a_tail_that_a_later_node_reads():
+    model = chain([("it", "Softplus", [], {}), ("log", "Log", [], {})], SHAPE)
+    x = 10 * normal(0, *SHAPE)
+    found = offered(model, x)
+    np.testing.assert_allclose(
+        result(rewritten(model, [found["formula"]]), x), result(model, x), 1e-4, 1e-5
+    )
+    assert "function_body" not in found  # log(exp(x) + 1) is 0 there, and its Log is -inf
+
+
 def test_a_graph_that_only_fits_the_sample_is_refused():
     table = [Means("formula", lambda sketch: sketch.add("Identity", sketch.x))]
     assert not offered(around("Relu", [], {}), -abs(normal(0, *SHAPE)), table=table)
@@ -189,3 +199,9 @@ def test_one_wrong_element_is_unlike_even_beside_a_huge_one():
     x = np.float32([1, 1, 1, -1e9])
     assert is_alike(x + np.float32([1.5e-4, 0, 0, 0]), x)
     assert not is_alike(x + np.float32([3e-4, 0, 0, 0]), x)
+
+
+@pytest.mark.parametrize("large", [1, -1e9])
+def test_small_values_count_beside_a_few_large_ones(large):
+    x = np.float32([1e-6, 2e-6, 3e-6, large])
+    assert not is_alike(x * np.float32([0, 1, 1, 1]), x)

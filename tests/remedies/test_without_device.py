@@ -1,7 +1,6 @@
 """The remedies that `compare` shares with `fix`."""
 
 import numpy as np
-import pytest
 
 import opdiff
 from opdiff.emulation.quantisation import Calibration
@@ -14,25 +13,38 @@ from tests.remedies.models import RESIZE, chain, normal, result, saved
 X, ROWS = normal(0, 1, 3, 7, 9), normal(0, 16, 32)
 
 
-@pytest.mark.parametrize("mode", ["asymmetric", "half_pixel"])
-def test_compare_writes_an_unconfirmed_graph_only_for_a_wrong_node(tmp_path, mode):
-    model = chain([("in", "Neg", [], {}), RESIZE, ("out", "Tanh", [], {})], X.shape)
-    opdiff.capture(path := saved(tmp_path, model), tmp_path / "reference", inputs={"x": X})
+MODEL = chain([("in", "Neg", [], {}), RESIZE, ("out", "Tanh", [], {})], X.shape)
+
+
+def compared(folder, mode, path=None):
+    """With a device whose Resize has this mode. The model's own is half_pixel."""
+    path = path or saved(folder, MODEL)
+    opdiff.capture(path, reference := folder / f"reference_{mode}_{path.stem}", inputs={"x": X})
     misread = (*RESIZE[:3], RESIZE[3] | {"coordinate_transformation_mode": mode})
     device = chain([("in", "Neg", [], {}), misread, ("out", "Tanh", [], {})], X.shape)
-    (tmp_path / "npu").mkdir()
+    (npu := folder / mode).mkdir(exist_ok=True)
     for node, values in evaluate(device, {"x": X}):
-        np.save(tmp_path / f"npu/{node.name}.0.1700000000000000.npy", values[node.output[0]])
-    found = opdiff.compare(
-        tmp_path / "npu", tmp_path / "reference", out=tmp_path / "out", model=path
-    )
-    if mode == "half_pixel":
-        assert found.verdict == "agree" and not (tmp_path / "out/equivalent.onnx").exists()
-        return
+        np.save(npu / f"{node.name}.0.1700000000000000.npy", values[node.output[0]])
+    return opdiff.compare(npu, reference, out=folder / "out", model=path)
+
+
+def test_compare_writes_an_unconfirmed_graph_for_a_wrong_node(tmp_path):
+    found = compared(tmp_path, "asymmetric")
     assert "unconfirmed" in found.culprits[0].remedy.advice
     other, x = OnnxModel.load(found.files["equivalent.onnx"]), normal(1, *X.shape)
     assert "Resize" not in {node.op_type for node in other.nodes}
-    np.testing.assert_allclose(result(other, x), result(model, x), atol=1e-5)
+    np.testing.assert_allclose(result(other, x), result(MODEL, x), atol=1e-5)
+
+
+def test_an_earlier_graph_is_set_aside_unless_it_is_the_model_or_the_users_own(tmp_path):
+    compared(tmp_path, "asymmetric")
+    written = (path := tmp_path / "out/equivalent.onnx").read_bytes()
+    compared(tmp_path, "half_pixel", path)
+    assert path.exists()
+    assert compared(tmp_path, "half_pixel").verdict == "agree" and not path.exists()
+    assert [x.read_bytes() for x in path.parent.glob("equivalent_*.onnx")] == [written]
+    path.write_bytes(MODEL.proto.SerializeToString())
+    assert compared(tmp_path, "half_pixel").verdict == "agree" and path.exists()
 
 
 def spiky(net, x):

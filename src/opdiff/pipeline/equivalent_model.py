@@ -5,13 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+from opdiff.core.files import vacated
 from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Comparison, Finding
 from opdiff.core.run import Run
 from opdiff.diagnosis.culprits import PRECISION_CAUSES
 from opdiff.remedies.advice import CAUSES
+from opdiff.report.earlier import has_mark
 
 FILE = "equivalent.onnx"
+_MARK = "Changed by opdiff, and not confirmed on a device."  # it starts the model's description
 _MISREAD = ("resize_mode", "gelu_form", "epsilon")
 _MOST_CULPRITS = 8
 
@@ -20,21 +23,19 @@ def with_equivalent_model(
     result: Comparison, reference: Run, folder: Path
 ) -> tuple[Comparison, dict[str, Path]]:
     """The result, whose advice names the file; and that file, if there is one."""
+    path, files = folder / FILE, reference.model
+    if files and Path(files.path).resolve() == path.resolve():
+        return result, {}  # the user is now testing that very file
     wanted = [each for each in result.culprits if _may_be_avoided(each)][:_MOST_CULPRITS]
-    if not (wanted and (files := reference.model)):
+    if not (advice := _written(wanted, reference, path) if wanted else {}):
+        if has_mark(path, _MARK.encode()):  # an earlier run's must not pass for this one's
+            vacated(path)
         return result, {}
-    from opdiff.frameworks.model_files import framework_of
-
-    path, weights = Path(files.path), Path(files.weights) if files.weights else None
-    is_usable = path.is_file() and path.resolve() != (folder / FILE).resolve()
-    if not is_usable or framework_of(path, weights) != "onnx":
-        return result, {}
-    advice = _written(wanted, reference, folder / FILE)
     culprits = tuple(
         replace(x, remedy=replace(x.remedy, advice=sentences(x.remedy.advice, advice.get(x.op))))
         for x in result.culprits
     )
-    return result.changed(culprits=culprits), {FILE: folder / FILE} if advice else {}
+    return result.changed(culprits=culprits), {FILE: path}
 
 
 def _may_be_avoided(culprit: Finding) -> bool:
@@ -48,6 +49,12 @@ def _may_be_avoided(culprit: Finding) -> bool:
 
 def _written(culprits: list[Finding], reference: Run, path: Path) -> dict[str, str]:
     """What to say of each culprit that has a graph."""
+    from opdiff.frameworks.model_files import framework_of
+
+    if not ((files := reference.model) and Path(files.path).is_file()):
+        return {}
+    if framework_of(Path(files.path), Path(files.weights) if files.weights else None) != "onnx":
+        return {}
     from opdiff.frameworks.onnx_saving import publish_model
     from opdiff.remedies.equivalents import rewriting
     from opdiff.remedies.equivalents.specimen import Specimen
@@ -68,6 +75,8 @@ def _written(culprits: list[Finding], reference: Run, path: Path) -> dict[str, s
             if graph := next((x for x in graphs if taken.isdisjoint(x.replaced)), None):
                 found[culprit.op] = graph
     if found:
-        publish_model(rewriting.rewritten(network.model, found.values()).proto, path)
+        proto = rewriting.rewritten(network.model, found.values()).proto
+        proto.doc_string = f"{_MARK} {proto.doc_string}".strip()
+        publish_model(proto, path)
     unconfirmed = Message("equivalent.unconfirmed", file=FILE)
     return {op: sentences(graph.words, unconfirmed) for op, graph in found.items()}

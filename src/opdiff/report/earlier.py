@@ -33,10 +33,10 @@ def superseding(
     `remedies` gives the names that remedy files can have.
     """
     earlier: list[Path] = []
-    if junit and (file := named_file(junit)) and _starts(file, _JUNIT_MARK):
+    if junit and (file := named_file(junit)) and has_mark(file, _JUNIT_MARK):
         earlier.append(file)
     if out is not None and os.path.isdir(out):
-        earlier += [Path(out, x) for x, mark in _MARKS.items() if _starts(Path(out, x), mark)]
+        earlier += [Path(out, x) for x, mark in _MARKS.items() if has_mark(Path(out, x), mark)]
     moved = _moved(earlier)
     if out is not None and (report := moved.get(Path(out, "report.json"))):
         moved |= _moved(_unedited(report, remedies()))
@@ -55,7 +55,7 @@ def _moved(paths: Iterable[Path]) -> dict[Path, Path]:
     return moved
 
 
-def _starts(path: Path, mark: bytes) -> bool:
+def has_mark(path: Path, mark: bytes) -> bool:
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:

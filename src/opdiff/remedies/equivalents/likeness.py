@@ -17,8 +17,9 @@ def is_alike(ours: Array, theirs: Array) -> bool:
         return False
     if theirs.dtype.kind != "f":
         return bool(np.array_equal(ours, theirs))
-    share = max(_ROUNDING, thresholds.CLEARLY * float(np.finfo(ours.dtype).eps))
+    limits = np.finfo(ours.dtype)
+    share = max(_ROUNDING, thresholds.CLEARLY * float(limits.eps))
     sizes = np.abs(theirs[np.isfinite(theirs) & (theirs != 0)])
-    # A mask's -1e9 must not raise it, nor the 1e-20 of a Softplus's tail lower it.
-    typical = float(max(np.median(sizes), min(sizes.max(), 1))) if sizes.size else 0.0
-    return bool((np.isclose(ours, theirs, share, share * typical) | np.isnan(theirs)).all())
+    typical = float(np.median(sizes)) if sizes.size else 0.0  # which a mask's -1e9 does not raise
+    faint = max(share * typical, float(limits.tiny))  # kernels may flush what is smaller
+    return bool((np.isclose(ours, theirs, share, faint) | np.isnan(theirs)).all())

@@ -132,7 +132,7 @@ def _checked(sketch: Sketch, means: Means) -> Rewrite:
             written = dict(zip(outputs, values, strict=True))
         for output, value in written.items():
             sketch.give(value, output)
-        require(_holds(sketch, list(written)) if means.is_exact else _is_harmless(sketch))
+        require((not means.is_exact or _holds(sketch, list(written))) and _is_harmless(sketch))
     extents = [x if axis in sketch.pinned else "?" for axis, x in enumerate(sketch.input.shape)]
     shape = ",".join(map(str, extents)) if sketch.pinned else ""
     replaced = tuple(node.name for node in sketch.replaced)
@@ -177,14 +177,20 @@ def _other(
 
 
 def _is_harmless(sketch: Sketch) -> bool:
-    """Whether the model's outputs are the same for the sample."""
+    """Whether the model's outputs are the same for the sample. A Log can make much of little."""
     specimen, model = sketch.specimen, sketch.specimen.model
-    nodes, changed = list(sketch.nodes), set(sketch.node.output)
+    replaced, later = {node.name for node in sketch.replaced}, []
+    changed = {name for node in sketch.replaced for name in node.output}
     for node in model.nodes:
-        if not changed.isdisjoint(reads(node)):
-            nodes.append(node)
+        if node.name not in replaced and not changed.isdisjoint(reads(node)):
+            later.append(node)
             changed.update(node.output)
-    given = (name for name in outside_values(nodes) if name not in sketch.constants)
-    feeds = {name: specimen.value(name) for name in given} | sketch.constants
-    ours = model.run(nodes, feeds, [name for name in model.outputs if name in changed])
-    return all(is_alike(array, specimen.value(name)) for name, array in ours.items())
+    if not (outputs := [name for name in model.outputs if name in changed]):
+        return True
+
+    def results(nodes: Sequence[NodeProto]) -> Mapping[str, Array]:
+        given = (name for name in outside_values(nodes) if name not in sketch.constants)
+        return model.run(nodes, {x: specimen.value(x) for x in given} | sketch.constants, outputs)
+
+    ours, theirs = (results([*first, *later]) for first in (sketch.nodes, sketch.replaced))
+    return all(is_alike(ours[name], theirs[name]) for name in outputs)
