@@ -116,6 +116,12 @@ def waveforms(batch, seed):
     return {"input_values": sound.astype(np.float32)}
 
 
+def sung(seed, length=43844):
+    """Two seconds of synthetic vowels, for Basic Pitch."""
+    sound = np.resize(_clips(1, seed)[0], (1, length, 1))
+    return {"serving_default_input_2:0": sound.astype(np.float32)}
+
+
 def phonemes(repository, voice, batch, seed):
     """Two words for Piper, whatever the seed, set so that two runs of it are comparable.
 

@@ -1,7 +1,7 @@
 """One float32 run of a model, and what a compiler and a calibrator learn from it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,15 +53,20 @@ def rms(array: Array) -> float:
 
 
 def evaluate(
-    model: OnnxModel, inputs: Mapping[str, Array]
+    model: OnnxModel,
+    inputs: Mapping[str, Array],
+    run: Callable[[NodeProto, Mapping[str, Array]], dict[str, Array]] | None = None,
 ) -> Iterator[tuple[NodeProto, dict[str, Array]]]:
-    """Each node with its outputs. A value is held only until its last reader has run."""
+    """Each node with its outputs. A value is held only until its last reader has run.
+
+    `run` computes a node in the reference's place, from the values that are held.
+    """
     held = dict(inputs)
     for node in model.nodes:
         if (stored := model.constant(node.output[0])) is not None:
             yield node, {node.output[0]: stored}
             continue
-        outputs = model.run([node], held)
+        outputs = run(node, held) if run else model.run([node], held)
         yield node, outputs
         held.update((name, array) for name, array in outputs.items() if name in model.consumers)
         for name in reads(node):

@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
+from opdiff.core import thresholds
 from opdiff.core.dtypes import BY_NAME, FLOAT16
 from opdiff.core.errors import OpdiffError
 from opdiff.core.optypes import Trait, traits
@@ -15,6 +16,7 @@ from opdiff.emulation.prediction import out_of_range
 from opdiff.emulation.trace import Trace
 from opdiff.frameworks.onnx_nodes import reads
 from opdiff.pipeline.fixing.candidates import Mends, Part
+from opdiff.pipeline.fixing.rehearsal import Rehearsal
 from opdiff.pipeline.fixing.trials import Blamed, Trials
 
 _MOST_NODES = 8  # of one culprit, whose equivalent graphs are tried
@@ -38,6 +40,20 @@ class Proposer:
         self._can_widen = self._is_narrow and "keep_float32" in supports
         self._can_skip = precision == "int8" and "keep_unquantised" in supports
         self._range = BY_NAME["bfloat16"] if precision == "bfloat16" else FLOAT16
+
+    def costliest(self, mends: Mends, aim: float) -> list[str]:
+        """More nodes to keep in float32, if rounding spoils the reference as it does the device.
+
+        A device may round more than the rehearsal does, so a list that was not enough doubles.
+        """
+        error = self._trials.score(mends).error
+        if not (self._can_widen and error):
+            return []
+        rehearsal = self._rehearsal(mends)
+        if not (found := rehearsal.like(error)):
+            return []
+        nodes = rehearsal.nodes_to_keep(found, aim, len(mends.keep_float32) or 1)
+        return self._workshop.originals(nodes, mends)
 
     def proposals(
         self, mends: Mends, blamed: Sequence[Blamed], is_right: bool
@@ -80,13 +96,21 @@ class Proposer:
         floats, hazards = self._surveyed
         if self._can_widen:
             yield from self._likely_lists(suspects)
-            ranking = [*self._around(suspects)[:_NEAR], *hazards, *self._around(suspects)]
+            rehearsal, around = self._rehearsal(mends), self._around(suspects)
+            whole = rehearsal.whole()
+            costly = rehearsal.nodes_to_keep(whole, min(whole.error, 1) / thresholds.CLEARLY)
+            ranking = [*around[:_NEAR], *reversed(costly), *hazards, *around]
             yield Proposal("keep_float32", _ranked(floats, ranking), rounding)
         together = mends
         for node in hazards:  # one diagnosis for each would take many builds
             keys = islice(self._workshop.graphs_for(node, "rescaled", together), 1)
             together = together.adding("rescaled", keys)
         yield Proposal("rescaled", together.rescaled, rounding)
+
+    def _rehearsal(self, mends: Mends) -> Rehearsal:
+        trials, workshop = self._trials, self._workshop
+        worst, kept = trials.exercises[trials.score(mends).worst], workshop.options(mends)
+        return Rehearsal(workshop.subject(mends).model, worst, self._range, kept.keep_float32)
 
     def _likely_lists(self, suspects: Sequence[str]) -> Iterator[Proposal]:
         """Each costs one build, and no diagnosis."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,11 +12,10 @@ from opdiff.core import thresholds
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits_of_any
 from opdiff.devices.children import DeviceFailed
-from opdiff.diagnosis.tolerance.settings import Settings
 from opdiff.pipeline.fixing.candidates import Mends, Part
 from opdiff.pipeline.fixing.exercises import new_exercises
 from opdiff.pipeline.fixing.proposals import Proposal, Proposer
-from opdiff.pipeline.fixing.trials import Exercise, OutOfBuilds, Score, Trials
+from opdiff.pipeline.fixing.trials import Blamed, Exercise, OutOfBuilds, Score, Trials
 from opdiff.pipeline.on_device.subject import reference_outputs
 from opdiff.remedies.equivalents.likeness import is_alike
 from opdiff.remedies.fewest import fewest
@@ -36,19 +36,25 @@ class MendSearch:
     def __init__(self, trials: Trials, held_back: Sequence[Exercise], can_vary: bool) -> None:
         """Without `can_vary`, the device reads other data than the inputs, so none can be made."""
         self._trials, self._held_back, self._can_vary = trials, list(held_back), can_vary
-        self._proposer = Proposer(trials)
         self._has_met_faults = False  # else rounding is all there is, and the outputs tell of that
+        # A result that only just passes fails on other inputs, so half of what is wrong is the aim.
+        self._aim = trials.standard.allowed.error / 2
+        self._has_failed_new = False
 
     def mended(self) -> Mended | str:
         """The mends, or why there are none."""
         trials, mends = self._trials, Mends()
         with suppress(OutOfBuilds):
             for round_ in range(_ROUNDS):
-                trials.bench.spare = 1  # for the confirmation
-                mends = self._grown(mends)
+                trials.bench.spare, proposer = 1, Proposer(trials)  # one is for the confirmation
+                mends = self._widened(mends, proposer)
+                if not round_:
+                    self._meet(trials.blamed(Mends()), mends)
+                mends = self._grown(mends, proposer)
                 if not self._is_right(mends, trials.score(mends), trials.exercises):
                     return Message("fix.nothing_left")
-                short = self._shortened(mends)
+                # In the end, a long list that is right is better than none.
+                short = self._shortened(mends) if round_ < _ROUNDS - 1 else mends
                 faults = self._faults(short)
                 trials.bench.spare = 0
                 if not self._is_equivalent(short, new := self._new(round_)):
@@ -58,31 +64,61 @@ class MendSearch:
                 trials.note(Message("fix.confirming", count=len(new)), score)
                 if self._is_right(short, score, exercises):
                     return Mended(short, score, len(new), faults)
-                trials.exercises = exercises
+                trials.exercises, self._has_failed_new = exercises, True
+                self._learn(score)
                 trials.workshop.fit(exercises[score.worst].inputs)
                 mends = mends.having("rescaled", ())  # they were made for smaller values
             return Message("fix.new_inputs_fail")
         return Message("fix.out_of_builds", count=trials.bench.most_builds)
 
-    def _grown(self, mends: Mends) -> Mends:
+    def _widened(self, mends: Mends, proposer: Proposer) -> Mends:
+        """Keep the costliest nodes in float32, more in each build, until there is a margin."""
+        trials, best, more = self._trials, self._trials.score(mends), mends
+        if best.is_right and not mends.keep_float32:
+            return mends
+        with suppress(OutOfBuilds):
+            while not self._has_margin(best):
+                # The first of a list are the first to be dropped.
+                nodes = (*proposer.costliest(more, self._aim), *more.keep_float32)
+                if len(set(nodes)) == len(more.keep_float32):
+                    break
+                self._learn(score := trials.score(more := more.having("keep_float32", nodes)))
+                is_better = (score.error or math.inf) < thresholds.BETTER * (best.error or 0)
+                if score.is_right or (is_better and not best.is_right):
+                    mends, best = more, score
+        return mends
+
+    def _grown(self, mends: Mends, proposer: Proposer) -> Mends:
         """Take each mend that clears a culprit, so that a fault which it hid comes to light."""
         trials, tried = self._trials, set[tuple[object, ...]]()
         while True:
             is_right = trials.score(mends).is_right
             if is_right and any(mends) and not self._faults(mends):
                 return mends
-            blamed = trials.blamed(mends)
-            self._has_met_faults |= not all(each.is_rounding for each in blamed)
-            for proposal in self._proposer.proposals(mends, blamed, is_right):
+            self._meet(blamed := trials.blamed(mends), Mends())
+            for proposal in proposer.proposals(mends, blamed, is_right):
                 more = mends.adding(proposal.part, proposal.items)
                 key = (*proposal[:2], *(tuple(each.nodes) for each in proposal.culprits))
                 if more != mends and (key not in tried or proposal.part not in _GRAPHS):
                     tried.add(key)
                     if self._helps(mends, more, proposal):
-                        mends = more
+                        mends = self._widened(more, proposer)
                         break
             else:
                 return mends
+
+    def _meet(self, blamed: Sequence[Blamed], rehearsed: Mends) -> None:
+        """A clipped constant looks like a wrong kernel, unless the rehearsal has explained it."""
+        faults = (each for each in blamed if not each.is_rounding)
+        self._has_met_faults |= any({*rehearsed.keep_float32}.isdisjoint(x.nodes) for x in faults)
+
+    def _has_margin(self, score: Score) -> bool:
+        return score.is_right and (score.error or 0) <= self._aim
+
+    def _learn(self, score: Score) -> None:
+        """An output can be wrong in one part while its whole error is small. Then aim lower."""
+        if self._has_failed_new and score.error and not score.is_right:
+            self._aim = min(self._aim, score.error / 2)
 
     def _helps(self, before: Mends, after: Mends, proposal: Proposal) -> bool:
         trials = self._trials
@@ -118,19 +154,22 @@ class MendSearch:
         return []
 
     def _shortened(self, mends: Mends) -> Mends:
-        """A result that only just passes fails on other inputs, so half of the margin stays."""
-        trials, standard = self._trials, self._trials.standard
-        if not (best := trials.score(mends)).is_right:
+        """Without what is not needed. If the outputs have a margin, they keep it."""
+        trials = self._trials
+        if not (last := trials.score(mends)).is_right:
             return mends
-        allowed = Settings(standard.precision, standard.tolerance).tolerances()[standard.precision]
-        most = max(best.error or 0, ((best.error or 0) + allowed.error) / 2)
-        faults = set(self._faults(mends))
+        faults, needs_margin = set(self._faults(mends)), self._has_margin(last)
 
         def is_enough(candidate: Mends, is_diagnosed: bool = False) -> bool:
+            nonlocal last
+            if needs_margin and not self._has_margin(last):
+                return False  # the aim fell, so a shorter list could pass only by luck
+            if self._has_failed_new and not any(candidate):
+                return False  # an earlier round has shown that
             with suppress(DeviceFailed):
-                score = trials.score(candidate)
-                if score.is_right and (score.error or 0) <= most:
-                    blamed = trials.blamed(candidate) if is_diagnosed else ()
+                self._learn(score := trials.score(candidate))
+                if score.is_right and self._has_margin(score) >= needs_margin:
+                    last, blamed = score, trials.blamed(candidate) if is_diagnosed else ()
                     return all(x.is_rounding or faults.issuperset(x.nodes) for x in blamed)
             return False
 

@@ -31,7 +31,7 @@ class Standard(NamedTuple):
         types = [self.model.by_name[maker.op].op_type] if maker else []
         kind = self.kinds.get(name, self.kinds.get("")) if name in self.model.outputs else None
         pair = View.of(actual), View.of(expected)
-        return judge_output([pair], self._allowed, Output([name], types, kind)).spoiled
+        return judge_output([pair], self.allowed, Output([name], types, kind)).spoiled
 
     def wrong(self, actual: Arrays, expected: Arrays) -> dict[str, str]:
         """The spoiled ones of the `expected` tensors, and why."""
@@ -60,11 +60,11 @@ class Standard(NamedTuple):
                 _error(watched, unchanged) < _error(watched, expected)
             )
         # Watching must not hide a small fault either.
-        floor = max(_error(watched, expected), self._allowed.step)
+        floor = max(_error(watched, expected), self.allowed.step)
         return _error(unchanged, expected) <= thresholds.FLOORS * floor
 
     @property
-    def _allowed(self) -> Tolerance:
+    def allowed(self) -> Tolerance:
         return Settings(self.precision, self.tolerance).tolerances()[self.precision]
 
 
