@@ -47,6 +47,14 @@ def steeper(model, _):
     model[1].register_forward_pre_hook(lambda _, x: x[0].detach() + 1.2 * (x[0] - x[0].detach()))
 
 
+def wrong_weight_gradient(model, _):
+    model[0].weight.register_hook(lambda gradient: 1.1 * gradient)
+
+
+def overwritten(model, _):
+    model[1].weight.data.mul_(1.03)
+
+
 def faster(_, optimiser):
     optimiser.param_groups[0]["lr"] *= 2
 
@@ -79,6 +87,8 @@ def test_a_healthy_run_agrees_and_computes_the_same_as_unwatched(reference, tmp_
         (gain, ("model.2", "statistics")),
         (nan, ("model.2", "nan")),
         (steeper, ("model.1", "statistics")),
+        (wrong_weight_gradient, ("model.0", "unknown")),
+        (overwritten, ("model.1.weight", "statistics")),
         (faster, ("model", "setting")),
         (shrinking, ("model.3.weight", "update")),
     ],
@@ -186,6 +196,22 @@ def test_checkpointing_micro_batches_evaluation_and_copies_change_nothing(tmp_pa
                         model(torch.zeros(1, 4, dtype=int))
     series = against(tmp_path / "gpu", tmp_path)
     assert series.verdict == "agree" and [cell.error for cell in series.cells] == [0, 0, 0]
+
+
+def test_a_tied_weight_and_a_shared_input_under_autocast_are_no_fault(tmp_path):
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.c = (nn.Linear(16, 16) for _ in range(3))
+            self.c.weight = self.a.weight
+
+        def forward(self, x):
+            return self.c(self.a(x.requires_grad_()) + self.b(x))
+
+    for name in ("npu", "gpu"):
+        torch.manual_seed(0)
+        train(tmp_path / name, model=Twice(), is_mixed=name == "npu")
+    assert against(tmp_path / "gpu", tmp_path).verdict == "agree"
 
 
 def test_a_compiled_model_stays_compiled_while_it_is_watched(reference, tmp_path):

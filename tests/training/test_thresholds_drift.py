@@ -12,19 +12,21 @@ QUANTITIES = [
     Quantity("weight", "model.weight"),
     Quantity("forward", "model"),
     Quantity("loss", "model"),
+    Quantity("product", "model", "forward"),
 ]
 SIGNS, VALUES = (-1.0) ** STEPS, np.linspace(-1, 1, SAMPLES)
 
 
-def judged(folder, size=0.0, drift=0.0, loss=0.0):
+def judged(folder, size=0.0, drift=0.0, loss=0.0, products=(0, 0)):
     """Each argument is the device's relative change, for each step or for all."""
-    for side, share in (("npu", 1), ("gpu", 0)):
+    for side, share, product in zip(("npu", "gpu"), (1, 0), products, strict=True):
         (folder / side).mkdir(exist_ok=True)
         with (folder / side / NAME).open("wb") as stream:
             writer = LogWriter(stream, LogHeader({}, {}))
             changes = share * np.array(np.broadcast_arrays(drift, size, loss, STEPS)[:3], float)
             for step, (moved, *others) in enumerate(changes.T, 1):
                 figures, samples = 1 + np.array([0, *others]), np.array([VALUES + moved, VALUES])
+                figures = np.append(figures, np.broadcast_to(product, STEPS.shape)[step - 1])
                 writer.add(LoggedStep(step, QUANTITIES, figures, samples, [], False))
     series = compare_series(
         folder / "npu", folder / "gpu", folder / "out", jobs=1, precision="bfloat16"
@@ -65,6 +67,31 @@ def test_drift_gain(tmp_path, size, answer):
 @pytest.mark.parametrize(("loss", "answer"), [(0.08, "agree"), (0.15, "inconclusive")])
 def test_losses_apart(tmp_path, loss, answer):
     assert judged(tmp_path, loss=loss) == answer
+
+
+@pytest.mark.parametrize(("size", "answer"), [(0.02, START), (0.007, "agree")])
+def test_a_steady_size_shows_a_small_jump_however_far_the_weights_are_apart(tmp_path, size, answer):
+    assert judged(tmp_path, size * during(30), drift=0.2) == answer
+
+
+def test_a_size_may_move_as_far_as_the_weights_do_in_that_step(tmp_path):
+    assert judged(tmp_path, 0.02 * during(30), drift=0.1 + 0.03 * during(30)) == "agree"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "answer"),
+    [
+        (0.01 * during(30), 0, "agree"),
+        (0.02 * during(30), 0, START),
+        (0.02 * during(1), 0, "agree"),
+        (0.02 * (during(1) | during(1, START + 9)), 0, START),
+        (0.1 * during(1), 0, START),
+        (0.1 * during(30), 0.05 * during(1, START + 9) + 0.05 * during(1, START + 25), "agree"),
+        (0.002 * (STEPS - 19).clip(0), 0, 20),
+    ],
+)
+def test_a_product_is_wrong_beyond_rounding_and_the_references_own(tmp_path, ours, theirs, answer):
+    assert judged(tmp_path, drift=0.2, products=(ours, theirs)) == answer
 
 
 def test_a_slow_fault_is_traced_back_to_its_start(tmp_path):

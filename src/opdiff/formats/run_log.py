@@ -26,10 +26,11 @@ NAME = "opdiff_statistics.jsonl"
 VERSION = 1
 SAMPLES = 12  # elements of a tensor, the same in every run
 # In the order in which a step makes them. Each is a tensor's root mean square, except `loss`,
-# `floors` (an update's own error) and `lost` (the share of the step's update).
+# `floors` (an update's own error), `lost` (the share of the step's update) and `product` (the own
+# error of a few elements of a `forward`, `backward` or `gradient`, which is its part).
 KINDS = (
     *("weight", "input", "forward", "loss", "backward"),
-    *("gradient", "state", "update", "floors", "lost"),
+    *("gradient", "state", "update", "floors", "lost", "product"),
 )
 SAMPLED = ("weight", "input", "forward", "backward")
 _RANK = re.compile(r"rank(\d+)")

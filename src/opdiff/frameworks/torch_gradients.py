@@ -143,8 +143,10 @@ class _Sum:
         self.parts -= 1
         if gradient is not None:
             part = window.cut(gradient.detach()) if window else gradient.detach()
-            # Autograd may reuse a gradient's memory before the next part arrives.
-            self._value = part.clone() if self._value is None else self._value + part
+            if self._value is not None:
+                self._value = self._value + part
+            else:  # autograd may reuse a gradient's memory before the next part arrives
+                self._value = part.clone() if self.parts else part
         if not self.parts:
             self.flush()
 

@@ -22,7 +22,8 @@ from opdiff.formats.run_log import LoggedStep, LogHeader, Quantity
 from opdiff.frameworks import torch_values as values
 from opdiff.frameworks.torch_gradients import Gradients, Tap, next_node_number
 from opdiff.frameworks.torch_intercept import intercepted
-from opdiff.frameworks.torch_settings import settings_of
+from opdiff.frameworks.torch_products import ProductCall
+from opdiff.frameworks.torch_settings import autocast_of, settings_of
 from opdiff.frameworks.torch_statistics import StepStatistics, fetch
 from opdiff.frameworks.torch_weights import plain
 
@@ -67,6 +68,7 @@ class Loop:
         self._is_paused = False
         self._latest: Any = None  # the module that was entered last
         self._gradients, self._undo = Gradients(), ExitStack()
+        self._recomputed: set[str] = set()  # the modules of which this step has checked a call
 
     @contextmanager
     def followed(self) -> Iterator[None]:
@@ -108,17 +110,43 @@ class Loop:
             self._depth -= 1
         if is_watched and not is_repeat:
             self._add("forward", name, result)
-        if given and self._latest is module:  # it called no module, so its graph is small
-            made, report = [*_taps(result).values()], partial(self._arrive, name)
-            self._gradients.watch_shares(given, made, first_node, report)
+        if is_watched and self._latest is module:  # it called no module, so its graph is small
+            made = [*_taps(result).values()]
+            product = self._recompute(name, module, args, result, made)
+            report = partial(self._arrive, name, product)
+            self._gradients.watch_shares(given, made if given else [], first_node, report)
         return result
+
+    def _recompute(
+        self, name: str, module: Any, args: Any, result: Any, made: list[Tap]
+    ) -> ProductCall | None:
+        """A module's first call in the step. Reentrant checkpointing has a graph only later."""
+        if name in self._recomputed or not torch.is_grad_enabled():
+            return None
+        self._recomputed.add(name)
+        with values.unwatched():
+            if not (call := ProductCall.of(module, args, result, self.number)):
+                return None
+        self._check(name, call, "forward", result)
+        for tap in made:
+            self._gradients.watch_total(tap, values.unwatched()(call.receive))
+        if module.weight.requires_grad:
+            self._gradients.watch_weight(
+                module.weight, partial(self._check, name, call, "gradient")
+            )
+        return call
+
+    def _check(self, name: str, call: ProductCall | None, kind: str, tensor: Any) -> None:
+        if self._statistics and call and not self._is_paused:
+            self._statistics.add_product(name, call, kind, tensor)
 
     def _add(self, kind: str, name: str, tensors: Any) -> None:
         for slot, tensor in zip(range(_MOST_SLOTS), values.tensors_in(tensors), strict=False):
             if self._statistics:
                 self._statistics.add(Quantity(kind, name, str(slot)), tensor)
 
-    def _arrive(self, name: str, slot: int, gradient: Any) -> None:
+    def _arrive(self, name: str, call: ProductCall | None, slot: int, gradient: Any) -> None:
+        self._check(name, call, "backward", gradient)
         if self._statistics and not self._is_paused:
             self._statistics.add(Quantity("backward", name, str(slot)), gradient)
 
@@ -195,9 +223,10 @@ class Loop:
     def _end(self) -> None:
         self._fetch()
         self._undo.close()
-        self._gradients = Gradients()
         self._unlogged += filter(None, [self._statistics])
         self._statistics, self._is_open = None, False
+        self._gradients.close()
+        self._gradients, self._recomputed = Gradients(), set()
         with self._paused():
             self._listener.ended()
 
@@ -219,8 +248,13 @@ class Loop:
 
 
 def _taps(tensors: Any) -> dict[int, Tap]:
+    """Autocast casts a leaf once for all the modules that read it, which mixes up their shares."""
     with torch._C.DisableTorchFunction():
-        return {n: tap for n, x in enumerate(values.tensors_in(tensors)) if (tap := Tap.of(x))}
+        return {
+            slot: tap
+            for slot, x in enumerate(values.tensors_in(tensors))
+            if (tap := Tap.of(x)) and not (x.is_leaf and autocast_of(x.device.type))
+        }
 
 
 def _chosen(names: set[str], patterns: Sequence[str]) -> set[str]:

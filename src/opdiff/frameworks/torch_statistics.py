@@ -14,11 +14,14 @@ from opdiff.core.dtypes import Array, DType
 from opdiff.formats.calls import ROOT
 from opdiff.formats.run_log import KINDS, SAMPLED, SAMPLES, LoggedStep, Quantity
 from opdiff.frameworks import torch_values as values
+from opdiff.frameworks.torch_products import ProductCall
 from opdiff.frameworks.torch_weights import plain
 from opdiff.metrics.updates import due_update, lost_share, weigh_update
 
 _OF_WEIGHT = 256  # elements that stand for a weight, its update and its state. A copy costs memory
 _WHOLE, _GOLDEN = 1 << 24, 10368889  # its multiples spread evenly, in step with no axis
+_LEAST_SQUARED = 2.0**-63  # float32 loses the square of a smaller value
+_NO_BIAS = np.zeros(1)
 
 
 class _Pending:
@@ -54,6 +57,7 @@ class StepStatistics:
         self.dtypes: set[Any] = set()
         self._waiting: list[_Pending] = []
         self._measured: dict[Quantity, list[_Measured]] = {}
+        self._products: dict[Quantity, tuple[Any, list[_Pending]]] = {}  # each with its dtype
         self._losses: list[_Pending] = []
         self._scale: _Pending | None = None
         self._unscaling: _Pending | None = None
@@ -75,6 +79,12 @@ class StepStatistics:
             is_sampled = quantity.kind in SAMPLED and not calls
             sample = self._sample(tensor, SAMPLES) if is_sampled else None
             calls.append(_Measured(norm, tensor.numel(), sample))
+
+    def add_product(self, name: str, call: ProductCall, kind: str, tensor: Any) -> None:
+        with values.unwatched():
+            if found := call.check(kind, tensor):
+                parts = [self._wait(x) for x in found if x is not None]
+                self._products[Quantity("product", name, kind)] = call.dtype, parts
 
     def add_loss(self, loss: Any) -> None:
         with values.unwatched():
@@ -141,6 +151,8 @@ class StepStatistics:
         is_skipped = bool(self._scale) and not (self._groups and is_finite)
         with np.errstate(all="ignore"):
             found |= {key: (x, None) for key, x in self._of_updates(unscaling)}
+            for quantity, (dtype, parts) in self._products.items():
+                found[quantity] = _product_error(dtype, *(x.array for x in parts)), None
         order = sorted(found, key=lambda quantity: KINDS.index(quantity.kind))
         samples = [x for key in order if (x := found[key][1]) is not None]
         figures, groups = [found[key][0] for key in order], [*map(_fetched, self._groups)]
@@ -223,6 +235,17 @@ def _fits(tensor: Any) -> bool:
     is_narrow = tensor.is_floating_point() and tensor.itemsize == 1
     is_dense = tensor.layout is torch.strided and not is_narrow
     return bool(is_dense and values.dtype_of(tensor) and tensor.numel())
+
+
+def _product_error(
+    dtype: Any, found: Array, sums: Array, norm: Array, bias: Array = _NO_BIAS
+) -> float:
+    """Relative to all that was rounded, as the terms may cancel. NaN and inf show elsewhere."""
+    least = max(torch.finfo(dtype).tiny, _LEAST_SQUARED)  # a device may flush what is below it
+    error = np.maximum(np.abs(found - sums - bias) - least, 0)
+    size = norm @ norm + sums @ sums + bias @ bias
+    share = math.sqrt(error @ error / max(size, found @ found, least**2))
+    return share if math.isfinite(share) else 0.0
 
 
 def _fetched(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from opdiff.core.options import Options
 from opdiff.core.result import Finding, Remedy
 from opdiff.core.series import Cell, Onset, Series
 from opdiff.diagnosis.drift.distances import LogPair
+from opdiff.diagnosis.drift.faults import OWN_ERROR
 from opdiff.diagnosis.drift.of_rank import RankStory, story_of
 from opdiff.engine.workers import Progress, Workers
 from opdiff.formats.run_log import logs_in
@@ -74,7 +75,7 @@ def _concluded(stories: dict[int, RankStory], actual: str, reference: str) -> Se
     faults = [(x.fault, x.finding, rank) for rank, x in stories.items() if x.fault and x.finding]
     if faults:
         # Collectives spread a fault to every rank within its step, but only further along.
-        fault, finding, rank = min(faults, key=lambda each: each[0][:2])
+        fault, finding, rank = min(faults, key=lambda each: stories[each[2]].earliness)
         first = next(x for x in cells if (x.step, x.rank) == (fault.step, rank))
         where = Message("trees.at_culprit", op=finding.op, title=finding.title)
         summary = sentences(
@@ -104,7 +105,7 @@ def _advised(finding: Finding, step: int) -> Finding:
         advice: str = Message("torch_advice.weights")
     elif finding.cause == "input":
         advice = Message("torch_advice.batch")
-    elif finding.cause in ("statistics", "nan"):
+    elif finding.cause in ("statistics", "nan", OWN_ERROR):
         advice = Message("drift.look_closer", step=step)
     else:
         advice = Message(f"advice.{finding.cause}")

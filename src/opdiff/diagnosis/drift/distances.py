@@ -34,12 +34,22 @@ class Distance(NamedTuple):
     error: Array  # relative, in the sampled elements
     is_reordered: Array  # it holds other values, of which the last result shows no trace
     is_broken: Array  # a row for each side: it holds NaN, or an inf that the other lacks
+    gaps: Array  # a row for each weight: the differences of its sampled elements
+    sizes: Array  # of those weights
     drift: float  # the median error of the weights, as the step found them
     typical: float  # the median error of the activations
 
     @property
+    def step(self) -> int:
+        return self.ours.number
+
+    @property
     def is_skipped(self) -> bool:
         return self.ours.is_skipped or self.theirs.is_skipped
+
+    def parted_since(self, earlier: Distance) -> float:
+        """Like `drift`, but only what the weights did since that step."""
+        return _median(_rms(self.gaps - earlier.gaps) / self.sizes)
 
 
 class LogPair:
@@ -53,15 +63,17 @@ class LogPair:
         self.quantities = sorted(shared, key=lambda each: KINDS.index(each.kind))
         self.unpaired = [x for x in {**ours, **theirs} if not (x in ours and x in theirs)]
         self._kinds = np.array([each.kind for each in self.quantities], str)
-        self._places = {each: place for place, each in enumerate(self.quantities)}
+        self.places = {each: place for place, each in enumerate(self.quantities)}
+        self._masks: dict[tuple[str, ...], Array] = {}
         self._layouts: dict[int, tuple[object, Array, Array]] = {}
         gradients = (Quantity("gradient", x.name) for x in self.quantities)
-        owners = np.array([self._places.get(each, -1) for each in gradients], int)
+        owners = np.array([self.places.get(each, -1) for each in gradients], int)
         self._gradient_of = np.where(self.are(*OF_WEIGHTS), owners, -1)
-        self._are = {kind: self.are(kind) for kind in KINDS}
 
     def are(self, *kinds: str) -> Array:
-        return np.isin(self._kinds, kinds)
+        if kinds not in self._masks:
+            self._masks[kinds] = np.isin(self._kinds, kinds)
+        return self._masks[kinds]
 
     def __iter__(self) -> Iterator[Distance]:
         """The steps that both have. The logs are read anew, as a long run's would fill memory."""
@@ -98,35 +110,37 @@ class LogPair:
         is_broken = has & (np.isnan(figures) | (np.isinf(figures) & np.isfinite(figures[::-1])))
         mean = np.abs(figures).mean(0)
         shift = np.where(mean == 0, 0, (figures[0] - figures[1]) / mean)
-        error = np.where(mean == 0, 0, np.sqrt(np.square(samples[0] - samples[1]).mean(1)) / mean)
+        gaps = samples[0] - samples[1]
+        error = np.where(mean == 0, 0, _rms(gaps) / mean)
         # A gradient that should be zero is all rounding, and so is what an optimiser makes of it.
-        sizes = figures[1, self._gradient_of]
-        is_noise = sizes < thresholds.CANCELLED * _median(figures[1, self._are["gradient"]])
-        is_silent = (is_noise & (self._gradient_of >= 0)) | self._are["floors"] | self._are["lost"]
+        is_gradient, is_weight = self.are("gradient"), self.are("weight")
+        usual = _median(figures[1, is_gradient])
+        is_noise = figures[1, self._gradient_of] < thresholds.CANCELLED * usual
+        is_silent = (is_noise & (self._gradient_of >= 0)) | self.are("floors", "lost", "product")
         # A result that is one number is a loss, which drift moves by any share once it is small.
-        is_silent |= self._are["forward"] & np.isclose(
-            samples[1].T ** 2, figures[1] ** 2, atol=0
-        ).all(0)
+        is_one_number = np.isclose(samples[1].T ** 2, figures[1] ** 2, atol=0).all(0)
+        is_silent |= self.are("forward") & is_one_number
         shift[is_silent] = error[is_silent] = np.nan
         own, is_reordered = np.full(count, np.nan), np.zeros(count, bool)
-        for is_kind in (self._are["forward"], self._are["backward"]):
+        for is_kind in (self.are("forward"), self.are("backward")):
             own[is_kind] = np.diff(shift[is_kind], prepend=np.nan)
             last = error[is_kind & np.isfinite(error)][-1:].sum()
             is_reordered |= is_kind & (error > max(thresholds.GROSS, thresholds.FADING * last))
-        own[self._are["gradient"]] = (shift - _median(shift[self._are["gradient"]]))[
-            self._are["gradient"]
-        ]
-        drift, typical = (_median(error[self._are[kind]]) for kind in ("weight", "forward"))
-        return Distance(
-            ours, theirs, figures, shift, own, error, is_reordered, is_broken, drift, typical
-        )
+        own[is_gradient] = shift[is_gradient] - _median(shift[is_gradient])
+        drift, typical = (_median(error[self.are(kind)]) for kind in ("weight", "forward"))
+        of_each = figures, shift, own, error, is_reordered, is_broken
+        return Distance(ours, theirs, *of_each, gaps[is_weight], mean[is_weight], drift, typical)
 
     def _layout(self, side: int, step: LoggedStep) -> tuple[Array, Array]:
         if side not in self._layouts or self._layouts[side][0] is not step.quantities:
-            places = np.array([self._places.get(each, -1) for each in step.quantities], int)
+            places = np.array([self.places.get(each, -1) for each in step.quantities], int)
             rows = places[[each.kind in SAMPLED for each in step.quantities]]
             self._layouts[side] = step.quantities, places, rows
         return self._layouts[side][1:]
+
+
+def _rms(rows: Array) -> Array:
+    return np.asarray(np.sqrt(np.square(rows).mean(1)))
 
 
 def _median(values: Array) -> float:

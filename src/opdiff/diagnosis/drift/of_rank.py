@@ -14,15 +14,19 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.result import Finding, Remedy
 from opdiff.core.series import NOT_FINITE, Cell
 from opdiff.diagnosis.drift.distances import OF_WEIGHTS, Distance, LogPair
-from opdiff.diagnosis.drift.faults import Lookout, StepFault, worded
+from opdiff.diagnosis.drift.faults import OWN_ERROR, earliness, first_fault, nan_in
+from opdiff.diagnosis.drift.lookout import Lookout, StepFault
 from opdiff.diagnosis.recorded import settings
 from opdiff.diagnosis.tolerance.settings import Settings
 from opdiff.formats.run_log import Quantity
+
+_TITLES = {"statistics": "drift.departs", OWN_ERROR: "drift.own_error"}
 
 
 class RankStory(NamedTuple):
     cells: list[Cell]
     fault: StepFault | None
+    earliness: tuple[int, ...]  # of that fault, beside those of other ranks
     finding: Finding | None  # of that fault, with no remedy yet
     leaders: dict[int, str]  # by step: the module that is furthest off
     notes: list[str]
@@ -34,17 +38,15 @@ def story_of(pair: LogPair, rank: int, chosen: Settings, is_alone: bool) -> Rank
 
     def listed() -> Iterator[Distance]:
         for each in pair:
-            cells.append(_cell(each, rank, lookout))
-            if np.isfinite(errors := np.where(lookout.is_forward, each.error, np.nan)).any():
-                leaders[each.ours.number] = pair.quantities[np.nanargmax(errors)].name
-            if not broken and each.is_broken[1].any():
-                quantity = pair.quantities[place := int(each.is_broken[1].argmax())]
-                said = Message("drift.nan", what=worded(quantity))
-                broken.append(StepFault(each.ours.number, place, quantity, "nan", said, None))
+            cells.append(_cell(each, rank, pair))
+            if np.isfinite(errors := np.where(pair.are("forward"), each.error, np.nan)).any():
+                leaders[each.step] = pair.quantities[np.nanargmax(errors)].name
+            if not broken and (nan := nan_in(each, 1, pair)):
+                broken.append(nan)
             yield each
 
     distances = listed()
-    fault = lookout.first_fault(distances)
+    fault = first_fault(lookout, distances)
     for _ in distances:  # the curve goes on after it
         pass
     fault = next(iter(broken), None) if is_alone else fault
@@ -57,19 +59,20 @@ def story_of(pair: LogPair, rank: int, chosen: Settings, is_alone: bool) -> Rank
             fault.step, cells, verdict="diverge", summary=said, op=finding.op, cause=fault.cause
         )
     cells = sorted([*cells, *_one_sided(pair, rank)], key=lambda cell: cell.step)
-    return RankStory(cells, fault, finding, leaders, list(_notes(pair, lookout)))
+    place = (fault.step, *earliness(fault, pair)) if fault else ()
+    return RankStory(cells, fault, place, finding, leaders, list(_notes(pair, lookout)))
 
 
-def _cell(distance: Distance, rank: int, lookout: Lookout) -> Cell:
-    errors = distance.error[lookout.is_forward]
+def _cell(distance: Distance, rank: int, pair: LogPair) -> Cell:
+    errors = distance.error[pair.are("forward")]
     error, typical = float(errors[np.isfinite(errors)].max(initial=0)), distance.typical
     if distance.is_broken.any():
         error = typical = NOT_FINITE
     losses = [
         float(x[0]) if x.size and math.isfinite(x[0]) else None
-        for x in distance.figures[:, lookout.is_loss]
+        for x in distance.figures[:, pair.are("loss")]
     ]
-    said, step = Message("drift.step_agrees"), distance.ours.number
+    said, step = Message("drift.step_agrees"), distance.step
     cell = Cell(rank, "", step, "agree", said, None, None, error, "", has_page=False)
     return replace(cell, typical_error=typical, loss=losses[0], reference_loss=losses[1])
 
@@ -118,7 +121,7 @@ def _finding(fault: StepFault, pair: LogPair) -> Finding:
         said = Message("training.module_settings", settings=phrases)
         cause, evidence = "setting", sentences(said, evidence)
     kind = str(ours.get("type", ""))
-    title = Message("drift.departs" if cause == "statistics" else f"cause.{cause}")
+    title = Message(_TITLES.get(cause, f"cause.{cause}"))
     return Finding(name, kind, (), name, cause, title, evidence, Remedy(""), fault.error, None)
 
 
