@@ -59,6 +59,12 @@ MODELS = {
         partial(packaged, "basic-pitch==0.4.0", "basic_pitch/saved_models/icassp_2022/nmp.onnx"),
         samples.sung,
     ),
+    "wake_word": (
+        partial(
+            packaged, "openwakeword==0.4.0", "openwakeword/resources/models/melspectrogram.onnx"
+        ),
+        samples.pcm,
+    ),
 }
 
 

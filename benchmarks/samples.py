@@ -122,6 +122,12 @@ def sung(seed, length=43844):
     return {"serving_default_input_2:0": sound.astype(np.float32)}
 
 
+def pcm(seed):
+    """One second of synthetic vowels as 16-bit values, as openWakeWord reads them."""
+    sound = np.round(32767 * _clips(1, seed)[0][None, :SAMPLE_RATE].clip(-1, 1))
+    return {"input": sound.astype(np.float32)}
+
+
 def phonemes(repository, voice, batch, seed):
     """Two words for Piper, whatever the seed, set so that two runs of it are comparable.
 
