@@ -83,7 +83,7 @@ def _measure(repository, layers, folder, *vendor):
         return min(times)
 
     step(model)
-    record(theirs)
+    once(record, theirs)
     found = {
         "plain": seconds(lambda _: step(model)),
         "record": seconds(record, ours),
