@@ -10,6 +10,8 @@ import pytest
 import opdiff
 from opdiff.cli.main import main
 from opdiff.devices.demo_device import DemoDevice
+from opdiff.devices.emulated import EmulatedDevice
+from opdiff.devices.protocol import BuildRecipe
 from opdiff.emulation import demo_network
 from opdiff.emulation.planting import Fault
 from opdiff.frameworks.onnx_model import OnnxModel
@@ -165,6 +167,23 @@ def test_atc_gets_a_keep_dtype_list_and_the_whole_command(tmp_path, monkeypatch,
     monkeypatch.setenv("PATH", str(cann.atc.parent), prepend=os.pathsep)
     subprocess.run(["sh", out / "build_fixed.sh"], check=True)
     assert list(out.glob("*.om"))
+
+
+@pytest.mark.parametrize("use", ["none", "edited", "named"])
+def test_an_earlier_option_file_is_set_aside_unless_the_user_took_it_over(tmp_path, use):
+    class Listing(EmulatedDevice):
+        supports = frozenset({"keep_float32", "arguments"})
+
+        def recipe(self, source, options):
+            return BuildRecipe(("cc",), {"keep.cfg": b"list"} if options.keep_float32 else {})
+
+    out = tmp_path / "out"
+    opdiff.fix(saved(tmp_path, rms_norm()), out, device=Listing(), max_builds=3)
+    if use == "edited":
+        os.utime(out / "keep.cfg", (later := (out / "keep.cfg").stat().st_mtime + 60, later))
+    named = [f"--keep={out}/keep.cfg"] * (use == "named")
+    opdiff.fix(saved(tmp_path, rms_norm(gain=1.0)), out, device=Listing(), build_args=named)
+    assert (out / "keep.cfg").exists() == (use != "none") and len([*out.glob("keep*.cfg")]) == 1
 
 
 def test_atc_gets_the_one_faulty_pass_turned_off(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opdiff.core.errors import OpdiffError
-from opdiff.core.files import PathLike, output_folder, vacated
+from opdiff.core.files import PathLike, output_folder
 from opdiff.core.messages import Message
 from opdiff.pipeline.answers import replacing_answer
 
@@ -79,9 +79,7 @@ def fix(
             chosen, subject.source.framework, subject.model.by_name,
             precision, keep_float32, keep_unquantised, passes_off, build_args,
         )  # fmt: skip
-        folder = output_folder(out)
-        for name in handing_over.REPLACED:
-            vacated(folder / name)
+        handing_over.set_aside_earlier(folder := output_folder(out), build)
         bench, pool = (
             RationedBench(chosen, max_builds, announce),
             stack.enter_context(workers(jobs)),

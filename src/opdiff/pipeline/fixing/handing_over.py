@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import shlex
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from opdiff import __version__
-from opdiff.core.files import output_folder, publish
+from opdiff.core.files import output_folder, publish, vacated
 from opdiff.core.fix import Fix
 from opdiff.core.messages import Message, sentences
 from opdiff.core.options import Options
@@ -31,6 +32,20 @@ from opdiff.pipeline.on_device.subject import Subject
 MODEL, SCRIPT, JOURNAL = "fixed.onnx", "build_fixed.sh", "fix_journal.jsonl"
 _TENSORS = "device_run"
 REPLACED = (MODEL, SCRIPT, _TENSORS)  # those of an earlier run must not pass for this one's
+_READS = "# It reads: "  # in the script, before the names of the files that came with it
+
+
+def set_aside_earlier(folder: Path, build: BuildOptions) -> None:
+    """An earlier search's files. An option file stays if the user edited it, or now names it."""
+    names: list[str] = []
+    with suppress(OSError, ValueError):
+        script = folder / SCRIPT
+        lines, written = script.read_text("utf-8").splitlines(), script.stat().st_mtime_ns
+        listed = [x for line in lines if line.startswith(_READS) for x in line.split()]
+        files = (x for x in folder.iterdir() if x.name in listed)
+        names = [x.name for x in files if x.lstat().st_mtime_ns <= written]
+    for name in (*REPLACED, *(x for x in names if x not in " ".join(build.arguments))):
+        vacated(folder / name)
 
 
 def fixed(
@@ -116,7 +131,8 @@ def _written(fix: Fix, found: Mended, trials: Trials, folder: Path) -> Fix:
     for name, content in recipe.files.items():
         files[name] = publish(folder / name, content)
     if recipe.command:
-        script = f'#!/bin/sh\ncd "$(dirname "$0")" && exec {shlex.join(recipe.command)}\n'
+        reads = f"{_READS}{' '.join(recipe.files)}\n" * bool(recipe.files)
+        script = f'#!/bin/sh\n{reads}cd "$(dirname "$0")" && exec {shlex.join(recipe.command)}\n'
         files[SCRIPT] = publish(folder / SCRIPT, script)
     notes = [*bench.device.caveats(options)]
     if found.faults_left:

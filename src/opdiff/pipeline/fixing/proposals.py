@@ -55,6 +55,11 @@ class Proposer:
         nodes = rehearsal.nodes_to_keep(found, aim, len(mends.keep_float32) or 1)
         return self._workshop.originals(nodes, mends)
 
+    def is_explained(self, culprit: Blamed, rehearsed: Mends) -> bool:
+        """Whether the narrow type is its cause. A clipped constant looks like a wrong kernel."""
+        kept = set(culprit.nodes).intersection(rehearsed.keep_float32)
+        return culprit.is_rounding or bool(kept and kept.intersection(self._surveyed[1]))
+
     def proposals(
         self, mends: Mends, blamed: Sequence[Blamed], is_right: bool
     ) -> Iterator[Proposal]:

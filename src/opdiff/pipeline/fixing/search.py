@@ -15,7 +15,7 @@ from opdiff.devices.children import DeviceFailed
 from opdiff.pipeline.fixing.candidates import Mends, Part
 from opdiff.pipeline.fixing.exercises import new_exercises
 from opdiff.pipeline.fixing.proposals import Proposal, Proposer
-from opdiff.pipeline.fixing.trials import Blamed, Exercise, OutOfBuilds, Score, Trials
+from opdiff.pipeline.fixing.trials import Exercise, OutOfBuilds, Score, Trials
 from opdiff.pipeline.on_device.subject import reference_outputs
 from opdiff.remedies.equivalents.likeness import is_alike
 from opdiff.remedies.fewest import fewest
@@ -49,7 +49,8 @@ class MendSearch:
                 trials.bench.spare, proposer = 1, Proposer(trials)  # one is for the confirmation
                 mends = self._widened(mends, proposer)
                 if not round_:
-                    self._meet(trials.blamed(Mends()), mends)
+                    first = trials.blamed(Mends())
+                    self._has_met_faults = not all(proposer.is_explained(x, mends) for x in first)
                 mends = self._grown(mends, proposer)
                 if not self._is_right(mends, trials.score(mends), trials.exercises):
                     return Message("fix.nothing_left")
@@ -95,7 +96,8 @@ class MendSearch:
             is_right = trials.score(mends).is_right
             if is_right and any(mends) and not self._faults(mends):
                 return mends
-            self._meet(blamed := trials.blamed(mends), Mends())
+            blamed = trials.blamed(mends)
+            self._has_met_faults |= not all(each.is_rounding for each in blamed)
             for proposal in proposer.proposals(mends, blamed, is_right):
                 more = mends.adding(proposal.part, proposal.items)
                 key = (*proposal[:2], *(tuple(each.nodes) for each in proposal.culprits))
@@ -106,11 +108,6 @@ class MendSearch:
                         break
             else:
                 return mends
-
-    def _meet(self, blamed: Sequence[Blamed], rehearsed: Mends) -> None:
-        """A clipped constant looks like a wrong kernel, unless the rehearsal has explained it."""
-        faults = (each for each in blamed if not each.is_rounding)
-        self._has_met_faults |= any({*rehearsed.keep_float32}.isdisjoint(x.nodes) for x in faults)
 
     def _has_margin(self, score: Score) -> bool:
         return score.is_right and (score.error or 0) <= self._aim
