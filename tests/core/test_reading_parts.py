@@ -1,5 +1,7 @@
 """Reading a part of a computed tensor does not cost the whole."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from opdiff.core.codes import Coding, Scale, decoded
 from opdiff.core.dtypes import BY_NAME
 from opdiff.core.tensor import Tensor, keeping_fetched
 from opdiff.core.view import View
+from opdiff.metrics.copies import Copies
 from opdiff.replay.runners.pytorch.formulas import Key, LayerCall, Reader
 from opdiff.replay.runners.pytorch.layers import Embedding
 
@@ -40,3 +43,23 @@ def test_a_part_of_an_embedding_and_of_its_gradient(rows):
     looked_up = call.formula().compute(read, np.s_[0:1, 0:3, 1:3])
     assert looked_up.tolist() == [[[16, 17], [7, 8], [16, 17]]]
     assert call.formula("weight").compute(read, np.s_[3:7, 0:1]).tolist() == [[0], [0], [2], [0]]
+
+
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_a_stream_of_quantised_values_converts_only_what_is_read(tmp_path, name):
+    codes, dtype = np.arange(64, dtype="i1") % 16 - 8, BY_NAME[name]
+    dtype.encode(codes[:16]).tofile(tmp_path / "start")  # so reading any more would fail
+    coding = Coding(dtype, "stated", False, lambda: Scale(0.5, -4))
+    tensor = decoded(Tensor(str(tmp_path / "start"), 0, dtype, codes.shape), coding)
+    with tensor.open() as stream:
+        assert tensor.elements(stream, 9, 3).tolist() == [2.5, 3.0, 3.5]
+
+
+def test_copies_of_codes_are_alike_only_under_one_coding():
+    int8, codes = BY_NAME["int8"], np.arange(8, dtype="i1")
+    one, other = (Coding(int8, "stated", False, partial(Scale, x, 0)) for x in (0.5, 0.25))
+    original = decoded(Tensor.of(codes), one)
+    copies = [decoded(Tensor.of(x), one) for x in (codes, codes[::-1])]
+    assert Copies(original, copies).are_same() == [True, False]
+    rescaled = [decoded(Tensor.of(x), other) for x in (codes, 2 * codes)]
+    assert Copies(original, rescaled).are_same() == [False, True]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from opdiff.core.dtypes import FLOAT32, Array, DType
+from opdiff.core.dtypes import Array, DType
 from opdiff.core.tensor import Elementwise, Tensor
 from opdiff.core.view import View
 
@@ -63,9 +63,6 @@ class Decoded(Elementwise):
     coding: Coding
     is_reference: bool = False
 
-    def __call__(self) -> bytes:
-        return self.converted(self.stored.stored()).tobytes("F" if self.stored.fortran else "C")
-
     def converted(self, held: Array) -> Array:
         coding = self.coding
         if not self.is_reference:
@@ -78,8 +75,15 @@ class Decoded(Elementwise):
 
 
 def decoded(tensor: Tensor, coding: Coding, is_reference: bool = False) -> Tensor:
-    fetch = Decoded(tensor, coding, is_reference)
-    return tensor._replace(offset=0, dtype=FLOAT32, big_endian=False, fetch=fetch)
+    return Decoded(tensor, coding, is_reference).tensor
+
+
+def as_codes(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The codes behind the tensors, if all are decoded alike. Else the tensors themselves."""
+    fetches = [x.fetch for x in tensors if isinstance(x.fetch, Decoded)]
+    ways = {(x.coding, x.is_reference, x.stored.dtype, x.stored.big_endian) for x in fetches}
+    is_alike = len(fetches) == len(tensors) and len(ways) == 1
+    return [x.stored for x in fetches] if is_alike else tensors
 
 
 def coding_of(view: View | None) -> Coding | None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opdiff.core import layouts
-from opdiff.core.dtypes import BY_NAME, Array, DType
+from opdiff.core.dtypes import BY_NAME, FLOAT32, Array, DType
 from opdiff.core.errors import DamagedFile
 from opdiff.core.graph import Port
 from opdiff.core.layouts import Recipe, Shape
@@ -28,24 +28,46 @@ Fetch = Callable[[], bytes | memoryview]
 _kept: ContextVar[dict[Fetch, bytes | memoryview] | None] = ContextVar("fetched", default=None)
 
 
-class MemoryStream(io.RawIOBase):
-    """Reads a buffer where it lies. `io.BytesIO` would first copy an array's."""
+class _Sought(io.RawIOBase):
+    """A stream that is no file. Each read follows a `seek`."""
 
-    def __init__(self, content: bytes | memoryview) -> None:
-        self._content, self._at = memoryview(content), 0
+    _at = 0
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._at = offset
         return offset
 
+
+class _MemoryStream(_Sought):
+    """Reads a buffer where it lies. `io.BytesIO` would first copy an array's."""
+
+    def __init__(self, content: bytes | memoryview) -> None:
+        self._content = memoryview(content)
+
     def readinto(self, buffer: Any) -> int:
         part = self._content[self._at : self._at + len(buffer)]
         memoryview(buffer).cast("B")[: len(part)] = part
-        self._at += len(part)
         return len(part)
 
 
-Stream = io.FileIO | MemoryStream
+class _ConvertedStream(_Sought):
+    """Converts only the elements that are read."""
+
+    def __init__(self, fetch: Elementwise, stored: Stream) -> None:
+        self._fetch, self._stored = fetch, stored
+
+    def readinto(self, buffer: Any) -> int:
+        values = np.frombuffer(buffer, np.float32)
+        held = self._fetch.stored.elements(self._stored, self._at // values.itemsize, values.size)
+        values[:] = self._fetch.converted(held)
+        return values.nbytes
+
+    def close(self) -> None:
+        self._stored.close()
+        super().close()
+
+
+Stream = io.RawIOBase
 
 
 class Unreadable(NamedTuple):
@@ -91,8 +113,10 @@ class Tensor(NamedTuple):
         return self.dtype.nbytes(math.prod(self.shape))
 
     def open(self) -> Stream:
+        if isinstance(self.fetch, Elementwise):
+            return _ConvertedStream(self.fetch, self.fetch.stored.open())
         try:
-            return MemoryStream(_fetched(self.fetch)) if self.fetch else io.FileIO(self.path)
+            return _MemoryStream(_fetched(self.fetch)) if self.fetch else io.FileIO(self.path)
         except OSError as error:
             raise DamagedFile(
                 Message("core.unreadable", path=self.path, cause=error.strerror)
@@ -112,12 +136,17 @@ class Tensor(NamedTuple):
         if filled < len(buffer):
             raise DamagedFile(Message("core.file_shrank", file=os.path.basename(self.path)))
 
+    def elements(self, stream: Stream, first: int, count: int) -> Array:
+        """Some values, in the order in which they are stored."""
+        octets, skip = divmod(first, 8)  # 8 elements always fill whole bytes
+        raw = np.empty(self.dtype.nbytes(skip + count), np.uint8)
+        self.read_into(stream, octets * self.dtype.bits, raw.data)
+        return self.dtype.decode(raw, skip + count, self.big_endian)[skip:]
+
     def stored(self) -> Array:
         """Every value, in the stored shape, padding included."""
-        raw = np.empty(self.nbytes, np.uint8)
         with self.open() as stream:
-            self.read_into(stream, 0, raw.data)
-        values = self.dtype.decode(raw, self.size, self.big_endian)
+            values = self.elements(stream, 0, self.size)
         return values.reshape(self.shape, order="F" if self.fortran else "C")
 
     def recipe(self) -> Recipe:
@@ -136,12 +165,19 @@ class Tensor(NamedTuple):
 
 
 class Elementwise(ABC):
-    """A `fetch` whose values each follow from one of `stored`, so a part can be read alone."""
+    """A `fetch` of float32 values that each follow from one of `stored`, so a part is cheap."""
 
     stored: Tensor
 
     @abstractmethod
     def converted(self, held: Array) -> Array: ...
+
+    def __call__(self) -> bytes:
+        return self.converted(self.stored.stored()).tobytes("F" if self.stored.fortran else "C")
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.stored._replace(offset=0, dtype=FLOAT32, big_endian=False, fetch=self)
 
 
 @contextmanager
@@ -168,7 +204,7 @@ def _read_at(stream: Stream, offset: int, buffer: memoryview) -> int:
     if _HAS_PREADV and isinstance(stream, io.FileIO):
         return os.preadv(stream.fileno(), [buffer], offset)
     stream.seek(offset)
-    return stream.readinto(buffer)
+    return stream.readinto(buffer) or 0
 
 
 def _encoded(dtype: DType, array: Array) -> memoryview:

@@ -185,13 +185,8 @@ class View(NamedTuple):
         tensor, dtype = self.tensor, self.tensor.dtype
         if dtype.bits >= 8:
             return dtype.decode(self._joined(stream, part), part.size, tensor.big_endian)
-        pieces = []
-        for run in part.runs:
-            octets, skip = divmod(part.first + run, 8)  # 8 elements always fill whole bytes
-            raw = np.empty(dtype.nbytes(skip + part.run_length), np.uint8)
-            tensor.read_into(stream, octets * dtype.bits, raw.data)
-            pieces.append(dtype.decode(raw, skip + part.run_length)[skip:])
-        return np.concatenate(pieces)
+        runs = (tensor.elements(stream, part.first + x, part.run_length) for x in part.runs)
+        return np.concatenate(list(runs))
 
     def _joined(self, stream: Stream, part: Region) -> Array:
         """A region's bytes. Runs that lie close together are read as one, and cut out after."""

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import compress
 
 from opdiff.core import cancel
+from opdiff.core.codes import as_codes
 from opdiff.core.errors import OpdiffError
 from opdiff.core.tensor import Stream, Tensor
 from opdiff.metrics.passes import LIBC, RunAll
@@ -60,6 +61,7 @@ class Copies:
 
 
 def _in_ranges(original: Tensor, copies: list[Tensor], run_all: RunAll | None) -> list[bool]:
+    original, *copies = as_codes([original, *copies])
     if run_all is None or any(tensor.fetch for tensor in (original, *copies)):
         return same_bytes(original, copies)
     starts = range(0, original.nbytes, _RANGE_BYTES)

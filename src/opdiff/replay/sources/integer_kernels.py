@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from operator import itemgetter
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from opdiff.core.dtypes import INT32, Array
 from opdiff.core.errors import OpdiffError
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
-from opdiff.core.tensor import Tensor
+from opdiff.core.tensor import Elementwise, Tensor
 from opdiff.core.view import View
 from opdiff.replay.checks import (
     require,
@@ -116,7 +117,7 @@ def _products(site: Site) -> Iterator[Site]:
         steps = unpacked_steps(rest.pop(0).actual.read(), bool(op.attrs.get("dequant_sqrt_mode")))
     require({steps.size, bias.size} <= {1, weights.shape[axis]})
     by_channel = [-1 if each == axis else 1 for each in range(weights.ndim)]
-    scaled = _constant(weights * steps.reshape(by_channel), letters)
+    scaled = _constant(np.multiply(weights, steps.reshape(by_channel), order="C"), letters)
     offset = _offset(site, coding, is_padded=is_convolution and max(weights.shape[-2:]) > 1)
     centred = [each and _centred(each, coding, offset) for each in (x.actual, x.reference)]
     assert centred[0]
@@ -138,15 +139,22 @@ def _offset(site: Site, coding: Coding, is_padded: bool) -> float:
 
 def _centred(values: View, coding: Coding, offset: float) -> View:
     step, zero, _ = coding.scale
-    return _held(values.read() / step + (zero - offset), values.recipe.letters)
+    return values._replace(tensor=_Centred(values.tensor, step, zero - offset).tensor)
+
+
+@dataclass(frozen=True)
+class _Centred(Elementwise):
+    stored: Tensor
+    step: float
+    shift: float
+
+    def converted(self, held: Array) -> Array:
+        return np.asarray(held / self.step + self.shift, np.float32)
 
 
 def _constant(values: Array, letters: str = "") -> Dumped:
-    return Dumped(_held(values, letters), None, None, is_constant=True)
-
-
-def _held(values: Array, letters: str) -> View:
-    return View(Tensor.of(values.astype(np.float32)), layouts.plain(values.shape, letters))
+    tensor = Tensor.of(values.astype(np.float32, copy=False))
+    return Dumped(View(tensor, layouts.plain(values.shape, letters)), None, None, is_constant=True)
 
 
 def _distance(replay: Program, actual: View) -> float:
