@@ -100,10 +100,11 @@ def _parser(prog: str, argv: Sequence[str]) -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"opdiff {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
+    chosen = {name: COMMANDS[name] for name in argv[:1] if name in COMMANDS}
+    for name, summary in (chosen or COMMANDS).items():
         description = f"{summary[0].upper()}{summary[1:]}."
         command = commands.add_parser(name, help=summary, description=description)
-        if name in argv[:1]:
+        if chosen:
             module = import_module(f"opdiff.cli.commands.{name.replace('-', '_')}")
             module.configure(command)
             command.add_argument(

@@ -28,7 +28,6 @@ from opdiff.diagnosis.judge import Judgement, judge
 from opdiff.diagnosis.outputs.harm import Outlook
 from opdiff.diagnosis.outputs.losses import Losses
 from opdiff.diagnosis.outputs.of_run import RunOutputs
-from opdiff.diagnosis.recorded import differences
 from opdiff.diagnosis.standing import Standing
 from opdiff.diagnosis.steps import walk
 from opdiff.diagnosis.tolerance.settings import Settings
@@ -64,7 +63,11 @@ def diagnose(
     """With `is_selected`, the user chose some operators, and the answer is about those alone."""
     if runs[0].is_later and history.trains(plan.graph):
         plan = replace(plan, has_history=True)
-    recordings = differences.Recordings.of(*runs) if recorded else None
+    recordings = None
+    if recorded:
+        from opdiff.diagnosis.recorded import differences
+
+        recordings = differences.Recordings.of(*runs)
     with np.errstate(all="ignore"):  # NaN and overflow are what we are looking into
         if recordings:
             plan = differences.with_differences(plan, outcomes, recordings, settings.tolerance == 0)

@@ -17,7 +17,6 @@ from opdiff.formats.checksums import is_unchanged
 from opdiff.formats.runs import find_runs
 from opdiff.pairing.planning import Planned, plan_comparison
 from opdiff.pairing.recordings import are_recordings
-from opdiff.pipeline.loose_runs import under_nodes
 from opdiff.pipeline.pytorch import record_reference
 from opdiff.pipeline.reading import read_sides
 
@@ -48,6 +47,8 @@ def _planned(ours: Run, theirs: Run, options: Options) -> Planned:
         raise OpdiffError(Message("calls.map_unused"))
     theirs = _with_model(theirs, options)
     if not options.graph:
+        from opdiff.pipeline.loose_runs import under_nodes
+
         ours, theirs = under_nodes(ours, theirs)
     if os.path.isfile(ours.path) and os.path.isfile(theirs.path) and not options.graph:
         ours, theirs = _named_alike(ours, theirs)
