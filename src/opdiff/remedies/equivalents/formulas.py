@@ -15,7 +15,7 @@ _LONGEST_PRODUCT = 4  # factors that a Pow becomes
 def _softplus(s: Sketch) -> str:
     """What the sum with 1 rounds away is added back, so the tail does not become zero."""
     small = s.add("Exp", s.add("Neg", s.add("Abs", s.x)))
-    total = s.add("Add", small, 1)
+    total = s.add("Sub", small, -1)  # importers would fuse Exp, Add and Log back into a Softplus
     lost = s.add("Sub", small, s.add("Sub", total, 1))
     return s.add("Add", s.add("Relu", s.x), s.add("Add", s.add("Log", total), lost))
 
