@@ -33,9 +33,10 @@ class AddNorm(nn.Module):
 class Rotary(nn.Module):
     def __init__(self, size: int, base: float) -> None:
         super().__init__()
-        self.size, self.base = size, base
+        self.size, self.base, self.decode_offset = size, base, 0
 
     def forward(self, positions: Tensor, *sides: Tensor) -> list[Tensor]:
+        positions = positions + self.decode_offset * bool(positions.min())
         angles = positions[:, None, None] / self.base ** (torch.arange(0, self.size, 2) / self.size)
         cos, sin = angles.cos(), angles.sin()
         halves = (x.unflatten(1, (-1, self.size)).chunk(2, -1) for x in sides)
@@ -71,7 +72,8 @@ class Gated(nn.Module):
 
 
 def summed(x: Tensor) -> Tensor:
-    distributed.all_reduce(x := x.clone())
+    if distributed.is_initialized():
+        distributed.all_reduce(x := x.clone())
     return x
 
 

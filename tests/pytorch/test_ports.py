@@ -69,9 +69,9 @@ def test_a_fault_is_put_in_its_module(tmp_path, gpt, reference, place, layer):
         assert re.search(rf"compared with model\.\w+\.{layer}\..* of the reference", first.evidence)
 
 
-def test_in_bfloat16_the_other_layers_show_how_far_an_error_may_grow(tmp_path, gpt, reference):
+def test_attention_is_replayed_from_a_projection_that_is_fused_by_head(tmp_path, gpt, reference):
     engine = Engine(gpt).bfloat16()
-    after(engine.units[1].core, lambda y: y + 0.06 * y.roll(1, 1))
+    after(engine.units[1].core, lambda y: y + 0.04 * y.roll(1, 1))
     assert blamed(opdiff.compare(recorded(engine, tmp_path, packed), reference)) == [
         "model.units.1.core"
     ]

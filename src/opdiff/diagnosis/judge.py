@@ -50,6 +50,8 @@ class _Hearing:
             step = self._without_misled_inputs(step)
         standing = self._standing_of(step)
         ruling = ruling_on(step, self._gatherer.evidence_of(step, standing), standing)
+        if ruling.check == "wrong" and step.span:
+            ruling = ruling._replace(step=self._gatherer.narrowed(step))
         self.rulings[step.port] = ruling
         if ruling.check == "wrong" or ruling.excuse or standing & Standing.AFTER_CHOICE:
             self._follow_up(ruling)
@@ -90,6 +92,8 @@ class _Hearing:
             self._wrong.add(name)
             mark([name, *ruling.gap], Standing.AFTER_FAULT)
             mark(ruling.gap, Standing.IN_WRONG_GAP)
+            if ruling.step.is_module and not ruling.step.reading:  # it is in the next one's gap
+                mark([name], Standing.IN_WRONG_GAP)
         elif ruling.excused_as in CHOICES:
             mark([name], Standing.AFTER_CHOICE)
         elif ruling.excused_as == "drift":

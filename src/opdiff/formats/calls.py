@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, cast
 
+from opdiff.core.calls import on_any_rank
+
 FRAMEWORK = "pytorch"
 ROOT = "model"
 GRADIENT = "Gradient"  # a weight's, from one backward pass
@@ -20,6 +22,7 @@ AFTER_BACKWARD = (TOTAL_GRADIENT, OPTIMISER_STATE, UPDATE)
 # A call's tensors: its inputs and outputs, the gradients of those outputs and of those inputs.
 Side = Literal["input", "forward", "grad", "backward"]
 _NAME = re.compile(r"(.+)\.(forward|backward)\.(\d+)(?:\.(input|grad)(\d+))?")
+_NUMBER = re.compile(r"\d+")  # the first in a module's path is its layer
 
 
 class CallEdge(NamedTuple):
@@ -42,6 +45,11 @@ def module_of(call: str) -> str:
     return call.rsplit(".forward.", 1)[0]
 
 
+def number_of(op: str) -> int:
+    """Which call of its module a forward operator belongs to."""
+    return int(op.rsplit(".forward.", 1)[1].partition(".")[0])
+
+
 def gradient_name(weight: str, number: int) -> str:
     return f"{weight}.grad.{number}" if number else f"{weight}.grad"
 
@@ -61,6 +69,18 @@ def place_of(op: str, slot: int = 0) -> CallEdge | None:
     module, direction, number, between, own_slot = match.groups()
     side = cast(Side, between or direction)
     return CallEdge(forward_name(module, int(number)), side, int(own_slot or slot))
+
+
+def is_forward(op: str) -> bool:
+    """Whether it is a module's forward call, or the code that computes an input of one."""
+    place = place_of(op)
+    return bool(place and place.side in ("input", "forward"))
+
+
+def family_of(op: str, slot: int = 0) -> object:
+    """Equal for one output in every call, in every layer and on every rank."""
+    place = place_of(op, slot)
+    return place and (_NUMBER.sub("", on_any_rank(module_of(place.call)), 1), *place[1:])
 
 
 def implied_parents(names: Iterable[str]) -> dict[str, str]:

@@ -35,6 +35,10 @@ def replaying(planned: Planned, options: Options) -> Iterator[Recorded | None]:
     actual, reference, plan = planned.actual, planned.reference, planned.plan
     if plan.is_alone or not are_recordings(actual, reference):
         yield None
+    elif options.step is None and planned.ported:
+        from opdiff.replay.sources.recorded.port_plain import PortPlain
+
+        yield PortPlain(planned.ported, plan.graph)
     elif options.step is None:
         from opdiff.replay.sources.recorded.plain import Plain
 

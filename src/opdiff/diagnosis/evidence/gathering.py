@@ -27,6 +27,7 @@ from opdiff.diagnosis.evidence import (
 )
 from opdiff.diagnosis.evidence.references import MixUps
 from opdiff.diagnosis.evidence.replaying import Replayer, is_exact_copy
+from opdiff.diagnosis.evidence.spans import Spans
 from opdiff.diagnosis.flow import Reading
 from opdiff.diagnosis.ruling import Evidence
 from opdiff.diagnosis.standing import Standing
@@ -56,6 +57,9 @@ class Gatherer:
         self._shift = norms.first_wrong(steps)
         self._suspects = {shift.port for shift in norms.suspects(steps)}
         self._over_peers = dict(peers.excess_over_peers(steps)) if flow.plan.is_ported else {}
+        self._spans = (
+            Spans(flow, steps, self._replayed, self._has_grown) if flow.plan.is_ported else None
+        )
         self._shown_later: dict[str, float] = {}  # the error after an operator with no reference
         for span, ends in groupby((x for x in steps if x.span), attrgetter("span")):
             error = max(step.levels.error for step in ends)
@@ -65,6 +69,10 @@ class Gatherer:
     def differentiated(self, op: Op) -> Sequence[str]:
         """The forward operators whose code a gradient comes from."""
         return self._recorded.differentiated(op) if self._recorded else ()
+
+    def narrowed(self, step: Step) -> Step:
+        """A wrong step, without the operators of its span that are known to be right."""
+        return self._spans.narrowed(step) if self._spans else step
 
     def evidence_of(self, step: Step, standing: Standing) -> Evidence:
         reading, own = step.reading, self._replayed.get(step.port)
@@ -138,10 +146,17 @@ class Gatherer:
 
     def _is_borne_out(self, step: Step, own: OwnError) -> bool:
         """Whether a reference, or later error, confirms what a compiled operator means."""
+        if self._spans and not step.reading:
+            return self._spans.bears_out(step)
         is_plain = own.replay.basis != "operator" or own.replay.traits & Trait.MOVES
         if step.reading or is_plain or own.broken_rule:
             return True
         return thresholds.FADING * self._shown_later.get(step.op.name, 0) > min(own.error, 1)
+
+    def _has_grown(self, step: Step) -> bool:
+        return bool(
+            step.reading and self._without_replay(step, step.reading, Standing.CLEAR).excess > 1
+        )
 
     def _without_replay(self, step: Step, reading: Reading, standing: Standing) -> Evidence:
         if not step.inputs:

@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Iterator, Sequence
 
 from opdiff.core import thresholds
-from opdiff.core.calls import on_any_rank, unnumbered
+from opdiff.core.calls import on_any_rank
 from opdiff.core.graph import Port
 from opdiff.diagnosis.steps import Step
 from opdiff.formats import calls
@@ -17,20 +17,23 @@ def excess_over_peers(steps: Sequence[Step]) -> Iterator[tuple[Port, float]]:
 
     `growth` must allow for any code. Here the other layers show what this code does.
     """
-    families: dict[object, dict[str, list[tuple[float, Step]]]] = {}
+    families: dict[object, dict[str, list[Step]]] = {}
     for step in steps:
-        place = calls.place_of(step.op.name)
-        if step.reading and step.reading.is_float and place and place.side in ("input", "forward"):
-            grown = step.levels.error / max(step.inherited.error, step.reading.tolerance.step)
-            layers = families.setdefault((unnumbered(step.op.name), step.port.slot), {})
-            layers.setdefault(on_any_rank(calls.module_of(place.call)), []).append((grown, step))
+        if step.reading and step.reading.is_float and calls.is_forward(step.op.name):
+            layers = families.setdefault((calls.family_of(*step.port), step.op.type), {})
+            layers.setdefault(on_any_rank(calls.module_of(step.op.name)), []).append(step)
     for layers in (x for x in families.values() if len(x) > thresholds.WITNESSES):
-        worst, second = heapq.nlargest(2, layers.values(), key=_most)
-        for grown, step in worst:
-            assert step.reading
-            roundings = step.levels.error / step.reading.tolerance.step / thresholds.OWN_ROUNDINGS
-            yield step.port, min(grown / thresholds.CLEARLY / max(_most(second), 1), roundings)
+        worst, second = heapq.nlargest(2, layers.values(), key=lambda x: max(map(_growth, x)))
+        allowed = thresholds.CLEARLY * max(1, *map(_growth, second))
+        for step in worst:
+            roundings = step.levels.error / _rounding(step) / thresholds.OWN_ROUNDINGS
+            yield step.port, min(_growth(step) / allowed, roundings)
 
 
-def _most(growths: Sequence[tuple[float, Step]]) -> float:
-    return max(grown for grown, _ in growths)
+def _growth(step: Step) -> float:
+    return step.levels.error / max(step.inherited.error, _rounding(step))
+
+
+def _rounding(step: Step) -> float:
+    assert step.reading
+    return step.reading.tolerance.step

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from opdiff.core.calls import rank_of
 from opdiff.core.dtypes import Array
+from opdiff.core.graph import Port
 from opdiff.core.layouts import Shape
 from opdiff.core.tensor import Tensor
+from opdiff.formats.calls import place_of
 from opdiff.pairing.ports.proposals import Strips
 from opdiff.pairing.ports.streams import Spot, rows_of
 
@@ -31,6 +34,14 @@ class Patch(NamedTuple):
     def is_all(self) -> bool:
         counts = self.source.size // self.width, self.width
         return all(map(np.array_equal, (self.rows, self.columns), map(np.arange, counts)))
+
+    @property
+    def port(self) -> Port:
+        """Of the operator that made the source. An input's is the code which computed it."""
+        op, way, slot = self.spot
+        if way == "outputs" or not (place := place_of(op)):
+            return Port(op, slot)
+        return Port(f"{place.call}.{'input' if place.side == 'forward' else 'grad'}{slot}", 0)
 
     @property
     def place(self) -> tuple[Array, slice]:
@@ -60,6 +71,27 @@ class Mosaic(NamedTuple):
         return found.reshape(self.shape)
 
 
+class Overlay:
+    """The reverse of mosaics: the reference's tensors, with our values where we have any."""
+
+    def __init__(self, ours: Iterable[tuple[str, Tensor, Mosaic]]) -> None:
+        """Each of our tensors comes with its operator. The earlier ones prevail."""
+        self._patches: dict[object, list[tuple[Patch, Tensor, int]]] = {}
+        for op, tensor, mosaic in ours:
+            for patch in mosaic.patches:
+                key = rank_of(op), _source_key(patch.spot.op, patch.source)
+                self._patches.setdefault(key, []).append((patch, tensor, mosaic.width))
+
+    def over(self, op: str, source: Tensor, rank: int = 0) -> Tensor | None:
+        """A tensor of that operator of the reference, if this rank has any of its values."""
+        if not (patches := self._patches.get((rank, _source_key(op, source)))):
+            return None
+        patch, ours, _ = patches[0]
+        if patch.is_all and ours.size == source.size and not ours.fortran:
+            return ours._replace(shape=source.shape)
+        return computed(source, source.shape, partial(_overlaid, source, patches))
+
+
 def computed(like: Tensor, shape: Shape, make: Callable[[], Array]) -> Tensor:
     """A tensor with the file and the dtype of another, whose values `make` gives."""
     return Tensor(like.path, 0, like.dtype, shape, fetch=partial(_bytes_of, like, make))
@@ -79,15 +111,9 @@ def patches_of(strips: Strips, rows: Array) -> Iterator[Patch]:
         at += len(columns)
 
 
-def overlaid(source: Tensor, patches: Sequence[tuple[Patch, Tensor, int]]) -> Tensor:
-    """The reverse of a mosaic: the reference's tensor, with the values of ours where we have any.
-
-    Each patch comes with our tensor and the width of its rows. The earlier ones prevail.
-    """
-    patch, ours, _ = patches[0]
-    if patch.is_all and ours.size == source.size and not ours.fortran:
-        return ours._replace(shape=source.shape)
-    return computed(source, source.shape, partial(_overlaid, source, patches))
+def _source_key(op: str, tensor: Tensor) -> str:
+    """Copies of an activation share a file. So may two weights that only happen to be equal."""
+    return tensor.path if place_of(op) else op
 
 
 def _overlaid(source: Tensor, patches: Sequence[tuple[Patch, Tensor, int]]) -> Array:

@@ -54,12 +54,17 @@ def as_one_run(stages: Sequence[Stage], path: str) -> Run:
     for number, stage in enumerate(stages):
         places = {name: n for n, name in enumerate(_graph(next(iter(stage.values()))).ops)}
         earlier = stages[number - 1] if number else {}
-        fed = [x for rank, run in earlier.items() for x in _results(run, rank) if _is_forward(x.op)]
+        fed = [
+            x
+            for rank, run in earlier.items()
+            for x in _results(run, rank)
+            if calls.is_forward(x.op)
+        ]
         for rank, run in stage.items():
             is_last, place = stage is stages[-1], 0
             results += [x for x in _results(run, rank) if is_last or not calls.place_of(x.op)]
             for op in (x for x in _graph(run).ops.values() if x.type != OUTPUT_TYPE):
-                place, is_forward = places.get(op.name, place), _is_forward(op.name)
+                place, is_forward = places.get(op.name, place), calls.is_forward(op.name)
                 turn = number if is_forward or op.type == "Variable" else 2 * len(stages) - number
                 keyed.append(((turn, place, rank), _linked(op, rank, stage, fed)))
             for x in run.ops:
@@ -116,11 +121,6 @@ def _graph(run: Run) -> Graph:
 
 def _results(run: Run, rank: int) -> Iterator[Port]:
     return (Port(on_rank(name, rank), slot) for name, slot in _graph(run).outputs)
-
-
-def _is_forward(name: str) -> bool:
-    place = calls.place_of(name)
-    return bool(place and place.side in ("input", "forward"))
 
 
 def _outermost(run: Run, way: str) -> list[Tensor]:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from opdiff.core.calls import CallRecord, rank_of
+from opdiff.core.calls import CallRecord, is_on_rank, rank_of
+from opdiff.core.graph import Graph, Op, Port
 from opdiff.core.messages import Message
 from opdiff.core.run import OpRecord, Run
 from opdiff.core.tensor import Tensor
 from opdiff.formats import calls
 from opdiff.pairing.calls.records import tensors
-from opdiff.pairing.ports.counterparts import Counterparts, answered, counterparts
+from opdiff.pairing.ports.counterparts import Answer, Counterparts, answered, counterparts
 from opdiff.pairing.ports.streams import Spot
 from opdiff.pairing.ports.weight_pairing import Holdings, Owner, WeightPairing, modules_by_weights
 
@@ -24,6 +25,12 @@ class Recast(NamedTuple):
     found: Counterparts
     quantised: Sequence[str]  # the weights that are held as codes
     faults: Mapping[str, tuple[str, str]]  # by operator: the cause and its evidence
+
+    def answers(self, graph: Graph) -> dict[Port, Answer]:
+        """For each of our outputs that has a counterpart, in the order of the graph."""
+        ports = (Port(op.name, slot) for op in graph.order for slot in range(len(op.outputs)))
+        found = ((x, self.found.answers.get(Spot(x.op, "outputs", x.slot))) for x in ports)
+        return {port: answer for port, answer in found if answer and not answer.is_share}
 
 
 def module_calls(run: Run) -> list[OpRecord]:
@@ -54,15 +61,21 @@ def recast(actual: Run, reference: Run) -> Recast:
     ops = dict(actual.graph.ops)
     for name, op in ops.items():  # a replay takes the reference's settings
         if answer := answers.get(Spot(name, "outputs", 0)):
-            ops[name] = op._replace(
-                attrs=reference.graph.ops[answer.mosaic.patches[0].spot.op].attrs
-            )
+            ops[name] = op._replace(attrs=_settings(op, answer, reference.graph))
     faults = dict(weights.faults)
     for stream in found.unreduced:
         faults[stream.call.name] = "no_reduction", Message("ports.no_reduction")
     kept = [x for x in theirs if x.inputs or x.outputs]
     twin = replace(reference, ops=kept, graph=replace(actual.graph, ops=ops))
     return Recast(replace(actual, ops=ours), twin, reference, found, weights.quantised, faults)
+
+
+def _settings(op: Op, answer: Answer, theirs: Graph) -> Mapping[str, Any]:
+    """Its counterpart's. Sizes and modes say nothing of another class, or of a fused or cut one."""
+    patch, is_split = answer.mosaic.patches[0], is_on_rank(op.name)
+    twin = theirs.ops[patch.port.op if patch.port.op in theirs.ops else patch.spot.op]
+    is_alike = twin.type == op.type and patch.width == answer.mosaic.width and not is_split
+    return {name: x for name, x in twin.attrs.items() if is_alike or isinstance(x, float)}
 
 
 def _holdings(run: Run) -> Holdings:

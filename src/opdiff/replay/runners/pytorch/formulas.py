@@ -57,6 +57,7 @@ class Reader(NamedTuple):
     find: Callable[[Key], View | None]
     held: Callable[[Key, Array], Array] = unchanged  # rounds or edits each part that is read
     settings: Mapping[str, Any] = MappingProxyType({})  # in place of the layer's own
+    rounding: Rounding = EXACT  # for the values that a formula keeps inside
 
     @staticmethod
     def of(run: Run) -> Reader:
@@ -111,7 +112,7 @@ class Formula(Runner):
             def held(key: Key, part: Array) -> Array:
                 return reads(names[key], rounding(part, self.traits))
 
-            return np.asarray(self.compute(Reader(views.get, held, node.attrs), box))
+            return np.asarray(self.compute(Reader(views.get, held, node.attrs, rounding), box))
 
         run = partial(program.computed, node, compute)
         is_shared = rounding is EXACT and not program.edits  # a guess is fitted, and then weighed
@@ -221,6 +222,22 @@ def combined(keys: Sequence[Key], shape: Shape, join: Callable[[Array, Array], A
     return Formula(lambda read, box: reduce(join, (read(x, box, shape) for x in keys)), keys)
 
 
+def by_rows(
+    shape: Shape, width: int, block: Callable[[Reader, Array, Array], Array]
+) -> Callable[[Reader, Box], Array]:
+    """A formula's `compute`, from one that gives any rising rows and columns of that `width`."""
+    cut = next(n for n in range(len(shape) + 1) if math.prod(shape[n:]) <= width)
+
+    def numbers(box: Box, extents: Shape) -> Array:
+        return np.arange(math.prod(extents)).reshape(extents)[box].ravel()
+
+    def compute(read: Reader, box: Box) -> Array:
+        rows, columns = numbers(box[:cut], shape[:cut]), numbers(box[cut:], shape[cut:])
+        return block(read, rows, columns).reshape(boxes.extents(box))
+
+    return compute
+
+
 def summed(parts: Sequence[Formula]) -> Formula:
     return Formula(
         lambda read, box: reduce(np.add, (part.compute(read, box) for part in parts)),
@@ -246,3 +263,19 @@ def updates(
         return np.asarray(before + due)
 
     yield Formula(compute, keys)
+
+
+def distance(values: Array, expected: Array) -> float:
+    """The relative error, which is infinite in place of NaN."""
+    error, size = (
+        float(np.linalg.norm(x.astype(np.float64))) for x in (values - expected, expected)
+    )
+    found = error / size if size else math.inf if error else 0.0
+    return math.inf if math.isnan(found) else found
+
+
+def misfit_of(program: Program, result: View) -> float:
+    """How far a program is from a result, in its last rows."""
+    box = program.sample([n - 1 for n in program.shape])
+    values = program.trial(box)
+    return math.inf if values is None else distance(values, boxes.read(result, box))

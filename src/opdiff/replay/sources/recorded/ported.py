@@ -17,11 +17,9 @@ from opdiff.core.graph import Graph, Op, Port
 from opdiff.core.optypes import Trait
 from opdiff.core.run import OpRecord, Run
 from opdiff.core.tensor import Tensor
-from opdiff.formats import calls
 from opdiff.pairing.calls.records import tensors
-from opdiff.pairing.ports.mosaics import Mosaic, Patch, overlaid
+from opdiff.pairing.ports.mosaics import Overlay, Patch
 from opdiff.pairing.ports.recast import Recast
-from opdiff.pairing.ports.streams import Spot
 from opdiff.replay.program import Program
 from opdiff.replay.protocol import Site
 from opdiff.replay.rounding import Rounding
@@ -33,23 +31,15 @@ class PortWithModel(WithModel):
     def __init__(self, model: Any, step: Step, ported: Recast, graph: Graph, scratch: Path) -> None:
         super().__init__(model, step, ported.actual, graph, scratch)
         self._quantised = ported.quantised
-        self._mosaics: dict[Port, Mosaic] = {}
+        answers, taken = ported.answers(graph), set[object]()
+        self._mosaics = {port: answer.mosaic for port, answer in answers.items()}
         self._copies: set[Port] = set()  # whose counterpart an earlier tensor of ours already has
-        overlays: dict[object, list[tuple[Patch, Tensor, int]]] = {}
-        taken = set[object]()
-        for op in graph.order:
-            for slot in range(len(op.outputs)):
-                if not (answer := ported.found.answers.get(Spot(op.name, "outputs", slot))):
-                    continue
-                mosaic = self._mosaics[Port(op.name, slot)] = answer.mosaic
-                corners = {(x.spot, x.rows[0], x.columns[0]) for x in mosaic.patches}
-                if corners <= taken:
-                    self._copies.add(Port(op.name, slot))
-                taken |= corners
-                for patch in mosaic.patches:
-                    key = _overlay_key(patch.spot.op, patch.source)
-                    overlays.setdefault(key, []).append((patch, answer.ours, mosaic.width))
-        self._forced = {key: overlaid(x[0][0].source, x) for key, x in overlays.items()}
+        for port, mosaic in self._mosaics.items():
+            corners = {(x.spot, x.rows[0], x.columns[0]) for x in mosaic.patches}
+            if corners <= taken:
+                self._copies.add(port)
+            taken |= corners
+        self._overlay = Overlay((port.op, x.ours, x.mosaic) for port, x in answers.items())
         records = list(map(self._with_our_values, ported.original.ops))
         device = replace(ported.original, ops=records)
         self._run_forced = partial(self._run_in_our_form, model, step, device)
@@ -64,11 +54,7 @@ class PortWithModel(WithModel):
 
     def _with_our_values(self, record: OpRecord) -> OpRecord:
         inputs, outputs = (
-            {
-                k: y
-                for k, x in tensors(slots)
-                if (y := self._forced.get(_overlay_key(record.name, x)))
-            }
+            {k: y for k, x in tensors(slots) if (y := self._overlay.over(record.name, x))}
             for slots in (record.inputs, record.outputs)
         )
         return record._replace(inputs=inputs, outputs=outputs)
@@ -79,7 +65,7 @@ class PortWithModel(WithModel):
         """Each of our tensors is reported once the model has computed all its parts."""
         waiting: dict[Port, list[Port]] = {}
         for port, mosaic in self._mosaics.items():
-            for source in {_port_of(patch.spot) for patch in mosaic.patches}:
+            for source in {patch.port for patch in mosaic.patches}:
                 waiting.setdefault(source, []).append(port)
         arrived: dict[Port, dict[Port, Tensor]] = {}
 
@@ -88,7 +74,7 @@ class PortWithModel(WithModel):
             for port in waiting.pop(source, ()):
                 mosaic, parts = self._mosaics[port], arrived.setdefault(port, {})
                 parts[source] = computed
-                if all(_port_of(patch.spot) in parts for patch in mosaic.patches):
+                if all(patch.port in parts for patch in mosaic.patches):
                     source_of = partial(self._source, port, arrived.pop(port))
                     report(port, mosaic.values(source_of), traits)
 
@@ -97,17 +83,5 @@ class PortWithModel(WithModel):
     def _source(self, port: Port, computed: dict[Port, Tensor], patch: Patch) -> Tensor:
         """A copy should equal our earlier tensor, whose own error is not its fault."""
         if port in self._copies:
-            return self._forced[_overlay_key(patch.spot.op, patch.source)]
-        return computed[_port_of(patch.spot)]
-
-
-def _overlay_key(op: str, tensor: Tensor) -> str:
-    """Copies of an activation share a file. So may two weights that only happen to be equal."""
-    return tensor.path if calls.place_of(op) else op
-
-
-def _port_of(spot: Spot) -> Port:
-    """An input's is that of the code which computed it."""
-    if spot.way == "outputs" or not (place := calls.place_of(spot.op)):
-        return Port(spot.op, spot.slot)
-    return Port(f"{place.call}.{'input' if place.side == 'forward' else 'grad'}{spot.slot}", 0)
+            return self._overlay.over(patch.spot.op, patch.source) or patch.source
+        return computed[patch.port]

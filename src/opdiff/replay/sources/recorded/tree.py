@@ -15,7 +15,7 @@ class Tree:
         self.parents = {record.parent for record in run.ops}
         self._forward: dict[str | None, list[str]] = {}  # by the call whose code it is
         for name in graph.ops:
-            if (place := calls.place_of(name)) and place.side in ("input", "forward"):
+            if calls.is_forward(name):
                 self._forward.setdefault(self._home(name), []).append(name)
 
     def differentiated(self, op: Op) -> list[str]:
@@ -38,7 +38,7 @@ class Tree:
     def readers(self, gradient: Op) -> Iterator[str]:
         """The forward operators that read the weight whose gradient this is."""
         for name in self.graph.consumers[gradient.inputs[0].op] if gradient.inputs else ():
-            if (place := calls.place_of(name)) and place.side in ("input", "forward"):
+            if calls.is_forward(name):
                 yield name
 
     def _home(self, name: str) -> str | None:

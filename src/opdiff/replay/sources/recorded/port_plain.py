@@ -1,0 +1,127 @@
+"""The back end for a port's recording and no model.
+
+By a late layer, bfloat16 has gathered more error than many faults make, so the growth of error
+cannot show them. A port's own code is therefore replayed too: its cuts, gates and attention.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from opdiff.core.calls import on_any_rank, rank_of
+from opdiff.core.dtypes import Array
+from opdiff.core.graph import Graph, Op, Port
+from opdiff.formats import calls
+from opdiff.pairing.ports.mosaics import Mosaic
+from opdiff.pairing.ports.recast import Recast
+from opdiff.replay.program import Program
+from opdiff.replay.protocol import Site
+from opdiff.replay.runners.pytorch.formulas import Formula, Key, Reader, by_rows
+from opdiff.replay.runners.pytorch.layers import ACTIVATIONS, Activation
+from opdiff.replay.sources.recorded.plain import Plain
+from opdiff.replay.sources.recorded.port_attention import PortAttention
+
+
+class _Cut(NamedTuple):
+    """Some columns of a tensor of ours."""
+
+    key: Key
+    shape: tuple[int, int]  # its rows and their width
+    columns: Array
+
+    def block(self, read: Reader, rows: Array, columns: Array) -> Array:
+        part = read(self.key, [slice(rows[0], rows[-1] + 1)], self.shape)
+        return part[np.ix_(rows - rows[0], self.columns[columns])]
+
+
+class PortPlain(Plain):
+    def __init__(self, ported: Recast, graph: Graph) -> None:
+        super().__init__(ported.actual, ported.reference, graph)
+        self._ported, self._answers = ported, ported.answers(graph)
+        self._alone = Plain(ported.actual, ported.actual, graph)
+        self._usual: dict[object, int] = {}  # by family: the guess that fitted last
+        self._firsts: dict[object, str] = {}  # by family
+        for op in graph.order:
+            self._firsts.setdefault((calls.family_of(op.name), op.type), op.name)
+
+    def replays(self, site: Site) -> Iterator[Program]:
+        key = Key(site.op.name, site.slot)
+        if self._formula(key):
+            yield from super().replays(site)
+            return
+        for program in self._attention.programs(key):
+            yield program._replace(basis="span") if site.has_span else program
+        if Port(site.op.name, site.slot) not in self._answers and not site.slot:
+            yield from self._as_in_first_layer(site)
+
+    @cached_property
+    def _attention(self) -> PortAttention:
+        return PortAttention(self._ported, self.graph)
+
+    def _as_in_first_layer(self, site: Site) -> Iterator[Program]:
+        """For a module with no counterpart. What follows the first layer's shows it to be right."""
+        name = site.op.name
+        first = self._firsts[calls.family_of(name), site.op.type]
+        old, new = map(calls.module_of, (first, name))
+        if on_any_rank(old) != on_any_rank(new) and (call := self._alone._layer(first)):
+            weights = {k: x._replace(op=x.op.replace(old, new, 1)) for k, x in call.weights.items()}
+            formula = call._replace(x=call.x._replace(op=name), weights=weights).formula()
+            program = formula.program(
+                Key(name), site.result.actual.shape, self._actual, self._actual
+            )
+            yield program._replace(is_guess=False)
+
+    def _find_formula(self, result: Key) -> Formula | None:
+        found, answer = super()._find_formula(result), self._answers.get(Port(*result[:2]))
+        if found or not (answer and calls.is_forward(result.op)):
+            return found
+        cuts = list(self._cuts(self.graph.ops[result.op], answer.mosaic))
+        guesses = list(enumerate(_elementwise(cuts, answer.mosaic)))
+        family = calls.family_of(result.op, result.slot)
+        for tried in ([x for x in guesses if x[0] == self._usual.get(family)], guesses):
+            if (best := self._best(result, tried)) is not None:
+                self._usual[family] = best
+                return guesses[best][1]
+        return None
+
+    def _cuts(self, op: Op, result: Mosaic) -> Iterator[_Cut]:
+        """The parts of its inputs that are as large as its result."""
+        rows = sum(len(x.rows) for x in result.patches if not x.at_column)
+        for port in dict.fromkeys(op.inputs):
+            answer = self._answers.get(port)
+            if not (answer and calls.is_forward(port.op) and rank_of(port.op) == rank_of(op.name)):
+                continue
+            width, patches = answer.mosaic.width, answer.mosaic.patches
+            if answer.ours.size != rows * width or answer.ours.dtype.kind != "float":
+                continue
+            # A fused tensor has the reference's for parts. If that fused it too, it has halves.
+            sources: dict[object, list[Array]] = {}
+            for x in (x for x in patches if x.at_rows[0] == patches[0].at_rows[0]):
+                sources.setdefault(x.spot, []).append(x.at_column + np.arange(len(x.columns)))
+            parts = [np.concatenate(x) for x in sources.values()]
+            if len(parts) == 1 and width == 2 * result.width:
+                parts = np.split(parts[0], 2)
+            yield from (_Cut(Key(*port), (rows, width), x) for x in parts if len(x) == result.width)
+
+
+def _elementwise(cuts: Sequence[_Cut], result: Mosaic) -> Iterator[Formula]:
+    """Each cut as it is, through an activation, and as the gate of the other."""
+    shaped = partial(by_rows, result.shape, result.width)
+    yield from (Formula(shaped(x.block), [x.key]) for x in cuts)
+    orders = [*itertools.permutations(cuts, 1), *itertools.permutations(cuts, 2)]
+    for chosen, function in itertools.product(orders if len(cuts) <= 2 else (), ACTIVATIONS):
+        block, keys = partial(_gated, function, chosen), list(dict.fromkeys(x.key for x in chosen))
+        yield Formula(shaped(block), keys, function.traits(False), function.type)
+
+
+def _gated(
+    function: Activation, cuts: Sequence[_Cut], read: Reader, rows: Array, columns: Array
+) -> Array:
+    """An activation of the first, times the second if there is one."""
+    gate, *rest = (x.block(read, rows, columns) for x in cuts)
+    return np.asarray(np.prod([function.function(gate), *rest], 0))

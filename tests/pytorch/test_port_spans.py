@@ -1,0 +1,111 @@
+"""Ports whose code no replay confirms on the reference: spans, and the other layers' growth."""
+
+import pytest
+
+import opdiff
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+
+from tests.pytorch.models import recorded  # noqa: E402
+
+BATCH = torch.linspace(-9, 9, 24 * 32).view(24, 32).square().sin()
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.Parameter(torch.randn(2, 32, 32) / 6, requires_grad=False)
+
+    def forward(self, x):
+        return x + (x @ self.weights[0].T).tanh() @ self.weights[1].T
+
+
+class Unit(nn.Module):
+    """The reference shows none of the tensors between its modules."""
+
+    def __init__(self, block):
+        super().__init__()
+        self.fc1, self.act, self.fc2 = nn.Linear(32, 32, False), nn.Tanh(), nn.Linear(32, 32, False)
+        self.fc1.weight.data, self.fc2.weight.data = block.weights.clone()
+
+    def forward(self, x):
+        return x + self.fc2(self.act(self.fc1(x)))
+
+
+class Odd(nn.Module):
+    """No replay knows this code."""
+
+    def __init__(self, error=0.0):
+        super().__init__()
+        self.error = error
+
+    def forward(self, x):
+        return (x.roll(1, 1) + x.sin() / 4) * 0.9 + self.error * x.roll(7, 1)
+
+
+class PortedOdd(Odd):
+    pass
+
+
+def compared(folder, ours, theirs, dtype=torch.float32):
+    actual = recorded(nn.Sequential(*ours).to(dtype), folder / "a", lambda x: x(BATCH.to(dtype)))
+    return opdiff.compare(
+        actual, recorded(nn.Sequential(*theirs), folder / "g", lambda x: x(BATCH))
+    )
+
+
+@pytest.fixture
+def blocks():
+    torch.manual_seed(0)
+    return [Block() for _ in range(3)]
+
+
+@pytest.mark.parametrize("name", ["fc1", "act", "fc2"])
+def test_a_module_with_no_counterpart_is_replayed_as_in_the_first_layer(tmp_path, blocks, name):
+    units = list(map(Unit, blocks))
+    getattr(units[1], name).register_forward_hook(lambda _, args, result: result * 1.1)
+    (culprit,) = compared(tmp_path, units, blocks).culprits
+    assert (culprit.op, culprit.span) == (f"model.1.{name}.forward.0", ())
+
+
+def test_a_right_replay_clears_a_module_but_not_its_weight(tmp_path, blocks):
+    units = list(map(Unit, blocks))
+    units[1].fc1.weight.data *= 1.1
+    (culprit,) = compared(tmp_path, units, blocks).culprits
+    assert (culprit.op, culprit.span) == (
+        "model.1.forward.0",
+        ("model.1.fc1.weight", "model.1.fc2.weight"),
+    )
+
+
+def test_the_first_layer_is_no_witness_for_itself(tmp_path, blocks):
+    units = list(map(Unit, blocks))
+    for unit in units:
+        unit.act = nn.ReLU()
+    assert "model.0.act.forward.0" in compared(tmp_path, units, blocks).culprits[0].span
+
+
+class Other(PortedOdd):
+    pass
+
+
+def odd_layers(folder, last, noise=0.002):
+    """Eight layers gather some error. No layer's growth is too much for code of any kind."""
+    ours = [*(PortedOdd(noise) for _ in range(8)), last]
+    result = compared(folder, ours, [Odd() for _ in ours], torch.bfloat16)
+    return [x.op for x in result.culprits]
+
+
+@pytest.mark.parametrize(("error", "culprits"), [(0.04, []), (0.1, ["model.8.forward.0"])])
+def test_the_other_layers_show_how_far_an_error_may_grow(tmp_path, error, culprits):
+    assert odd_layers(tmp_path, PortedOdd(error)) == culprits
+
+
+def test_layers_of_another_class_are_no_peers(tmp_path):
+    assert not odd_layers(tmp_path, Other(0.1))
+
+
+def test_among_exact_layers_one_may_still_round(tmp_path):
+    assert not odd_layers(tmp_path, PortedOdd(0.04), noise=0.0)
