@@ -26,7 +26,8 @@ from opdiff.replay.runners.pytorch.formulas import Key, Reader, distance
 # Where a recording does not state a setting, these are tried.
 _HEAD_SIZES = (64, 128, 32, 16, 8, 80, 96, 256)
 _BASES = (1e4, 1e5, 5e5, 1e6)
-_ROWS, _COLUMNS = 16, 64  # of the result, on which a guess is tried
+_SCALES = ("scaling", "scale")  # the names under which one may be stated
+_ROWS, _COLUMNS = 16, 16  # of the result, on which a guess is tried
 _MOST_MISSES = 2  # layers in which a search may fail, before the others are spared it
 
 _Source = tuple[list[Key], Tensor]  # one place of a module: its calls, and the last one's tensor
@@ -60,15 +61,19 @@ class Attentions:
             return math.inf
 
         # This only chooses. A replay counts once it gives the reference's result within its floor.
-        limit = thresholds.OWN_ROUNDINGS * max(patch.source.dtype.roundoff, thresholds.FLOAT32_STEP)
+        step = max(patch.source.dtype.roundoff, thresholds.FLOAT32_STEP)
+        limit = thresholds.OWN_ROUNDINGS * step
         for known in (x for x in fitted if x < len(guesses) and misfit(x) <= limit):
             return guesses[known]
-        if self._misses[family] < _MOST_MISSES:
-            least, best = min((misfit(x), x) for x in range(len(guesses)))
-            if least <= limit:
-                fitted.append(best)
-                return guesses[best]
-            self._misses[family] += 1
+        least, best = math.inf, 0
+        for number in range(len(guesses)) if self._misses[family] < _MOST_MISSES else ():
+            least, best = min((least, best), (misfit(number), number))
+            if least <= step:  # no later guess can be much nearer
+                break
+        if least <= limit:
+            fitted.append(best)
+            return guesses[best]
+        self._misses[family] += 1
         return None
 
     def _guesses(self, op: Op, patch: Patch) -> Iterator[Attention]:
@@ -94,14 +99,13 @@ class Attentions:
         if any(x.shape[: len(leading) - 1] != leading[:-1] for _, x in projections):
             return
         stated = {name: x for name, x in home.attrs.items() if type(x) in (int, float) and x > 0}
-        for size in [math.ceil(stated["head_dim"])] if "head_dim" in stated else _HEAD_SIZES:
-            scales = [stated.get("scaling", stated.get("scale", 1.0)), size**-0.5]
-            for (q, k, v), scale, rotation, mask, is_causal in itertools.product(
-                _operands(projections, leading, width, size),
-                dict.fromkeys(scales),
+        sizes = [math.ceil(stated["head_dim"])] if "head_dim" in stated else _HEAD_SIZES
+        for q, k, v, size in _operands(projections, leading, width, sizes):
+            for scale, rotation, mask, is_causal in itertools.product(
+                dict.fromkeys([*(stated[x] for x in _SCALES if x in stated), size**-0.5]),
                 _rotations(tables, size),
                 dict.fromkeys([*masks, None]),
-                (False, True),
+                (True, False),
             ):
                 yield Attention(q, k, v, batch, size, scale, rotation, mask, is_causal)
 
@@ -135,24 +139,24 @@ def _are_tables(cos: _Source, sin: _Source, width: int) -> bool:
 
 
 def _operands(
-    projections: Sequence[_Source], leading: Shape, width: int, size: int
-) -> Iterator[tuple[Operand, Operand, Operand]]:
+    projections: Sequence[_Source], leading: Shape, width: int, sizes: Sequence[int]
+) -> Iterator[tuple[Operand, Operand, Operand, int]]:
     """Three projections in any order, or one that holds them in blocks or head by head."""
-    wholes = []
-    for keys, x in projections:
-        count = math.prod(x.shape[len(leading) :])
-        wholes.append(Operand(keys, count, np.arange(count)))
-    tried = list(itertools.permutations(wholes)) if len(wholes) == 3 else []
-    if len(wholes) == 1 and (fused := wholes[0]).width > width:
+    counts = [math.prod(x.shape[len(leading) :]) for _, x in projections]
+    wholes = [Operand(x[0], n, np.arange(n)) for x, n in zip(projections, counts, strict=True)]
+    sizes, tried = [x for x in sizes if not width % x], list[tuple[Sequence[Operand], int]]()
+    if len(wholes) == 3:
+        tried += itertools.product(itertools.permutations(wholes), sizes)
+    for fused, size in itertools.product(wholes if len(wholes) == 1 else (), sizes):
         cuts = [np.split(fused.columns, [width, (width + fused.width) // 2])]
-        if fused.width == 3 * width and not width % size:
+        if fused.width == 3 * width:
             cuts.append([x.ravel() for x in fused.columns.reshape(-1, 3, size).swapaxes(0, 1)])
-        tried = [tuple(fused._replace(columns=x) for x in cut) for cut in cuts]
-    for q, k, v in tried:
+        tried += [([fused._replace(columns=x) for x in cut], size) for cut in cuts]
+    for (q, k, v), size in tried:
         count = len(k.columns)
         fits = count and not (width % count or count % size) and count == len(v.columns)
         if fits and len(q.columns) == width:
-            yield q._replace(calls=q.calls[-1:]), k, v
+            yield q._replace(calls=q.calls[-1:]), k, v, size
 
 
 def _rotations(tables: Sequence[_Source], size: int) -> Iterator[Rotation | None]:

@@ -163,7 +163,7 @@ class Plain(Tree):
             require(0 not in shape)
             replay = formula.program(result, shape, side, side)
             box = replay.sample((0,) * len(shape))
-            return _distance(replay.run(box), Reader.of(side)(result, box))
+            return formulas.distance(replay.run(box), Reader.of(side)(result, box))
         except Declined:
             return math.inf
 
@@ -189,11 +189,3 @@ def _subsets(count: int) -> Array:
     places = range(count)
     chosen = (x for size in places for x in itertools.combinations(places, size + 1))
     return np.array([[place in subset for place in places] for subset in chosen], np.float64)
-
-
-def _distance(values: Array, expected: Array) -> float:
-    error, size = (
-        float(np.linalg.norm(x.astype(np.float64))) for x in (values - expected, expected)
-    )
-    distance = error / size if size else math.inf if error else 0.0
-    return math.inf if math.isnan(distance) else distance
