@@ -1,5 +1,7 @@
 """Compiled against eager."""
 
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -100,3 +102,26 @@ def test_a_trial_that_ran_uncompiled_clears_nothing(tmp_path):
     with record(device, tmp_path / "outer"):
         result = compared(tmp_path, device, stepping(), stepping())
     assert result.verdict == "inconclusive" and "compile" in result.summary
+
+
+def test_a_compiler_that_fails_on_a_part_does_not_clear_the_whole(tmp_path):
+    def backend(graph, inputs):
+        assert len(graph.graph.nodes) > 8
+        return replacing_silu(nn.functional.gelu)(graph, inputs)
+
+    result = compared(tmp_path, whole(mlp(), backend), stepping(), stepping())
+    assert found(result) == [("model.forward.0", "compiled")]
+
+
+def test_the_compiler_may_be_loaded_only_within_the_block(tmp_path):
+    script = """
+import sys, torch, opdiff
+model = torch.nn.Sequential(torch.nn.ReLU())
+for name in ("gpu", "npu"):
+    with opdiff.record(model, name):
+        assert "torch._dynamo" not in sys.modules
+        wrong = lambda graph, inputs: lambda x: [x.abs()]
+        (torch.compile(model, backend=wrong) if name == "npu" else model)(torch.linspace(-1, 1, 9))
+assert opdiff.compare("npu", "gpu", jobs=1).culprits[0].cause == "compiled"
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

@@ -219,8 +219,24 @@ def test_a_compiled_model_stays_compiled_while_it_is_watched(reference, tmp_path
 
     torch.compiler.reset()  # past its limit of recompilations, PyTorch runs the code uncompiled
     for other, verdict in ((nn.functional.silu, "inconclusive"), (torch.tanh, "diverge")):
-        train(tmp_path / "npu", model=torch.compile(mlp(), backend=replacing_silu(other)))
-        assert against(reference, tmp_path).verdict == verdict
+        model = torch.compile(mlp(), backend=replacing_silu(other))
+        train(tmp_path / "npu", model=model, full=[START])
+        assert (series := against(reference, tmp_path)).verdict == verdict
+    assert found(series)[:2] == [("model", "statistics"), ("model.2.forward.0", "compiled")]
+
+
+def test_ranks_that_stop_sharing_a_gradient_diverge(tmp_path, monkeypatch):
+    def unreduced(model, _):
+        model[3].bias.register_hook(lambda gradient: 1.03 * gradient)
+
+    for rank in "012":
+        monkeypatch.setenv("RANK", rank)
+        train(tmp_path / "gpu", is_mixed=False)
+        train(tmp_path / "npu", unreduced if rank == "2" else None)
+    series = against(tmp_path / "gpu", tmp_path)
+    assert (series.first.step, series.first.rank) == (START, 2)
+    assert found(series) == [("model.3.bias", "no_reduction")]
+    assert against(tmp_path / "gpu", tmp_path, ranks=[0, 1]).verdict == "agree"
 
 
 def test_modules_and_steps_are_chosen(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -64,10 +65,11 @@ def _faults(compiled: CompiledCall, names: dict[Any, str]) -> list[Miscompiled]:
 
 def _innermost(call: KeptCall, error: float, side: int, backend: Any) -> tuple[KeptCall, float]:
     """The first part that is wrong when it is compiled alone, or else the call itself."""
-    for part in torch_compiled.calls_within(call):
-        found = _both_ways(part, torch_compiled.compiled_alone(part.module, backend))
-        if found.errors[side] > thresholds.OWN_ROUNDINGS * found.tolerance.step:
-            return _innermost(part, found.errors[side], side, backend)
+    with suppress(Exception):  # a part that cannot be compiled alone does not clear the whole
+        for part in torch_compiled.calls_within(call):
+            found = _both_ways(part, torch_compiled.compiled_alone(part.module, backend))
+            if found.errors[side] > thresholds.OWN_ROUNDINGS * found.tolerance.step:
+                return _innermost(part, found.errors[side], side, backend)
     return call, error
 
 

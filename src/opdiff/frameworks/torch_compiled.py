@@ -6,13 +6,13 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
 from opdiff.frameworks import torch_values as values
-from opdiff.frameworks.torch_intercept import KeptCall, eagerly, intercepted
+from opdiff.frameworks.torch_intercept import KeptCall, eagerly, intercepted, with_compiler
 from opdiff.frameworks.torch_settings import ranks
 
 
@@ -34,7 +34,13 @@ class Bypassed:
         self.calls: dict[Any, CompiledCall | None] = {}  # None if it cannot be made again
         self._thread = _OfThread()
 
-    def around_call(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        calls = intercepted(torch.nn.Module, "__call__", self._around_call)
+        with eagerly(), _entries(self._around_entry), calls:
+            yield
+
+    def _around_call(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         opened, outside = self._thread.open, self._thread.outside
         opened.append((module, args, kwargs))
         try:
@@ -45,8 +51,7 @@ class Bypassed:
         finally:
             opened.pop()
 
-    def around_entry(self, original: Any, callback: Any) -> Any:
-        """Dynamo asks for its callback whenever a compiled function is called."""
+    def _around_entry(self, original: Any, callback: Any) -> Any:
         if callable(backend := callback) and not values.is_in_backward():
             while hasattr(backend, "_torchdynamo_orig_backend"):
                 backend = backend._torchdynamo_orig_backend
@@ -73,11 +78,7 @@ class Bypassed:
 def bypassing() -> Iterator[Bypassed]:
     """Dynamo would trace our hooks, or give up on the code for good beside a dispatch mode."""
     found = Bypassed()
-    with ExitStack() as undo:
-        if dynamo := sys.modules.get("torch._dynamo.eval_frame"):
-            undo.enter_context(eagerly())
-            undo.enter_context(intercepted(dynamo, "_callback_from_stance", found.around_entry))
-            undo.enter_context(intercepted(torch.nn.Module, "__call__", found.around_call))
+    with with_compiler(found.noting):
         yield found
 
 
@@ -91,7 +92,7 @@ def insisting() -> Iterator[None]:
             refused.append(callback)
         return chosen
 
-    with intercepted(torch._dynamo.eval_frame, "_callback_from_stance", around):
+    with _entries(around):
         yield
     if refused:
         raise RuntimeError("the compiler is turned off")
@@ -144,6 +145,11 @@ def results_of(call: KeptCall, function: Callable[..., Any]) -> tuple[list[Any],
     pulls = [torch.randn(x.shape, generator=random).to(x) for x in ends]
     gradients = torch.autograd.grad(ends, sources, pulls, materialize_grads=True)
     return [x.detach() for x in outputs], list(gradients)
+
+
+def _entries(around: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Dynamo asks for its callback whenever a compiled function is called."""
+    return intercepted(torch._dynamo.eval_frame, "_callback_from_stance", around)
 
 
 def _is_running(frame: types.FrameType) -> bool:

@@ -7,9 +7,10 @@ is changed for a while, and the model is not.
 from __future__ import annotations
 
 import copy
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -18,6 +19,7 @@ import torch
 from opdiff.frameworks import torch_values as values
 from opdiff.frameworks.torch_settings import autocast_of
 
+_DYNAMO = "torch._dynamo.eval_frame"
 # Blocks can overlap, as two threads' do. So none may simply put back what it found.
 _CHANGING = threading.RLock()
 _ENDED = WeakKeyDictionary[Any, Any]()  # stand-ins whose block is over, with what each stood for
@@ -27,8 +29,6 @@ _EAGER: list[ExitStack] = []  # an entry for each open block. The first holds th
 @contextmanager
 def intercepted(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
     """Calls of `owner.name` become `around(original, ...)`, except within compiled code."""
-    from torch._dynamo.eval_frame import skip_code
-
     is_open = True
     tracer = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
@@ -39,7 +39,8 @@ def intercepted(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[N
             return original(*args, **kwargs)
         return around(original, *args, **kwargs)
 
-    skip_code(__call__.__code__)
+    if dynamo := sys.modules.get(_DYNAMO):
+        dynamo.skip_code(__call__.__code__)
     with _CHANGING:
         original = getattr(owner, name)
         setattr(owner, name, __call__)
@@ -50,6 +51,23 @@ def intercepted(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[N
             is_open, _ENDED[__call__] = False, original
             while (latest := getattr(owner, name)) in _ENDED:
                 setattr(owner, name, _ENDED[latest])
+
+
+@contextmanager
+def with_compiler(block: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Enters `block` once there may be compiled code. Importing the compiler takes a second."""
+    with ExitStack() as undo:
+        waiting = [block]
+
+        def around(original: Any, *args: Any, **kwargs: Any) -> Any:
+            compiled = original(*args, **kwargs)
+            if waiting and _DYNAMO in sys.modules:
+                undo.enter_context(waiting.pop()())
+            return compiled
+
+        is_loaded = _DYNAMO in sys.modules
+        undo.enter_context(block() if is_loaded else intercepted(torch, "compile", around))
+        yield
 
 
 @contextmanager

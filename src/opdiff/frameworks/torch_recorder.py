@@ -6,7 +6,6 @@ This module imports torch, so import it only when recording.
 from __future__ import annotations
 
 import itertools
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -29,7 +28,7 @@ from opdiff.formats.recording import Recording
 from opdiff.frameworks import torch_values as values
 from opdiff.frameworks.torch_calls import Backward, Gradient, ModuleCall, Use, is_copy
 from opdiff.frameworks.torch_gradients import Gradients, Tap, next_node_number
-from opdiff.frameworks.torch_intercept import eagerly
+from opdiff.frameworks.torch_intercept import eagerly, with_compiler
 from opdiff.frameworks.torch_origins import Origin, OriginWatcher
 from opdiff.frameworks.torch_store import Store
 from opdiff.frameworks.torch_weights import Weights, plain
@@ -67,8 +66,7 @@ def hooked(
     """Hooks before and after each module call, and each step of any optimiser."""
     enter, leave = around_calls
     with ExitStack() as undo:
-        if "torch._dynamo" in sys.modules:
-            undo.enter_context(eagerly())  # it would trace the hooks
+        undo.enter_context(with_compiler(eagerly))  # it would trace the hooks
         for name, module in model.named_modules(prefix=ROOT):
             before = module.register_forward_pre_hook(partial(enter, name), with_kwargs=True)
             undo.callback(before.remove)

@@ -15,7 +15,7 @@ from opdiff.core.result import Finding, Remedy
 from opdiff.core.series import Cell, Onset, Series
 from opdiff.diagnosis.drift.distances import LogPair
 from opdiff.diagnosis.drift.faults import OWN_ERROR
-from opdiff.diagnosis.drift.of_rank import RankStory, story_of
+from opdiff.diagnosis.drift.of_rank import RankStory, stories_of
 from opdiff.engine.workers import Progress, Workers
 from opdiff.formats.run_log import logs_in
 from opdiff.formats.runs import find_runs
@@ -24,6 +24,8 @@ from opdiff.pipeline import onsets
 from opdiff.pipeline.checks import settings_of
 from opdiff.pipeline.selection import Selection
 from opdiff.pipeline.series import series_of
+
+_UNEXPLAINED = ("statistics", "nan", OWN_ERROR)  # causes that say where, and not why
 
 
 def compare_watched(
@@ -41,10 +43,8 @@ def compare_watched(
     wanted = [rank for rank in sorted({*ours, *theirs}) if ranks is None or rank in ranks]
     if not wanted or any(rank not in ours or rank not in theirs for rank in wanted):
         raise OpdiffError(Message("drift.other_ranks", ours=list(ours), theirs=list(theirs)))
-    is_alone, settings = os.path.samefile(*roots), settings_of(chosen)
-    stories = {
-        x: story_of(LogPair(ours[x], theirs[x], steps), x, settings, is_alone) for x in wanted
-    }
+    pairs = {rank: LogPair(ours[rank], theirs[rank], steps) for rank in wanted}
+    stories = stories_of(pairs, settings_of(chosen), is_alone=os.path.samefile(*roots))
     series = _concluded(stories, os.fspath(roots[0]), os.fspath(roots[1]))
     folder = output_folder(out)
     saved = [x for x in _saved(roots) if x.place.rank in wanted]
@@ -105,7 +105,7 @@ def _advised(finding: Finding, step: int) -> Finding:
         advice: str = Message("torch_advice.weights")
     elif finding.cause == "input":
         advice = Message("torch_advice.batch")
-    elif finding.cause in ("statistics", "nan", OWN_ERROR):
+    elif finding.cause in _UNEXPLAINED:
         advice = Message("drift.look_closer", step=step)
     else:
         advice = Message(f"advice.{finding.cause}")
@@ -128,8 +128,11 @@ def _with_full_steps(series: Series, full: Series) -> Series:
 
     first = next(merged((series.first,))) if series.first else None
     series = replace(series, cells=tuple(merged(series.cells)), first=first)
-    if not full.first or (first and first.step < full.first.step):
+    if not full.first:
         return series
+    if first and first.step < full.first.step:  # a later step may still say why
+        reasons = full.culprits if first.cause in _UNEXPLAINED else ()
+        return replace(series, culprits=(*series.culprits, *reasons))
     return replace(
         series, verdict="diverge", summary=full.summary, first=full.first, culprits=full.culprits
     )

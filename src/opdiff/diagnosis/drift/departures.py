@@ -37,7 +37,7 @@ def jump(lookout: Lookout, window: NearSteps) -> StepFault | None:
         return None
     moved = np.abs(shifts[1][0] - shifts[0].mean(0))
     # The fault may be fainter where it starts than where it shows best.
-    place, quantity = lookout.first_of(excess > thresholds.MAJORITY, np.fmax(moved, held))
+    place, quantity = lookout.pair.first_of(excess > thresholds.MAJORITY, np.fmax(moved, held))
     is_size = of_sizes[place] >= min(excess[place], 1)
     before, after = shifts if is_size else errors
     said = Message(
@@ -120,8 +120,9 @@ def beyond_drift(lookout: Lookout, window: NearSteps) -> StepFault | None:
     if not (excess > 1).any():
         return None
     sizes = np.fmax(held, errors)
-    place, quantity = lookout.first_of(excess > thresholds.MAJORITY, sizes)
-    said = Message("drift.beyond", what=worded(quantity), error=sizes[place], drift=drift)
+    place, quantity = lookout.pair.first_of(excess > thresholds.MAJORITY, sizes)
+    apart = window.now.drift
+    said = Message("drift.beyond", what=worded(quantity), error=sizes[place], drift=apart)
     fault = StepFault(window.now.step, quantity, "statistics", said, sizes[place])
     if not window.before:
         return fault

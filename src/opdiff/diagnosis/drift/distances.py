@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from opdiff.core import thresholds
 from opdiff.core.dtypes import Array
+from opdiff.formats.calls import ROOT
 from opdiff.formats.run_log import (
     KINDS,
     SAMPLED,
@@ -54,10 +56,11 @@ class Distance(NamedTuple):
 
 class LogPair:
     def __init__(self, actual: Path, reference: Path, steps: Container[int] | None) -> None:
-        self._paths, self._steps = (actual, reference), steps
+        self.paths, self._steps = (actual, reference), steps
         self.headers = read_header(actual), read_header(reference)
         self.numbers: tuple[list[int], list[int]] = [], []
         ours, theirs = (self._survey(side) for side in (0, 1))
+        self.shared_steps = set(self.numbers[0]) & set(self.numbers[1])
         shared = (each for each in ours if each in theirs)
         # In the order in which a step makes them, so that a cause comes before its effects.
         self.quantities = sorted(shared, key=lambda each: KINDS.index(each.kind))
@@ -75,10 +78,21 @@ class LogPair:
             self._masks[kinds] = np.isin(self._kinds, kinds)
         return self._masks[kinds]
 
+    def first_of(self, shows: Array, sizes: Array) -> tuple[int, Quantity]:
+        """The earliest that shows it. Weights have no order, so the largest stand for them."""
+        place, quantities = int(shows.argmax()), self.quantities
+        if (kind := quantities[place].kind) not in OF_WEIGHTS:
+            return place, quantities[place]
+        sizes = np.where(shows & self.are(kind), sizes, 0)
+        names = [quantities[x].name for x in np.flatnonzero(sizes >= sizes.max() / 2)]
+        levels = zip(*(name.split(".") for name in names), strict=False)
+        shared = ".".join(x[0] for x in takewhile(lambda parts: len(set(parts)) == 1, levels))
+        return int(sizes.argmax()), quantities[int(sizes.argmax())]._replace(name=shared or ROOT)
+
     def __iter__(self) -> Iterator[Distance]:
         """The steps that both have. The logs are read anew, as a long run's would fill memory."""
-        shared = set(self.numbers[0]) & set(self.numbers[1])
-        sides = ((x for x in read_steps(path) if x.number in shared) for path in self._paths)
+        shared = self.shared_steps
+        sides = ((x for x in read_steps(path) if x.number in shared) for path in self.paths)
         for ours, theirs in zip(*sides, strict=True):
             with np.errstate(all="ignore"):
                 found = self._distance(ours, theirs)
@@ -87,7 +101,7 @@ class LogPair:
     def _survey(self, side: int) -> dict[Quantity, None]:
         found: dict[Quantity, None] = {}
         latest: Sequence[Quantity] = ()
-        for step in read_steps(self._paths[side]):
+        for step in read_steps(self.paths[side]):
             if self._steps is None or step.number in self._steps:
                 self.numbers[side].append(step.number)
                 if step.quantities is not latest:

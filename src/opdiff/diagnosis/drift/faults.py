@@ -60,7 +60,7 @@ def other_start(lookout: Lookout, window: NearSteps) -> StepFault | None:
         cause, words = "input", "drift.other_batch"
     else:
         return None
-    place, quantity = lookout.first_of(shows, errors)
+    place, quantity = lookout.pair.first_of(shows, errors)
     return StepFault(now.step, quantity, cause, Message(words, error=errors[place]), errors[place])
 
 
@@ -112,7 +112,7 @@ def wrong_update(lookout: Lookout, window: NearSteps) -> StepFault | None:
             Message("drift.wrong_update", floors=ours[shows].max()),
             Message("training.in_weights", count=shows.sum(), total=is_known.sum()),
         )
-        name = lookout.first_of(shows, shows)[1].name
+        name = lookout.pair.first_of(shows, shows)[1].name
         return StepFault(step, Quantity("update", name), "update", said)
     if (shows := are("lost") & (ours - theirs > thresholds.MAJORITY)).any():
         place = int(shows.argmax())

@@ -14,9 +14,8 @@ from opdiff.core.dtypes import BY_NAME, Array
 from opdiff.core.messages import Message
 from opdiff.core.precision import TF32, coarsest, precision_of
 from opdiff.diagnosis.drift.curves import bend_of
-from opdiff.diagnosis.drift.distances import OF_WEIGHTS, Distance, LogPair
+from opdiff.diagnosis.drift.distances import Distance, LogPair
 from opdiff.diagnosis.tolerance.settings import Settings
-from opdiff.formats.calls import ROOT
 from opdiff.formats.run_log import LogHeader, Quantity
 
 _RATES = ("p", "drop_prob")  # of dropout, beside the settings that have it in their name
@@ -72,17 +71,6 @@ class Lookout:
             yield NearSteps(list(before), [now, *(x for x in ahead if not x.is_skipped)])
             before.extend([] if now.is_skipped else [now])
             ahead.extend(islice(rest, 1))
-
-    def first_of(self, shows: Array, sizes: Array) -> tuple[int, Quantity]:
-        """The earliest that shows it. Weights have no order, so the largest stand for them."""
-        place, quantities = int(shows.argmax()), self.pair.quantities
-        if (kind := quantities[place].kind) not in OF_WEIGHTS:
-            return place, quantities[place]
-        sizes = np.where(shows & self.pair.are(kind), sizes, 0)
-        names = [quantities[x].name for x in np.flatnonzero(sizes >= sizes.max() / 2)]
-        levels = zip(*(name.split(".") for name in names), strict=False)
-        shared = ".".join(x[0] for x in takewhile(lambda parts: len(set(parts)) == 1, levels))
-        return int(sizes.argmax()), quantities[int(sizes.argmax())]._replace(name=shared or ROOT)
 
     def traced_back(
         self, fault: StepFault, window: NearSteps, figure: Callable[[Distance], float]

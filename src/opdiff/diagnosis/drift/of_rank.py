@@ -1,9 +1,9 @@
-"""One rank's two logs, as the cells and the finding of a series."""
+"""Each rank's two logs, as the cells and the finding of a series."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,11 +16,16 @@ from opdiff.core.series import NOT_FINITE, Cell
 from opdiff.diagnosis.drift.distances import OF_WEIGHTS, Distance, LogPair
 from opdiff.diagnosis.drift.faults import OWN_ERROR, earliness, first_fault, nan_in
 from opdiff.diagnosis.drift.lookout import Lookout, StepFault
+from opdiff.diagnosis.drift.replicas import UNREDUCED, unlike_replicas
 from opdiff.diagnosis.recorded import settings
 from opdiff.diagnosis.tolerance.settings import Settings
 from opdiff.formats.run_log import Quantity
 
-_TITLES = {"statistics": "drift.departs", OWN_ERROR: "drift.own_error"}
+_TITLES = {
+    "statistics": "drift.departs",
+    OWN_ERROR: "drift.own_error",
+    UNREDUCED: "drift.unreduced",
+}
 
 
 class RankStory(NamedTuple):
@@ -32,9 +37,19 @@ class RankStory(NamedTuple):
     notes: list[str]
 
 
-def story_of(pair: LogPair, rank: int, chosen: Settings, is_alone: bool) -> RankStory:
+def stories_of(
+    pairs: Mapping[int, LogPair], chosen: Settings, is_alone: bool
+) -> dict[int, RankStory]:
+    unlike = {} if is_alone else unlike_replicas(pairs)
+    return {x: _story(pair, x, chosen, is_alone, unlike.get(x)) for x, pair in pairs.items()}
+
+
+def _story(
+    pair: LogPair, rank: int, chosen: Settings, is_alone: bool, unlike: StepFault | None
+) -> RankStory:
     lookout, cells, leaders = Lookout(pair, chosen), [], {}
     broken: list[StepFault] = []  # where the reference first holds NaN
+    unseen: list[tuple[int, str]] = []  # where too little was first watched
 
     def listed() -> Iterator[Distance]:
         for each in pair:
@@ -43,14 +58,18 @@ def story_of(pair: LogPair, rank: int, chosen: Settings, is_alone: bool) -> Rank
                 leaders[each.step] = pair.quantities[np.nanargmax(errors)].name
             if not broken and (nan := nan_in(each, 1, pair)):
                 broken.append(nan)
+            if not unseen and (lack := _lack(each, pair, chosen.min_coverage)):
+                unseen.append((each.step, lack))
             yield each
 
     distances = listed()
     fault = first_fault(lookout, distances)
     for _ in distances:  # the curve goes on after it
         pass
-    fault = next(iter(broken), None) if is_alone else fault
-    for step, doubt in _doubts(pair, cells, broken, chosen.min_coverage, is_alone):
+    faults = filter(None, broken if is_alone else (unlike, fault))
+    fault = min(faults, key=lambda x: (x.step, earliness(x, pair)), default=None)
+    doubts = [(0, Message("drift.alone"))] if is_alone else [*_doubts(pair, cells, broken), *unseen]
+    for step, doubt in doubts:
         cells = _from(step, cells, verdict="inconclusive", summary=doubt)
     finding = fault and _finding(fault, pair)
     if fault and finding:
@@ -77,13 +96,17 @@ def _cell(distance: Distance, rank: int, pair: LogPair) -> Cell:
     return replace(cell, typical_error=typical, loss=losses[0], reference_loss=losses[1])
 
 
-def _doubts(
-    pair: LogPair, cells: list[Cell], broken: list[StepFault], coverage: float, is_alone: bool
-) -> Iterator[tuple[int, str]]:
+def _lack(distance: Distance, pair: LogPair, coverage: float) -> str:
+    """Step by step, as a compiled model shows its modules only in a step that is saved in full."""
+    has = (distance.is_broken | ~np.isnan(distance.figures))[:, pair.are("forward")]
+    shared, total = has.all(0).sum(), has.any(0).sum()
+    total += sum(x.kind == "forward" for x in pair.unpaired)
+    is_enough = shared and shared >= coverage * total
+    return "" if is_enough else Message("drift.no_activations", shared=shared, total=total)
+
+
+def _doubts(pair: LogPair, cells: list[Cell], broken: list[StepFault]) -> Iterator[tuple[int, str]]:
     """From which step on the runs cannot be said to agree, although no fault shows; and why."""
-    if is_alone:
-        yield 0, Message("drift.alone")
-        return
     known = [x for x in ((x.step, x.loss, x.reference_loss) for x in cells) if None not in x]
     if known:
         steps, ours, theirs = np.array(known, float).T
@@ -95,9 +118,6 @@ def _doubts(
             yield step, Message("drift.losses_apart", share=thresholds.LOSSES_APART, step=step)
     for fault in broken:
         yield fault.step, sentences(Message("drift.reference_nan", step=fault.step), fault.evidence)
-    shared, alone = pair.are("forward").sum(), sum(x.kind == "forward" for x in pair.unpaired)
-    if not shared or shared < coverage * (shared + alone):
-        yield 0, Message("drift.no_activations", shared=shared, total=shared + alone)
     if lacking := [x for x in pair.unpaired if x.kind in ("gradient", "update")]:
         yield 0, Message("drift.one_trains", names=list(dict.fromkeys(x.name for x in lacking)))
 
