@@ -109,3 +109,10 @@ def test_layers_of_another_class_are_no_peers(tmp_path):
 
 def test_among_exact_layers_one_may_still_round(tmp_path):
     assert not odd_layers(tmp_path, PortedOdd(0.04), noise=0.0)
+
+
+def test_a_culprit_has_the_line_of_its_own_code_or_else_of_its_call(tmp_path, blocks):
+    result = compared(tmp_path, map(Unit, blocks), blocks)
+    lines, start = {x.name: x.source for x in result.ops}, Unit.forward.__code__.co_firstlineno
+    assert lines["model.1.forward.0"] == f"{__file__}:{start}"
+    assert lines["model.1.fc1.forward.0"] == f"{__file__}:{start + 1}"

@@ -23,7 +23,8 @@ class ModuleCall:
     type: str
     number: int
     parent: ModuleCall | None
-    source: str | None
+    source: str | None  # the line that called it
+    definition: str | None  # of its `forward`, if that is the user's
     producers: list[Port] = field(default_factory=list)
     inputs: dict[int, Entry] = field(default_factory=dict)
     keywords: list[str] = field(default_factory=list)  # of the inputs
@@ -40,10 +41,10 @@ class ModuleCall:
     def backward(self) -> str:
         return backward_of(self.forward)
 
-    def facts(self, is_backward: bool = False) -> dict[str, Any]:
-        """Where it stands in the model, as does the code that makes its inputs."""
+    def facts(self, is_backward: bool = False, is_own: bool = False) -> dict[str, Any]:
+        """Where its own code stands in the model, or else the code that makes its inputs."""
         parent = self.parent and (self.parent.backward if is_backward else self.parent.forward)
-        return {"parent": parent, "source": self.source}
+        return {"parent": parent, "source": (is_own and self.definition) or self.source}
 
 
 class Use(NamedTuple):
@@ -145,5 +146,5 @@ class Backward:
             {slot: gradient.entry for slot, gradient in call.sent.items()},
             producers,
             {slot: gradient.entry for slot, gradient in call.received.items()},
-            call.facts(is_backward=True),
+            call.facts(is_backward=True, is_own=True),
         )

@@ -160,9 +160,8 @@ class _Recorder:
 
     def _new(self, name: str, module: Any, tensors: list[Any]) -> ModuleCall:
         parent = self._open[-1].call if self._open and self._open[-1] else None
-        call = ModuleCall(
-            name, type(module).__name__, self._numbers[name], parent, values.source_line()
-        )
+        lines = values.source_line(), values.definition_line(type(module).forward)
+        call = ModuleCall(name, type(module).__name__, self._numbers[name], parent, *lines)
         self._numbers[name] += 1
         self.weights.add_gathered(name, module)
         for slot, tensor in enumerate(tensors):
@@ -203,7 +202,7 @@ class _Recorder:
                 call.handed_back.add(slot)
         call.producers += list(producers)[len(set(call.producers)) :]
         named = {KEYWORDS: call.keywords} if call.keywords else {}
-        facts = call.facts() | {"attrs": plain(vars(module)) | named}
+        facts = call.facts(is_own=True) | {"attrs": plain(vars(module)) | named}
         self._recording.add(call.forward, call.type, outputs, call.producers, call.inputs, facts)
         (call.parent.children if call.parent else self._outermost).append(call)
         if call.parent is None:

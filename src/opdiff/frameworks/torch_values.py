@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
+from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -123,6 +125,14 @@ def unwatched() -> Iterator[None]:
     """Our own operators are hidden from the modes that watch the user's."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
+
+
+@cache
+def definition_line(forward: Any) -> str | None:
+    """Where a module's `forward` is written, unless it is PyTorch's own."""
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    is_users = code and not code.co_filename.startswith(_LIBRARIES)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code and is_users else None
 
 
 def source_line() -> str | None:
