@@ -6,7 +6,7 @@ import math
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -165,7 +165,8 @@ class Replayer:
         for step in steps:
             if (own := found.get(step.port)) and isinstance(own.replay, Deferred):
                 again = partial(Replayer._examine, self, step, False)
-                found[step.port] = own._replace(replay=own.replay._replace(examine=again))
+                kept = cache(again) if own.weight.is_wrong else again  # causes run it often
+                found[step.port] = own._replace(replay=own.replay._replace(examine=kept))
         return found
 
     def _detached_sample(self, step: Step) -> OwnError | Message:
