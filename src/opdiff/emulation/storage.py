@@ -9,6 +9,7 @@ import numpy as np
 from opdiff.core import layouts
 from opdiff.core.dtypes import BFLOAT16, Array, DType
 from opdiff.core.graph import TensorInfo
+from opdiff.metrics.widening import widened
 
 # What a finite result beyond the dtype's range becomes. It depends on the chip.
 Overflow = Literal["saturate", "inf"]
@@ -46,5 +47,4 @@ class Buffer:
     @cached_property
     def widened(self) -> Array:
         """As a kernel computes with them."""
-        is_narrow = self.dtype.kind == "float" and self.dtype.bits < 32
-        return self.values.astype(np.float32) if is_narrow else self.values
+        return self.values.astype(np.float32) if self.dtype is BFLOAT16 else widened(self.values)
