@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
+import opdiff
 from opdiff.emulation.builder import Builder
-from opdiff.frameworks import onnx_sessions
+from opdiff.engine.apart import call_apart
+from opdiff.frameworks import onnx_sessions, tensorflow_runner
 from tests.diagnosis.runs import NpyDevice, blamed, normal
+from tests.support import extra
 
 X = normal(4, 64)
 RAMP = np.arange(128, dtype="f4").reshape(1, 128, 1)
@@ -55,3 +58,30 @@ def test_a_healthy_run_needs_no_other_process(tmp_path, monkeypatch):
     device = NpyDevice(tmp_path, net, [flat], X).save("rows", np.float16(X[ids]))
     result = device.save("flat", np.float16(X[ids]).ravel()).compare()
     assert (result.verdict, blamed(result)) == ("agree", [])
+
+
+def test_tensorflow_runs_apart_just_where_its_counts_are_not_the_references(tmp_path, monkeypatch):
+    tf, calls = extra("tensorflow").compat.v1, []
+    with tf.Graph().as_default() as graph:
+        x = tf.placeholder(tf.float32, X.shape, "x")
+        tf.raw_ops.Fill(dims=tf.cast(tf.reduce_max(x, 1), tf.int32, "sizes"), value=1.0, name="op")
+    (model := tmp_path / "m.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    opdiff.capture(model, reference := tmp_path / "cpu", inputs={"x": X.clip(max=2.5) + 1})
+
+    def noted(*arguments, **options):
+        calls.append(arguments)
+        return call_apart(*arguments, **options)
+
+    def compared(**tensors):
+        (device := tmp_path / f"npu{len(tensors)}").mkdir()
+        for name, values in tensors.items():
+            np.save(device / f"{name}.npy", values)
+        return opdiff.compare(device, reference)
+
+    monkeypatch.setattr(tensorflow_runner, "call_apart", noted)
+    right = {"x": X.clip(max=2.5) + 1, "sizes": np.int32(X.clip(max=2.5).max(1) + 1)}
+    right["op"] = np.ones(right["sizes"], "f4")
+    assert compared(**right).verdict == "agree" and not calls
+    # 64 GiB of ones
+    result = compared(**right | {"sizes": np.int32([512, 512, 256, 256]), "Max": right["x"].max(1)})
+    assert result.culprits[0].op == "sizes" and calls

@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
@@ -22,23 +23,25 @@ T = TypeVar("T")
 # processor's, so a busy machine gives the same answers.
 _SECONDS, _SECONDS_PER_BYTE = 3.0, 1e-6
 _ROOM, _ROOM_PER_BYTE = 1 << 30, 16
+_LIBRARY_ROOM = 2 << 30  # for a large library, which is imported before the time is counted
 # It imports from where we do, and not from the current folder.
-_START = f"""import sys; sys.path[:] = sys.argv[1:]
-from {__name__} import _serve; _serve()"""
+_START = f"""import sys; sys.path[:] = sys.argv[2:]
+from {__name__} import _serve; _serve(sys.argv[1])"""
+_THREADS = ("OMP_NUM", "OPENBLAS_NUM", "TF_NUM_INTEROP", "TF_NUM_INTRAOP")
 
 _lock = threading.Lock()
-_children: list[subprocess.Popen[bytes]] = []  # at most one
+_children: dict[str, subprocess.Popen[bytes]] = {}  # by their large library
 
 
 class Failed(Exception):
     """The function raised an exception, or its process died."""
 
 
-def call_apart(function: Callable[..., T], *arguments: Any) -> T:
-    """The result of a module's function. Raises Failed."""
+def call_apart(function: Callable[..., T], *arguments: Any, library: str = "") -> T:
+    """The result of a module's function, which may need a large `library`. Raises Failed."""
     request = pickle.dumps((function, arguments), pickle.HIGHEST_PROTOCOL)
     with _lock:
-        child = _children.pop() if _children else _started()
+        child = _children.pop(library, None) or _started(library)
         assert child.stdin and child.stdout
         try:
             child.stdin.write(len(request).to_bytes(8, "little"))
@@ -51,15 +54,15 @@ def call_apart(function: Callable[..., T], *arguments: Any) -> T:
         except BaseException:  # an interrupt leaves half a message in the pipes
             _stop(child)
             raise
-        _children.append(child)
+        _children[library] = child
     if error:
         raise Failed(error)
     return cast(T, result)
 
 
-def _started() -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-c", _START, *map(str, sys.path)]
-    one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+def _started(library: str) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-c", _START, library, *map(str, sys.path)]
+    one_thread = {f"{name}_THREADS": "1" for name in _THREADS}
     pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
     return subprocess.Popen(
         command, stdin=pipe, stdout=pipe, stderr=quiet, env=os.environ | one_thread
@@ -74,18 +77,20 @@ def _stop(child: subprocess.Popen[bytes]) -> None:
 @atexit.register
 def _stop_all() -> None:
     while _children:
-        _stop(_children.pop())
+        _stop(_children.popitem()[1])
 
 
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_children.clear)  # two cannot share the pipes
 
 
-def _serve() -> None:
+def _serve(library: str) -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # libraries log there
+    if library:
+        import_module(library)
     while size := int.from_bytes(sys.stdin.buffer.read(8), "little"):
-        _limit(size)
+        _limit(size, _ROOM + _LIBRARY_ROOM * bool(library))
         function, arguments = pickle.loads(sys.stdin.buffer.read(size))
         try:
             answer: tuple[str, Any] = "", function(*arguments)
@@ -96,14 +101,14 @@ def _serve() -> None:
         del arguments, answer
 
 
-def _limit(size: int) -> None:
+def _limit(size: int, least_room: int) -> None:
     """Past the time, the system ends this process. Past the room, it refuses memory."""
     if sys.platform == "win32":
         return
     import resource
 
     signal.setitimer(signal.ITIMER_PROF, _SECONDS + _SECONDS_PER_BYTE * size)
-    rooms = {resource.RLIMIT_CORE: 0, resource.RLIMIT_DATA: _ROOM + _ROOM_PER_BYTE * size}
+    rooms = {resource.RLIMIT_CORE: 0, resource.RLIMIT_DATA: least_room + _ROOM_PER_BYTE * size}
     for kind, room in rooms.items():
         with suppress(ValueError):  # the user's own limit is lower
             resource.setrlimit(kind, (room, resource.getrlimit(kind)[1]))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opdiff.core.dtypes import Array
+from opdiff.engine.apart import Failed, call_apart
 from opdiff.frameworks import tensorflow_models
 from opdiff.frameworks.tensorflow_safety import disarm
 
@@ -32,17 +34,27 @@ class NodeRunner:
         self._sessions: dict[bytes, Any] = {}
 
     def run(
-        self, calls: Sequence[NodeCall], feeds: Mapping[str, Array], slots: Sequence[int]
+        self,
+        calls: Sequence[NodeCall],
+        feeds: Mapping[str, Array],
+        slots: Sequence[int],
+        is_apart: bool = False,
     ) -> list[Array]:
-        """Some outputs of the last call. Any before it make the lists that it reads."""
+        """Some outputs of the last call. Any before it make the lists that it reads.
+
+        If `is_apart`, they run in a process that may die.
+        """
         try:
             graph_def, fed = self._graph(calls, feeds)
             key = graph_def.SerializeToString(deterministic=True)
-            if key not in self._sessions:
-                self._sessions[key] = self._session(graph_def)
             fetched = [f"node{len(calls) - 1}:{slot}" for slot in slots]
+            if is_apart:
+                whole = self._completed(graph_def).SerializeToString(deterministic=True)
+                return call_apart(_run_serialised, whole, fetched, fed, library="tensorflow")
+            if key not in self._sessions:
+                self._sessions[key] = _session(self._completed(graph_def))
             return list(map(np.asarray, self._sessions[key].run(fetched, fed)))
-        except (ValueError, TypeError, LookupError, self._tf.errors.OpError) as error:
+        except (ValueError, TypeError, LookupError, Failed, self._tf.errors.OpError) as error:
             raise tensorflow_models.failure(self._path, error, calls[-1].node.name) from error
 
     def _graph(
@@ -64,15 +76,29 @@ class NodeRunner:
             edges |= {value: f"node{place}:{slot}" for slot, value in enumerate(call.outputs)}
         return graph_def, fed
 
-    def _session(self, graph_def: Any) -> Any:
+    def _completed(self, graph_def: Any) -> Any:
+        """With the functions that it calls, and disarmed."""
         values = (value for node in graph_def.node for value in node.attr.values())
         if any(value.HasField("func") or value.list.func for value in values):
             graph_def.library.CopyFrom(self._source.library)
         disarm(graph_def, self._path)
-        graph = self._tf.Graph()
-        with graph.as_default():
-            self._tf.graph_util.import_graph_def(graph_def, name="")
-        return tensorflow_models.plain_session(graph)
+        return graph_def
+
+
+def _session(graph_def: Any) -> Any:
+    tf = tensorflow_models.tensorflow()
+    with tf.Graph().as_default() as graph:
+        tf.graph_util.import_graph_def(graph_def, name="")
+    return tensorflow_models.plain_session(graph)
+
+
+def _run_serialised(graph: bytes, fetched: list[str], fed: Mapping[str, Array]) -> list[Array]:
+    return list(map(np.asarray, _opened(graph).run(fetched, fed)))
+
+
+@lru_cache(4)
+def _opened(graph: bytes) -> Any:
+    return _session(tensorflow_models.tensorflow().compat.v1.GraphDef.FromString(graph))
 
 
 def _declare(node: Any, dtype: int, array: Array) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,14 @@ from opdiff.frameworks.tensorflow_runner import (
     signature,
 )
 from opdiff.replay.program import Node
-from opdiff.replay.runners.network import Network, run_in_order
+from opdiff.replay.runners.network import IsUsual, run_in_order
+from opdiff.replay.runners.steering import steers
 
 _FED = ("Placeholder", "Data")
 _VARIABLES = ("Variable", "VariableV2")
+# Any of their inputs may say where to read or how much to make, floats too.
+_STEERED = """CropAndResize ExtractGlimpse ExtractGlimpseV2 ImageProjectiveTransformV2
+    ImageProjectiveTransformV3 PartitionedCall StatefulPartitionedCall""".split()  # noqa: SIM905
 
 
 class TensorFlowNetwork:
@@ -109,9 +114,19 @@ class TensorFlowNetwork:
     ) -> Mapping[str, Array]:
         return run_in_order(self, self._run_node, nodes, feeds, outputs)
 
-    trial = Network.trial
+    def trial(
+        self, node: Node, feeds: Mapping[str, Array], is_usual: IsUsual
+    ) -> Mapping[str, Array]:
+        """In another process, unless all that steers the kernel is as it was in the reference."""
+        is_safe = node is self.nodes.get(node.name) and all(
+            is_usual(name, x, _steers(node, name, x)) for name, x in feeds.items()
+        )
+        run_node = partial(self._run_node, is_apart=not is_safe)
+        return run_in_order(self, run_node, [node], feeds, [x for x in node.outputs if x])
 
-    def _run_node(self, node: Node, inputs: Sequence[Array], slots: Sequence[int]) -> list[Array]:
+    def _run_node(
+        self, node: Node, inputs: Sequence[Array], slots: Sequence[int], is_apart: bool = False
+    ) -> list[Array]:
         stated = self.nodes.get(node.name)
         if not stated or (node.type, len(inputs)) != (stated.type, len(stated.inputs)):
             raise OpdiffError(Message("frameworks.no_node", path=self.path, name=node.name))
@@ -120,7 +135,7 @@ class TensorFlowNetwork:
         *before, call = self._calls[node.name]
         changed = {k: v for k, v in node.attrs.items() if v != stated.attrs.get(k)}
         feeds = dict(zip(stated.inputs, inputs, strict=True))
-        return self._runner.run([*before, call._replace(changed=changed)], feeds, slots)
+        return self._runner.run([*before, call._replace(changed=changed)], feeds, slots, is_apart)
 
     def _node(self, op: Op) -> Node:
         definition = self._defs.get(op.name)
@@ -157,6 +172,12 @@ class TensorFlowNetwork:
         if not isinstance(tensor, Tensor):
             raise OpdiffError(Message("frameworks.no_value_given", path=self.path, name=value))
         return np.asarray(tensor.read())
+
+
+def _steers(node: Node, value: str, array: Array) -> bool:
+    """Unlike ONNX, TensorFlow often takes sizes or indices as the first input."""
+    is_count = array.dtype.kind in "iu" and array.itemsize > 1
+    return is_count or node.type in _STEERED or steers(node, value, array)
 
 
 def _value(port: Port) -> str:
