@@ -8,7 +8,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import opdiff
-from benchmarks import more_reports, reports
+from benchmarks.reports import rebuilding, second_round
 from opdiff.emulation.builder import Builder
 from tests.diagnosis.runs import HandMade, NpyDevice, blamed, half, model_of, normal
 from tests.diagnosis.small_runs import softmax
@@ -75,6 +75,20 @@ FOUND = {
         "Index 1 of axis 0 holds the values of index 0",
     ),
     "channels, at no input": (RIGHT[:, ::-1], RIGHT, [X], "layout", "[5,4,3,2,1,0]"),
+    "any order": (
+        np.random.default_rng(0).permuted(RIGHT),
+        RIGHT,
+        [X],
+        "layout",
+        "the right values in another order",
+    ),
+    "another branch": (
+        np.where(Y > 0.5, X * Y, RIGHT) + (X > 1) * (Y < 0) * (X * Y - RIGHT),
+        RIGHT,
+        [X, Y],
+        "variant",
+        "the product of input 0 and input 1, times (0, 0, 1)",
+    ),
     "a step more": (
         1 / (1 + np.exp(-4 * RIGHT)),
         4 * RIGHT,
@@ -170,6 +184,16 @@ DESCRIBED = {
         "channel",
         "Index 2 of axis 1",
     ),
+    "the last, partial block": (
+        changed(RIGHT, np.s_[..., 8:], NOISE[..., 8:]),
+        "tail",
+        "block of axis 3 (from 8 of 12)",
+    ),
+    "as many columns that are no block": (
+        changed(RIGHT, np.s_[..., 7:11], NOISE[..., 7:11]),
+        "unknown",
+        "Only index 7 to 10 of axis 3",
+    ),
     "noise with a slight gain": (0.985 * RIGHT + 0.03 * NOISE, "unknown", "The error is"),
     "garbage": (np.where(NOISE > 1, 1e4 * Y, RIGHT), "unknown", "elements are far off. At ["),
 }
@@ -242,12 +266,12 @@ TERMS = {
     "the last keys": (
         attention,
         attended(np.arange(12) < 8),
-        "terms 0 to 7, in steps of 1, of the 12",
+        "terms 0 to 7 of 12 the weight 1, and the others 0",
     ),
     "some lanes": (
         lambda net: net.add("ReduceL2", "op", "x", axes=[1]),
         np.linalg.norm(Q[:, ::4], axis=1, keepdims=True),
-        "in steps of 4",
+        "terms 0 to 0 of every 4 the weight 1",
     ),
     "twice": (
         lambda net: net.add("Cos", "op", "x"),
@@ -343,11 +367,17 @@ def test_an_old_softmax_along_one_axis_is_no_overflow(tmp_path):
     assert blamed(result) == [("op", "variant")]
 
 
+def test_a_running_sum_that_hands_on_its_first_zero_was_written(tmp_path):
+    zeros, inclusive = np.zeros_like(X), X.cumsum(3)
+    assert culprit(tmp_path / "a", zeros, inclusive - X, X, kind="Cumsum").cause == "unknown"
+    assert culprit(tmp_path / "b", zeros, inclusive, X, kind="Cumsum").cause == "not_written"
+
+
 def test_a_curve_over_a_narrow_range_is_no_scale(tmp_path):
     right = 64 + 3 * X
     assert "are sqrt of the right" in culprit(tmp_path, np.sqrt(right), right, RIGHT).evidence
 
 
 def test_weights_that_are_the_models_are_not_blamed(tmp_path):
-    reports.write(more_reports.CASES["slope_by_channel"], tmp_path)
-    assert blamed(reports.compared(tmp_path / "faulty", with_model=True)) == [("op", "variant")]
+    rebuilding.write(second_round.CASES["slope_by_channel"], tmp_path)
+    assert blamed(rebuilding.compared(tmp_path / "faulty", with_model=True)) == [("op", "variant")]

@@ -41,7 +41,7 @@ def no_line_through(count):
 
 
 def leans(steps, error=1):
-    own = SimpleNamespace(step=STEP, error=error * STEP)
+    own = SimpleNamespace(step=STEP, error=error * STEP, floor=STEP / 2)
     actual = np.float64(X) * (1 - steps * STEP)
     return cause(functions.one_sided, actual, own=own) == "biased_rounding"
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opdiff
-from benchmarks import reports
+from benchmarks.reports import first_round, rebuilding
 from opdiff.emulation.builder import Builder
 from opdiff.emulation.planting import Fault
 from tests.diagnosis.runs import (
@@ -229,10 +229,10 @@ def test_faults_that_the_demo_cannot_take_are_planted_and_named(tmp_path, kind, 
     assert kind != "leak" or "log made such values" in result.culprits[0].evidence
 
 
-@pytest.mark.parametrize("name", reports.CASES)
+@pytest.mark.parametrize("name", first_round.CASES)
 def test_no_rebuilt_report_misleads(tmp_path, name):
-    case, unnamed = reports.CASES[name], ("strides_ignored", "first_sample_only")
-    op = reports.write(case, tmp_path)
+    case, unnamed = first_round.CASES[name], ("strides_ignored", "first_sample_only")
+    op = rebuilding.write(case, tmp_path)
     ((blamed_op, cause),) = blamed(compared(tmp_path / "faulty", model=True))
     assert blamed_op == op and cause in (("unknown",) if name in unnamed else case.right)
 

@@ -41,7 +41,7 @@ def pooled(folder, shape, opset=19, gain=1):
 def test_a_device_that_follows_the_other_reading_is_named_and_not_reported(tmp_path, shape):
     result = pooled(tmp_path, shape)
     assert (result.verdict, blamed(result)) == ("diverge", [("op", "two_readings")])
-    assert "whole window of 9" in result.culprits[0].evidence
+    assert "0.333·x[13], and the reference as 0.5·x[12]" in result.culprits[0].evidence
     assert "vendor" not in result.culprits[0].remedy.advice
 
 

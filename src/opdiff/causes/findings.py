@@ -64,7 +64,7 @@ def _wrong_operators(flow: Flow, rulings: Iterable[Ruling], reference: Run) -> l
             continue
         is_searched = len(found) - with_sums < _NAMED
         is_brief = fruitless[ruling.step.op.type] >= _FRUITLESS
-        cause, evidence, _, node, _ = name_cause(
+        cause, evidence, _, node, *_ = name_cause(
             flow, ruling.step, ruling.evidence, reference, is_searched, is_brief
         )
         fruitless[ruling.step.op.type] += cause in (*SYMPTOMS, "unknown")

@@ -95,7 +95,7 @@ def _searched(
         found = Explanation("variant", Message("evidence.compiled_differs", error=own.error))
     is_vague = not found or found.cause in REGIONS  # they say where, not why
     if is_vague and reading and not step.traits & Trait.INPUT:
-        found = neighbours.constant_result(reading) or found
+        found = neighbours.constant_result(reading, probe) or found
     return found, "" if found else regions.whereabouts(probe)
 
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from opdiff.causes.probe import LARGEST_WHOLE
+from opdiff.causes.probe import LARGEST_WHOLE, Probe
 from opdiff.causes.search import Explanation
 from opdiff.core import boxes, thresholds
 from opdiff.core.layouts import Shape
@@ -74,10 +74,14 @@ def _does_the_same(flow: Flow, step: Step, name: str) -> bool:
     ]
 
 
-def constant_result(reading: Reading) -> Explanation | None:
+def constant_result(reading: Reading, probe: Probe) -> Explanation | None:
     stats = reading.stats
     is_varied = stats.reference.std > thresholds.GROSS * stats.reference.rms
     if not (_is_constant(stats) and is_varied and stats.count >= thresholds.TELLING):
+        return None
+    # A running sum that works in place hands its start value on. Then it did write its result.
+    ends = (probe.expected.take(end, a) for a in range(probe.expected.ndim) for end in (0, -1))
+    if probe.traits & Trait.SUMS and any(np.all(x == stats.actual.min) for x in ends):
         return None
     return Explanation("not_written", Message("evidence.one_value", value=stats.actual.min), 0.0)
 

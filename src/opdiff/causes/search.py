@@ -25,12 +25,16 @@ class Explanation(NamedTuple):
     left: float = 0.0
     node: str | None = None
     is_fitted: bool = False  # freely, so that it bears out no accusation
+    is_final: bool = True
 
 
 def explain(probe: Probe, questions: Sequence[Question]) -> Explanation | None:
     """The simpler questions come first. A later guess wins only if it leaves clearly less."""
     best: Explanation | None = None
     before = Levels.of(measure_arrays(probe.actual, probe.expected))
+    least = probe.view.tensor.dtype.roundoff / 2
+    if probe.own and probe.own.floor < probe.noise.error:
+        least = max(least, probe.own.floor)
     for question in questions:
         is_replayed = False
         for guess in _guesses(question, probe):
@@ -39,11 +43,11 @@ def explain(probe: Probe, questions: Sequence[Question]) -> Explanation | None:
             left = guess.left if guess.predicted is None else _left(guess, probe, before)
             if left is not None and (best is None or left < thresholds.BETTER * best.left):
                 evidence = Message("evidence.leaves", undoing=guess.undoing, error=left)
-                best = Explanation(guess.cause, evidence, left, guess.node)
+                best = Explanation(guess.cause, evidence, left, guess.node, is_final=guess.is_final)
                 is_replayed = guess.predicted is None or guess.cause == "constant"
         # A replay leaves the weights' rounding, which a fit of many numbers can absorb. And nothing
-        # can leave less than storing the result costs.
-        if best and (is_replayed or best.left <= probe.view.tensor.dtype.roundoff / 2):
+        # can leave clearly less than rounding does.
+        if best and (is_replayed or best.left <= least):
             break
     return best
 

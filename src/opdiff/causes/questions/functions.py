@@ -74,18 +74,21 @@ def line(probe: Probe) -> Iterator[Guess]:
         (gain, 0.0, Message("evidence.gain", gain=gain)),
         (1.0, offset, Message("evidence.offset", offset=offset)),
     ]
-    if expected.size > thresholds.FIT_BY_CHANCE and not _bends(actual, expected):
+    if expected.size > thresholds.FIT_BY_CHANCE:
         gain, offset = map(float, fit_line(actual, expected))
         fits.append((gain, offset, Message("evidence.affine", offset=offset, gain=gain)))
     for gain, offset, undoing in fits:
         # No scale is negative, and a variant of the replay can say what is.
         if (gain > 0 or not probe.own) and probe.is_near(actual, gain * expected + offset):
+            if gain != 1 and offset and _bends(probe):
+                return
             predicted = np.float32(gain) * probe.expected + np.float32(offset)
             yield Guess(_cause_of_line(probe, gain, offset), undoing, predicted)
 
 
-def _bends(actual: Array, expected: Array) -> bool:
+def _bends(probe: Probe) -> bool:
     """Over a narrow range any curve is nearly a line, but a parabola then fits clearly better."""
+    actual, expected = (x[:: x.size // _FITTED | 1].astype(np.float64) for x in probe.sample)
     if np.unique(expected).size < thresholds.TELLING:
         return False
     powers = np.vander((expected - expected.mean()) / expected.std(), 3)
@@ -96,7 +99,7 @@ def _bends(actual: Array, expected: Array) -> bool:
 
 
 def line_per_channel(probe: Probe) -> Iterator[Guess]:
-    for axis in () if _bends(*(x.astype(np.float64) for x in probe.sample)) else probe.channel_axes:
+    for axis in probe.channel_axes:
         count = probe.actual.shape[axis]
         if not 1 < count <= probe.actual.size // thresholds.TELLING:
             continue
@@ -110,16 +113,16 @@ def line_per_channel(probe: Probe) -> Iterator[Guess]:
         odd = np.abs(gains - 1) * probe.size + np.abs(offsets) > probe.noise.bias * probe.size
         is_flat = (np.ptp(actual, axis=1) == 0) & (np.ptp(expected, axis=1) > 0)
         fits = probe.is_near(gains[:, None] * expected + offsets[:, None], actual)
-        if fits and odd.mean() > thresholds.MAJORITY and np.ptp(actual) and not is_flat.any():
+        is_told = odd.mean() > thresholds.MAJORITY and np.ptp(actual) and not is_flat.any()
+        if fits and is_told and not _bends(probe):
             undoing = Message(
                 "evidence.per_channel", gains=some(gains), offsets=some(offsets), axis=axis
             )
             predicted = np.moveaxis(probe.expected, axis, -1) * np.float32(gains) + np.float32(
                 offsets
             )
-            yield Guess(
-                _cause_of_line(probe, gains, offsets), undoing, np.moveaxis(predicted, -1, axis)
-            )
+            cause = _cause_of_line(probe, gains, offsets)
+            yield Guess(cause, undoing, np.moveaxis(predicted, -1, axis), is_final=False)
 
 
 def _cause_of_line(probe: Probe, gain: Array | float, offset: Array | float) -> str:

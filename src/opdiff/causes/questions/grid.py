@@ -40,6 +40,8 @@ def _step(probe: Probe, levels: Array) -> float | None:
     distances = levels[levels != anchor] - anchor
     step, is_full = np.abs(distances).min(), 2 * levels.size < probe.sample[0].size
     if not is_full:  # neighbouring points may be empty
+        if np.diff(levels).min() * _SHARES[0] <= probe.noise.bias * probe.size:
+            return None  # no finer grid is coarse
         near, steps = distances[np.abs(distances).argsort()[:_FEW]], np.diff(levels).min() * _SHARES
         agreement = np.cos(2 * np.pi * near / steps[:, None]).mean(1)
         step = steps[np.argmax(agreement >= (1 - thresholds.OFF_LATTICE) * agreement.max())]

@@ -6,16 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opdiff.causes.probe import Guess, Probe, tiling
-from opdiff.core import thresholds
+from opdiff.causes.probe import RARE, Guess, Probe, tiling
+from opdiff.core import boxes, thresholds
 from opdiff.core.dtypes import BY_NAME, Array
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
+from opdiff.replay.rounding import nearest
 
 # These bound the cost of the search. They decide nothing.
 _MOST_SLICES = 128
 _MOST_ORDERS = 120  # all those of five axes
 _MOST_LOOPS = 24  # that are tried, in one search for strides
+_MOST_PICKED = 1 << 18  # elements of the operands, among which values are looked up
+_MOST_SORTED = 1 << 15  # elements
 _GLANCE = 256  # elements: enough to reject a wrong arrangement
 _MATCHED = 32  # elements, that find a stride
 
@@ -28,10 +31,12 @@ def _is_gross(probe: Probe) -> bool:
     return probe.actual.size > thresholds.FIT_BY_CHANCE and not probe.is_near(*probe.sample)
 
 
+def _evenly(count: int, most: int) -> Array:
+    return np.linspace(0, count - 1, min(count, most, _GLANCE), dtype=int)
+
+
 def _glance(values: Array) -> Array:
-    return np.asarray(
-        values.flat[np.linspace(0, values.size - 1, min(values.size, _GLANCE), dtype=int)]
-    )
+    return np.asarray(values.flat[_evenly(values.size, _GLANCE)])
 
 
 def known_layouts(probe: Probe) -> Iterator[Guess]:
@@ -74,9 +79,10 @@ def slices(probe: Probe) -> Iterator[Guess]:
     for axis, count in enumerate(probe.actual.shape if _is_gross(probe) else ()):
         if not 1 < count <= _MOST_SLICES or probe.actual.size <= count * thresholds.FIT_BY_CHANCE:
             continue
+        rest = np.delete(probe.actual.shape, axis)
+        places = np.unravel_index(_evenly(rest.prod(), 2 * _MATCHED * _MOST_SLICES // count), rest)
         actual, expected = (
-            np.stack([_glance(each) for each in np.moveaxis(x, axis, 0)])
-            for x in (probe.actual, probe.expected)
+            np.moveaxis(x, axis, -1)[places].T for x in (probe.actual, probe.expected)
         )
         distances = np.abs(actual[:, None] - expected).sum(-1)
         order = np.where(
@@ -96,10 +102,37 @@ def slices(probe: Probe) -> Iterator[Guess]:
         yield Guess(cause, undoing, probe.expected.take(order, axis))
 
 
+def shifted(probe: Probe) -> Iterator[Guess]:
+    """The right values lie a place or two aside. What moves in at the border is unknown."""
+    rank, shape = probe.actual.ndim, probe.actual.shape
+    planes = dict.fromkeys(
+        [*((a,) for a in range(rank)), (*range(2, rank),), (*range(1, rank - 1),)]
+    )
+    for axes, shift in itertools.product(planes if probe.has_other_values else (), (1, -1, 2, -2)):
+        if not axes or min(shape[a] for a in axes) <= thresholds.CLEARLY * abs(shift):
+            continue
+        ours, theirs = (
+            tuple(
+                slice(max(n, 0), min(n, 0) or None) if a in axes else slice(None)
+                for a in range(rank)
+            )
+            for n in (shift, -shift)
+        )
+        seen = _glance(probe.actual[ours])
+        if np.unique(seen).size >= thresholds.TELLING and probe.is_near(
+            seen, _glance(probe.expected[theirs])
+        ):
+            predicted = probe.actual.copy()
+            predicted[ours] = probe.expected[theirs]
+            yield Guess("variant", Message("evidence.shifted", shift=shift, axes=axes), predicted)
+
+
 def strides(probe: Probe) -> Iterator[Guess]:
     """One side is the other, read in nested loops. What lies beside those reads is unknown."""
-    if not _is_gross(probe) or any(part.start for part in probe.box):
+    if not probe.has_other_values or any(part.start for part in probe.box):
         return
+    if probe.wrong.argmax() > thresholds.MAJORITY * probe.wrong.size:
+        return  # loops that go astray do so by their second round
     actual, expected = probe.actual.reshape(-1), probe.expected.reshape(-1)
     for is_read, sides in ((True, (actual, expected)), (False, (expected, actual))):
         if not (found := _LoopFinder(probe, *sides).whole()):
@@ -191,6 +224,51 @@ class _LoopFinder:
     def _fits(self, elements: Array | slice, places: Array) -> Array:
         theirs = self.theirs.take(places, mode="clip")
         return self.probe.distance(self.ours[elements], theirs) <= self.probe.noise.peak
+
+
+def any_order(probe: Probe) -> Iterator[Guess]:
+    """Both sides hold the same values, in an order that follows no rule that was tried."""
+    is_small = probe.is_whole and thresholds.TELLING <= probe.actual.size <= _MOST_SORTED
+    if not (is_small and probe.has_other_values):
+        return
+    ours, theirs = (np.argsort(x, None) for x in (probe.actual, probe.expected))
+    predicted = np.empty_like(probe.expected)
+    predicted.flat[ours] = probe.expected.flat[theirs]
+    # Other values of the same kind would be as far off as one half of these is from the other.
+    halves = np.random.default_rng(0).permuted(probe.expected.ravel()[: ours.size // 2 * 2])
+    by_chance = np.linalg.norm(np.subtract(*np.sort(halves.reshape(2, -1))))
+    left = np.linalg.norm(predicted - probe.actual)
+    if thresholds.TELLING * left < by_chance * np.sqrt(probe.wrong.mean()):
+        rank = np.where(probe.wrong.flat[ours], np.abs(probe.actual.flat[ours]), -1).argmax()
+        index, source = (np.unravel_index(x[rank], predicted.shape) for x in (ours, theirs))
+        yield Guess("layout", Message("evidence.any_order", index=index, source=source), predicted)
+
+
+def other_elements(probe: Probe) -> Iterator[Guess]:
+    """It only picks among its operands' values, and the device picks others."""
+    dtype, views = probe.view.tensor.dtype, probe.operands
+    views = {k: x for k, x in views.items() if x.tensor.dtype.kind == dtype.kind}
+    if not (probe.wrong.any() and 0 < sum(x.tensor.size for x in views.values()) <= _MOST_PICKED):
+        return
+    step = dtype.roundoff if probe.is_float else 0
+
+    def stored(values: Array) -> Array:
+        return nearest(values, step) if step else values
+
+    given = {k: stored(boxes.read(x, boxes.whole(x.shape))) for k, x in views.items()}
+    known = np.concatenate([[0], *(x.ravel() for x in given.values())])
+    ours = np.unique(probe.actual[probe.wrong])
+    if not np.isin(np.concatenate([ours, stored(_glance(probe.expected))]), known).all():
+        return
+    # A large operand holds nearly every value. The values next to the device's show how nearly.
+    chance = np.isin(stored(ours * (1 + 2 * step) if step else ours + 1), known).mean()
+    if ours.size > thresholds.FIT_BY_CHANCE and chance**ours.size < RARE:
+        worst = np.abs(np.where(probe.wrong, probe.actual, 0))
+        value, index = probe.actual.flat[worst.argmax()], probe.first(worst == worst.max())
+        name = next(k for k, x in given.items() if value in x)
+        source = np.argwhere(given[name] == value)[0]
+        undoing = Message("evidence.picked", index=index, name=name, source=source)
+        yield Guess("variant", undoing, probe.setting_aside(probe.wrong))
 
 
 def other_dtype(probe: Probe) -> Iterator[Guess]:

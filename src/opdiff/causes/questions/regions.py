@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opdiff.causes.probe import BLOCKS, RARE, Guess, Probe, tiling
+from opdiff.causes.probe import BLOCKS, RARE, VECTORS, Guess, Probe, tiling
 from opdiff.core import layouts, thresholds
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Recipe
 from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait
 
 _STRICTNESS = (0.25, 0.5, 1)  # shares of the noise's peak, from which an element is tried as wrong
 
@@ -128,20 +129,78 @@ def _spikes(probe: Probe, wrong: Array) -> Guess | None:
     return Guess("spikes", undoing, probe.setting_aside(wrong))
 
 
+def tiles(probe: Probe) -> Iterator[Guess]:
+    """The wrong elements fill whole tiles of a kernel, or lanes that it never wrote.
+
+    Any fault lies somewhere. Edges that fall on a kernel's blocks are what points to its tiling.
+    """
+    wrong, chance, last = probe.wrong, 1.0, ""
+    if not thresholds.TELLING <= np.count_nonzero(wrong) <= thresholds.REGION * wrong.size:
+        return
+    values, telling = probe.actual[wrong], (probe.expected != 0) | wrong
+    is_blank = not (np.isfinite(values) & (values != 0)).any()
+    filled, sizes = wrong, []
+    for axis, extent in enumerate(wrong.shape):
+        edges = _edges(wrong, telling, axis)
+        common = int(np.gcd.reduce(edges))
+        sizes.append(size := common & -common or extent)  # the power of two in it
+        each = np.logical_or.reduceat(filled, np.arange(0, extent, size), axis)
+        filled = each.take(np.arange(extent) // size, axis)
+        # A window, and what only moves values, has patterns of its own.
+        is_window = probe.traits & Trait.SLIDES and axis not in probe.channel_axes
+        if is_window or probe.traits & Trait.MOVES or probe.box[axis].start % size:
+            continue
+        is_unwritten = is_blank and _is_periodic(_hits(wrong, axis), extent)
+        chance *= 0 if is_unwritten else float(size) ** -edges.size
+        is_last = edges.size == 1 and _hits(wrong, axis)[0] == common > extent - size
+        if is_last and probe.is_whole and size >= VECTORS[0 if is_blank else 1]:
+            last = Message("evidence.last_block", first=common, extent=extent, axis=axis)
+    if np.count_nonzero(filled & telling & ~wrong) >= thresholds.RIGHT_AMID_WRONG * values.size:
+        return
+    if last:
+        yield Guess("tail", Message("evidence.remainder", part=last), probe.setting_aside(filled))
+    elif chance < RARE:
+        said = {"sizes": sizes, "share": filled.mean(), "index": probe.first(wrong)}
+        yield Guess("range", Message("evidence.tiles", **said), probe.setting_aside(filled))
+
+
+def _is_periodic(hits: Array, extent: int) -> bool:
+    """Whether some indices recur, often, at a power of two."""
+    is_hit = np.isin(np.arange(extent), hits)
+    periods = (2**n for n in range(1, 8) if thresholds.FIT_BY_CHANCE * 2**n < extent)
+    return not is_hit.all() and any(np.array_equal(is_hit[n:], is_hit[:-n]) for n in periods)
+
+
+def _edges(wrong: Array, telling: Array, axis: int) -> Array:
+    """The indices of an axis at which other elements are wrong than at the one before."""
+    wrong, telling = (np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1) for x in (wrong, telling))
+    changed = np.count_nonzero((wrong[1:] != wrong[:-1]) & telling[1:] & telling[:-1], 1)
+    counts = np.count_nonzero(wrong, 1)
+    return 1 + np.flatnonzero(thresholds.CLEARLY * changed > np.maximum(counts[1:], counts[:-1]))
+
+
 def whereabouts(probe: Probe) -> str:
     """Where no cause fits: what is known of where the error lies."""
     wrong = probe.wrong
     if not (probe.is_whole and wrong.any()):
         return ""
-    part = _some_indices(wrong, 1) or partial_block(probe, wrong) or _border(wrong)
-    if np.count_nonzero(wrong) >= thresholds.TELLING and (part := part or _some_indices(wrong)):
-        return Message("evidence.only", part=part)
+    if said := only_part(probe):
+        return said
     worst = probe.local_error == np.nanmax(probe.local_error, initial=0, where=wrong)
     worst = worst if (worst & wrong).any() else wrong
     return Message(
         "evidence.worst", count=wrong.sum(), total=wrong.size, index=probe.first(worst),
         actual=probe.actual[worst][0], expected=probe.expected[worst][0],
     )  # fmt: skip
+
+
+def only_part(probe: Probe) -> str:
+    """Says so if the wrong elements lie in some indices of one axis, or in a border."""
+    if np.count_nonzero(wrong := probe.wrong) < thresholds.TELLING:
+        return ""
+    part = _some_indices(wrong, 1) or partial_block(probe, wrong) or _border(wrong)
+    part = part or _some_indices(wrong)
+    return part and Message("evidence.only", part=part)
 
 
 def _border(wrong: Array) -> str:

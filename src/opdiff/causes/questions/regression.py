@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from opdiff.causes.probe import PROBED, Guess, Probe, sampled, some, with_kept_axes
 from opdiff.causes.questions import weights
-from opdiff.causes.questions.functions import fit_line
 from opdiff.core import boxes, thresholds
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Shape
-from opdiff.core.messages import Message
+from opdiff.core.messages import Message, sentences
 from opdiff.core.optypes import Trait
 
 # These bound the cost. They decide nothing.
@@ -27,22 +26,45 @@ _SHOWN = 6  # terms
 
 
 def on_inputs(probe: Probe) -> Iterator[Guess]:
-    """Each element is a weighted sum of the same element of each input."""
-    read = {slot: probe.aligned(each.actual) for slot, each in enumerate(probe.inputs[:_SHOWN])}
-    inputs = {slot: x for slot, x in read.items() if x is not None}
-    if not inputs or probe.actual.size < thresholds.TELLING or not np.ptp(probe.actual):
+    """Each element is a weighted sum of that of each operand, and perhaps of the right result."""
+    if probe.spread:
+        yield from regressed(probe, probe.spread)
+
+
+def on_inputs_where_wrong(probe: Probe) -> Iterator[Guess]:
+    """As `on_inputs`, for a kernel that takes the wrong branch for some elements."""
+    if len(terms := dict(probe.spread)) > 1:
+        (one, x), (other, y) = list(terms.items())[:2]
+        terms[Message("evidence.product", names=[one, other])] = x * y
+    for guess in regressed(probe, terms, probe.wrong) if terms else ():
+        said = Message("evidence.where_wrong", count=probe.wrong.sum())
+        yield guess._replace(undoing=sentences(said, guess.undoing))
+
+
+def regressed(
+    probe: Probe, given: Mapping[str, Array], where: Array | None = None
+) -> Iterator[Guess]:
+    """The device's result as a weighted sum of these, or of these and the right result."""
+    where = np.ones(probe.actual.shape, bool) if where is None else where
+    names, values = [*given, Message("evidence.right_result")], [*given.values(), probe.expected]
+    chosen = sampled(where)
+    terms = np.stack([sampled(x)[chosen] for x in values], 1).astype(np.float64)
+    actual = sampled(probe.actual)[chosen]
+    if actual.size < thresholds.TELLING or not (
+        np.ptp(actual) and np.isfinite(terms.sum() + actual.sum())
+    ):
         return
-    terms = np.stack([sampled(x) for x in inputs.values()], 1).astype(np.float64)
-    sides = np.stack([sampled(probe.actual), sampled(probe.expected)], 1)
-    if not (np.isfinite(terms).all() and np.isfinite(sides).all()):
-        return
-    ours, theirs = np.linalg.lstsq(terms, sides, rcond=None)[0].T
-    if probe.is_near(sides[:, 0], terms @ ours):
-        said = {"slots": list(inputs), "ours": some(ours.round(4))}
-        undoing = Message("evidence.sum_of_inputs", **said)
-        if probe.is_near(sides[:, 1], terms @ theirs):
-            undoing = Message("evidence.other_factors", **said, theirs=some(theirs.round(4)))
-        yield Guess("variant", undoing, np.stack(list(inputs.values()), -1) @ ours)
+    for count in (len(given), len(names)):
+        used = terms[:, :count]
+        ours, theirs = np.linalg.lstsq(used, np.stack([actual, terms[:, -1]], 1), rcond=None)[0].T
+        if probe.is_near(actual, used @ ours):
+            said = {"names": names[:count], "ours": some(ours.round(3) + 0.0)}
+            undoing = Message("evidence.sum_of_inputs", **said)
+            if count < len(names) and probe.is_near(terms[:, -1], used @ theirs):
+                undoing = Message("evidence.other_factors", **said, theirs=some(theirs.round(3)))
+            predicted = np.stack(values[:count], -1) @ ours
+            yield Guess("variant", undoing, np.where(where, predicted, probe.expected))
+            return
 
 
 def along_axes(probe: Probe) -> Iterator[Guess]:
@@ -62,6 +84,23 @@ def along_axes(probe: Probe) -> Iterator[Guess]:
         if theirs and (ours := _fitted(probe, x[part], actual[part], theirs, reach)):
             cause, undoing = _difference(probe, ours, theirs)
             yield Guess(cause, undoing, _applied(x, ours).reshape(probe.actual.shape))
+            return
+
+
+def on_right_results(probe: Probe) -> Iterator[Guess]:
+    """Each index of one axis mixes the right results of others, as if a sum were not cleared."""
+    actual, x = probe.actual, probe.expected
+    for reach, part in _plans(x.shape, x.shape) if np.isfinite(actual - x).all() else ():
+        same = np.eye(x.shape[axis := min(reach)])
+        if len(reach) > 1:
+            continue
+        ours = _fitted(probe, x[part], actual[part], {axis: same}, reach)
+        # A gain or zeros at some indices is no mixing.
+        if ours and (mixed := np.abs(ours[axis] * (1 - same)).sum(1)).max() > thresholds.GROSS:
+            index = int(mixed.argmax())
+            row = _sum_in_words(ours[axis][index], thresholds.CLEARLY * probe.noise.peak)
+            undoing = Message("evidence.mixed_results", index=index, axis=axis, ours=row)
+            yield Guess("variant", undoing, _applied(x, ours))
             return
 
 
@@ -175,7 +214,7 @@ def _difference(probe: Probe, ours: dict[int, Array], theirs: dict[int, Array]) 
         return "variant", Message("evidence.unread", indices=unread, axis=axis)
     if probe.traits & Trait.MATRIX and list(ours) == [probe.actual.ndim - 1]:
         said = weights.difference(ours[axis].T, theirs[axis].T, probe.noise)
-        return "constant", Message("evidence.solved", how=said)
+        return probe.cause_of_other_weights, Message("evidence.solved", how=said)
     rows = [_sum_in_words(side[axis][index], cut) for side in (ours, theirs)]
     undoing = Message("evidence.mixed", index=index, axis=axis, ours=rows[0], theirs=rows[1])
     return "resize_mode" if probe.traits & Trait.RESAMPLES else "variant", undoing
@@ -185,45 +224,3 @@ def _sum_in_words(row: Array, cut: float) -> str:
     terms = [f"{row[i]:.3g}·x[{i}]" for i in np.flatnonzero(np.abs(row) > cut)]
     shown = terms if len(terms) <= _SHOWN else [*terms[:2], "...", terms[-1]]
     return " + ".join(shown).replace("+ -", "- ") or "0"
-
-
-def softmax_axes(probe: Probe) -> Iterator[Guess]:
-    """A Softmax, or its logarithm, takes its sum over other axes."""
-    is_softmax = probe.traits & Trait.IGNORES_MASK and probe.inputs and probe.is_whole
-    if not is_softmax or (x := probe.aligned(probe.inputs[0].actual)) is None:
-        return
-    for axes in [
-        *((a,) for a in range(x.ndim)),
-        *(tuple(range(a, x.ndim)) for a in range(x.ndim - 1)),
-    ]:
-        shifted = x - x.max(axes, keepdims=True)
-        logarithm = shifted - np.log(np.exp(shifted).sum(axes, keepdims=True))
-        predicted = logarithm if probe.expected.min() < 0 else np.exp(logarithm)
-        if np.ptp(predicted) and probe.is_near(sampled(probe.actual), sampled(predicted)):
-            yield Guess("variant", Message("evidence.softmax_axes", axes=axes), predicted)
-
-
-def one_pass_variance(probe: Probe) -> Iterator[Guess]:
-    """Each row of a norm has a gain, as if its variance were off by the rounding of its squares."""
-    shape = probe.view.shape
-    if not (
-        probe.traits & Trait.NORMALISES and probe.inputs and probe.actual.shape[-1:] == shape[-1:]
-    ):
-        return
-    x = probe.aligned(probe.inputs[0].actual)
-    if x is None or min(x.shape[-1], x.size // x.shape[-1]) <= thresholds.FIT_BY_CHANCE:
-        return  # too few rows to fit its weights, or columns to fit a gain
-    x, actual, expected = (y.reshape(-1, shape[-1]) for y in (x, probe.actual, probe.expected))
-    variance = x.var(1, keepdims=True) + np.finfo(np.float32).tiny
-    standard = (x - x.mean(1, keepdims=True)) / np.sqrt(variance)
-    weight, bias = fit_line(expected.T, standard.T)
-    step = max(probe.view.tensor.dtype.roundoff, thresholds.FLOAT32_STEP)
-    lost = thresholds.SLIGHT_STEPS * step * np.square(x).mean(1, keepdims=True)
-    gain, offset = (y[:, None] for y in fit_line((actual - bias) / weight, standard))
-    is_nan = np.isnan(gain)  # the root of a variance that came out negative
-    is_within = np.abs(np.where(is_nan, 0, variance / gain**2) - variance) <= lost
-    # Only beside a large mean is this more than the operator's usual rounding.
-    if is_within.all() and np.median(lost / variance) > probe.noise.error:
-        predicted = np.where(is_nan, actual, (gain * standard + offset) * weight + bias)
-        undoing = Message("evidence.one_pass", ratio=np.median(abs(x.mean(1)) / x.std(1)))
-        yield Guess("cancellation", undoing, predicted.reshape(probe.actual.shape))

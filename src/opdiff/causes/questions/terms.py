@@ -1,116 +1,125 @@
-"""Which terms does a sum or a Softmax see, and which tensor did a node read? A replay tests it."""
+"""Which terms does a node see, and which tensor did it read? A replay tests it."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from opdiff.causes.probe import BLOCKS, LARGEST_WHOLE, Guess, Probe
-from opdiff.core import boxes
+from opdiff.causes.probe import BLOCKS, LARGEST_WHOLE, Guess, Probe, sampled, with_kept_axes
+from opdiff.causes.questions import sums
+from opdiff.causes.questions.sums import Stretch
+from opdiff.causes.trials import Trial, Trials, first_match
 from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait, traits
-from opdiff.replay.program import Node, Program
+from opdiff.replay.program import Node, Program, Values
 from opdiff.replay.rounding import SOFTMAX
 
 # These bound the cost. They decide nothing.
-_MOST_WORK = 1 << 27  # elements that are read and written, in all trials of one operator
-_NODE_WORK = 1 << 15  # to start a node costs as much
+_GROUPS, _LANES = 16, 32  # of terms, that are left out in turn
 _MOST_TENSORS = 8  # that are tried in place of one input
 
 
-class _OtherSum(NamedTuple):
-    change: str  # completes "Replaying it with ..."
-    program: Program
-    node: str | None = None
-
-
 def other_terms(probe: Probe) -> Iterator[Guess]:
-    if not (probe.own and probe.wrong.any()):
+    return first_match(probe, _proposed)
+
+
+def _proposed(trials: Trials) -> Iterator[Trial]:
+    yield from _other_tensors(trials.probe, trials.program)
+    for node in reversed(trials.nodes):
+        yield from _bands(trials, node)
+        for name, axes in _summed(node, trials.seen):
+            yield from _weighed(trials, node, name, axes)
+
+
+def _summed(node: Node, seen: Values) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Each input whose terms the node may add up, and the axes that count them."""
+    kind, name, made = traits(node.type), node.reads[0], seen[node.result]
+    shape = seen[name].shape
+    if kind & Trait.MOVES or seen[name].dtype.kind != "f" or not shape:
         return
-    program = probe.own.replay.found()
-    box = program.sample(probe.own.weight.worst)
-    if not program.nodes:  # the user's own PyTorch code
+    if kind & Trait.MATRIX and kind & Trait.SLIDES:  # channels, and the taps of its filters
+        yield name, (1 % len(shape),)
+        yield from ((x, tuple(range(2, seen[x].ndim))) for x in node.reads[1:2] if seen[x].ndim > 2)
+    elif kind & (Trait.MATRIX | Trait.IGNORES_MASK):
+        yield name, (len(shape) - 1,)
+    elif made.size < math.prod(shape) and (kept := with_kept_axes(made.shape, shape)):
+        yield name, tuple(np.flatnonzero(np.not_equal(kept, shape)).tolist())
+
+
+def _weighed(trials: Trials, node: Node, name: str, axes: tuple[int, ...]) -> Iterator[Trial]:
+    """The stretches of terms that the device may have lost, kept alone, or added twice."""
+    shape = [n if axis in axes else 1 for axis, n in enumerate(trials.seen[name].shape)]
+    is_largest = traits(node.type) & (Trait.IGNORES_MASK | Trait.HIDES_EXP | Trait.KEEPS_VALUES)
+
+    def weighed(weights: Array) -> Program:
+        change = partial(_times, weights.reshape(shape), -np.inf if is_largest else 0)
+        return trials.program.changing(node.name, name, change)
+
+    for stretch in _likeliest(trials, weighed, count := math.prod(shape)):
+        for weights in ((0, 1), (1, 0), (2, 1)):
+            words = stretch.weighed(count, *weights)
+            said = Message("evidence.some_terms", weights=words, axes=axes, name=name)
+            yield Trial(said, weighed(np.where(stretch.marks(count), *weights)), node.name)
+
+
+def _likeliest(
+    trials: Trials, weighed: Callable[[Array], Program], count: int
+) -> Iterator[Stretch]:
+    """Blocks of terms, and then lanes, are left out in turn. Their effects show where the error is.
+
+    After a ReLU or a root the effects add up only roughly, so a replay must bear the answer out.
+    """
+    if count < 2 or (right := trials.run(trials.program)) is None:
         return
-    seen, actual = program.watched(box), boxes.read(probe.view, box)
-    work = sum(_NODE_WORK + x.size for x in seen.values())
-    trials = itertools.chain(
-        *(_masked(probe, program, node, seen) for node in reversed(program.nodes)),
-        _other_tensors(probe, program),
-    )
-    for change, changed, node in itertools.islice(trials, _MOST_WORK // (work or 1)):
-        if (result := changed.trial(box)) is not None and probe.is_near(actual, 1.0 * result):
-            if node and len(program.nodes) > 1:
-                change = Message("variant.in_node", change=change, node=node)
-            if (predicted := changed.trial(probe.box)) is not None:
-                undoing = Message("evidence.replaying", change=change)
-                yield Guess("variant", undoing, predicted, node=node)
 
+    def effects(groups: list[Stretch]) -> Array | None:
+        results = (trials.run(weighed(~x.marks(count))) for x in groups)
+        columns = [sampled(right - x) for x in results if x is not None]
+        if len(columns) < len(groups):
+            return None
+        return np.nan_to_num(np.stack(columns, 1), posinf=0, neginf=0)
 
-def _masked(
-    probe: Probe, program: Program, node: Node, seen: dict[str, Array]
-) -> Iterator[_OtherSum]:
-    kind, name = traits(node.type), next(iter(node.reads), "")
-    if name not in seen or not (shape := seen[name].shape):
+    error, cuts = sampled(trials.actual - right), sums.edges(count, _GROUPS).tolist()
+    blocks = [Stretch(start, stop, count) for start, stop in itertools.pairwise(cuts)]
+    if len(blocks) > trials.runs_left or not np.isfinite(error).all():
         return
-    masks: Iterator[tuple[str, Array]] = iter(())
-    if kind & SOFTMAX == SOFTMAX:
-        masks = itertools.chain(_bands(probe, *(1, *shape)[-2:]), _parts(shape, len(shape) - 1))
-    elif kind & Trait.MATRIX:
-        masks = _parts(shape, 1 if kind & Trait.SLIDES else len(shape) - 1)
-    elif kind & Trait.SUMS or (node.result in seen and seen[node.result].size < math.prod(shape)):
-        masks = (x for axis in range(len(shape)) for x in _parts(shape, axis))
-    fill = -np.inf if kind & SOFTMAX == SOFTMAX else 0
-    for said, mask in masks if not kind & Trait.MOVES else ():
-        yield _OtherSum(
-            said, program.changing(node.name, name, partial(_only, mask, fill)), node.name
-        )
+    if (found := effects(blocks)) is not None and count > _GROUPS:
+        start, stop = sums.best_groups(found, error)
+        yield Stretch(cuts[start], cuts[stop], count)
+        lanes = [Stretch(n, n + 1, _LANES) for n in range(min(count, _LANES))]
+        found = effects(lanes) if len(lanes) < trials.runs_left else None
+    if found is not None:
+        yield from sums.stretches(found, error)
 
 
-def _only(mask: Array, fill: float, values: Array) -> Array:
-    return np.where(mask, values, values.dtype.type(fill))
+def _times(weights: Array, nothing: float, values: Array) -> Array:
+    return np.where(weights, weights * values, nothing).astype(values.dtype)
 
 
-def _bands(probe: Probe, rows: int, columns: int) -> Iterator[tuple[str, Array]]:
+def _bands(trials: Trials, node: Node) -> Iterator[Trial]:
     """Of attention's scores. A window's width shows in the first row that is wrong."""
-    ahead = np.arange(columns) - np.arange(rows)[:, None]
-    wrong = np.atleast_2d(probe.wrong)
+    rows, columns = (1, 1, *trials.seen[node.reads[0]].shape)[-2:]
+    if traits(node.type) & SOFTMAX != SOFTMAX or rows < 2:
+        return
+    ahead, sizes = np.arange(columns) - np.arange(rows)[:, None], (2, 4, 8, *BLOCKS)
+    wrong = np.atleast_2d(trials.probe.wrong)
     width = int(np.moveaxis(wrong, -2, 0).reshape(wrong.shape[-2], -1).any(1).argmax())
     bands = [(-rows, 0), (-rows, columns - rows), (0, columns), (-rows, 1), (1 - width, columns)]
-    bands += [(-size, size) for size in (2, 4, 8, *BLOCKS)] + [
-        (1 - size, 0) for size in (2, 4, 8, *BLOCKS)
-    ]
-    for low, high in dict.fromkeys(bands) if rows > 1 else ():
+    bands += [(-size, size) for size in sizes] + [(1 - size, 0) for size in sizes]
+    for low, high in dict.fromkeys(bands):
         if not (mask := (ahead >= low) & (ahead <= high)).all():
             said = Message("evidence.band", low=max(low, 1 - rows), high=min(high, columns - 1))
-            yield Message("evidence.causal") if (low, high) == (-rows, 0) else said, mask
+            said = Message("evidence.causal") if (low, high) == (-rows, 0) else said
+            masked = partial(_times, mask, -np.inf)
+            yield Trial(said, trials.program.changing(node.name, node.reads[0], masked), node.name)
 
 
-def _parts(shape: tuple[int, ...], axis: int) -> Iterator[tuple[str, Array]]:
-    """The terms that a kernel is left with if it loses its last block, its first, or some lanes."""
-    count = shape[axis]
-    sizes = (1, 2, 4, 8, *BLOCKS, 256, 512, 1024)
-    stops = [*((count - 1) // size * size for size in sizes), count // 2, *sizes]
-    kept = [range(stop) for stop in stops] + [range(start, count) for start in (1, count // 2)]
-    for each in dict.fromkeys([*kept, *(range(0, count, step) for step in sizes[1:5])]):
-        if 0 < len(each) < count:
-            said = Message(
-                "evidence.some_terms",
-                first=each[0],
-                last=each[-1],
-                step=each.step,
-                axis=axis,
-                count=count,
-            )
-            yield said, np.isin(np.arange(count), each).reshape(-1, *[1] * (len(shape) - axis - 1))
-
-
-def _other_tensors(probe: Probe, program: Program) -> Iterator[_OtherSum]:
+def _other_tensors(probe: Probe, program: Program) -> Iterator[Trial]:
     inputs = {k: x.actual for k, x in program.inputs().items() if not x.is_constant}
     for name, view in inputs.items() if len(inputs) <= _MOST_TENSORS else ():
         others = {k: x for k, x in inputs.items() if k != name and x.shape == view.shape}
@@ -119,7 +128,7 @@ def _other_tensors(probe: Probe, program: Program) -> Iterator[_OtherSum]:
         ):
             if view.tensor.size <= LARGEST_WHOLE and values.tensor.dtype is view.tensor.dtype:
                 said = Message("evidence.other_tensor", other=other, name=name)
-                yield _OtherSum(said, program.fed({name: values.read()}))
+                yield Trial(said, program.fed({name: values.read()}))
 
 
 def applied_twice(probe: Probe) -> Iterator[Guess]:

@@ -11,13 +11,15 @@ import numpy as np
 from opdiff.causes.probe import LARGEST_WHOLE, Guess, Probe, sampled
 from opdiff.causes.questions import functions, grid, places, ranges, regions
 from opdiff.causes.search import explain
-from opdiff.core import boxes
+from opdiff.core import boxes, thresholds
 from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message, sentences
 from opdiff.core.view import View
 from opdiff.diagnosis.tolerance.levels import Levels, capped
+from opdiff.replay.variants.arithmetic import windows
 
 _MOST_PAIRINGS = 8  # of dumped weights with the model's; it bounds the cost
+_MOST_WORK = 1 << 26  # products, to solve for one weight
 _QUESTIONS = (
     ranges.overflow,
     ranges.underflow,
@@ -39,6 +41,7 @@ def difference(actual: Array, expected: Array, noise: Levels) -> str:
         return Message("evidence.other_number", actual=actual.item(), expected=expected.item())
     error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
     said = Message("evidence.weight_off", error=capped(float(np.nan_to_num(error, nan=np.inf))))
+    where = ""
     # A kernel may keep a matrix transposed, and its loops then count from that.
     for is_turned in (False, True)[: 1 + (actual.ndim == 2)]:
         ours, theirs = (
@@ -49,7 +52,8 @@ def difference(actual: Array, expected: Array, noise: Levels) -> str:
             return sentences(
                 said, Message("evidence.transposed") if is_turned else "", found.evidence
             )
-    return said
+        where = where or regions.only_part(probe)
+    return sentences(said, where)
 
 
 def dumped(probe: Probe) -> Iterator[Guess]:
@@ -103,6 +107,33 @@ def out_of_range(probe: Probe) -> Iterator[Guess]:
                     cause, end = "underflow", dtype.smallest
                 said = {"name": name, "value": largest, "dtype": dtype, "end": end}
                 yield Guess(cause, Message("evidence.constant_range", **said), predicted)
+
+
+def solved(probe: Probe) -> Iterator[Guess]:
+    """A convolution's result is linear in its filters, so the device's can be solved for."""
+    nodes = probe.own.replay.found().nodes if probe.own and probe.is_whole else ()
+    if [x.type for x in nodes] != ["Conv"] or not set(nodes[0].reads) <= probe.operands.keys():
+        return
+    (node,), filters = nodes, probe.operands[nodes[0].inputs[1]]
+    unknowns, places = math.prod(filters.shape[1:]), probe.actual.size // filters.shape[0]
+    if 2 * unknowns > places or unknowns**2 * places * node.attrs.get("group", 1) > _MOST_WORK:
+        return
+    read = {name: _values(probe.operands[name]) for name in node.inputs[:2]}
+    groups, error = node.attrs.get("group", 1), probe.actual - probe.expected
+    terms = np.moveaxis(windows(node, read, error), (0, 2), (2, 3)).reshape(groups, unknowns, -1)
+    sums = error.swapaxes(0, 1).reshape(groups, -1, places)
+    if not np.isfinite(terms.sum() + sums.sum()):
+        return
+    change = (
+        sums @ terms.swapaxes(1, 2) @ np.linalg.pinv(terms @ terms.swapaxes(1, 2), hermitian=True)
+    )
+    fitted = change @ terms
+    # Half of the elements are not needed for the fit. Garbage would leave half of its error.
+    if thresholds.CLEARLY * np.linalg.norm(sums - fitted) < np.linalg.norm(sums):
+        theirs = read[node.inputs[1]]
+        how = difference(theirs + change.reshape(theirs.shape), theirs, probe.noise)
+        predicted = probe.expected + fitted.reshape(error.swapaxes(0, 1).shape).swapaxes(0, 1)
+        yield Guess(probe.cause_of_other_weights, Message("evidence.solved", how=how), predicted)
 
 
 def are_the_models(probe: Probe) -> bool:

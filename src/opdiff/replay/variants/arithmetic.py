@@ -1,4 +1,4 @@
-"""What goes wrong inside one node: a value that overflows, a narrow sum, a pool's divisor.
+"""What goes wrong inside one node: a value that overflows, or a narrow sum.
 
 Each function is given a node, with all its settings as attributes, and what it was seen to read.
 It yields the words for a fault, and the function that gives the faulty result.
@@ -79,13 +79,6 @@ def narrow_sums(node: Node, seen: Values, step: float) -> Faults:
             yield said, partial(way, node, block, step)
 
 
-def divisors(node: Node, seen: Values) -> Faults:
-    """No attribute of a pool makes it count the part of a window that overhangs the padding."""
-    if node.type == "AveragePool" and node.attrs.get("ceil_mode"):
-        said = Message("variant.whole_window", count=math.prod(node.attrs["kernel_shape"]))
-        yield said, lambda read, made: _windows(node, read, made).mean(-1).reshape(made.shape)
-
-
 def _overflowing_mean(node: Node, chip: str, read: Values, mean: Array) -> Array:
     require(mean.size)
     count = math.prod(node.attrs.get("kernel_shape", [read[node.inputs[0]].size // mean.size]))
@@ -142,7 +135,7 @@ def _factors(node: Node, read: Values) -> list[Array]:
     ]
 
 
-def _windows(node: Node, read: Values, made: Array) -> Array:
+def windows(node: Node, read: Values, made: Array) -> Array:
     """What an ONNX window covers at each place, as [batch, channel, place, tap]."""
     x = read[node.inputs[0]]
     kernel = np.array(node.attrs.get("kernel_shape") or read[node.inputs[1]].shape[2:])
@@ -156,8 +149,8 @@ def _windows(node: Node, read: Values, made: Array) -> Array:
     padded = np.pad(x, [(0, 0), (0, 0), *zip(before, lacking, strict=True)])
     places = (slice(0, n * step, step) for n, step in zip(made.shape[2:], strides, strict=True))
     taps = (slice(None, None, step) for step in dilations)
-    windows = sliding_window_view(padded, reach, range(2, x.ndim))[(..., *places, *taps)]  # type: ignore[call-overload]
-    return np.reshape(windows, (*x.shape[:2], -1, kernel.prod()))
+    covered = sliding_window_view(padded, reach, range(2, x.ndim))[(..., *places, *taps)]  # type: ignore[call-overload]
+    return np.reshape(covered, (*x.shape[:2], -1, kernel.prod()))
 
 
 def _with_error(made: Array, left: Array, right: Array, block: int, step: float) -> Array:
@@ -177,7 +170,7 @@ def _narrow_convolution(
     """It adds channel after channel, or else all the channels of one tap after another."""
     weights, groups = read[node.inputs[1]], node.attrs.get("group", 1)
     require(made.size // len(weights) * weights[0].size * groups <= _MOST_ROUNDINGS)
-    terms = _windows(node, read, made).swapaxes(-1, -2)
+    terms = windows(node, read, made).swapaxes(-1, -2)
     terms = terms.reshape(len(terms), groups, -1, *terms.shape[2:])
     filters = weights.reshape(groups, len(weights) // groups, weights.shape[1], -1)
     if is_by_tap:
@@ -198,6 +191,6 @@ def _narrow_sum(node: Node, block: int, step: float, read: Values, made: Array) 
 
 def _narrow_pool(node: Node, block: int, step: float, read: Values, made: Array) -> Array:
     """The ratio to the exact sum is applied, as the divisor may differ from place to place."""
-    terms = _windows(node, read, made)
+    terms = windows(node, read, made)
     total, exact = narrow.narrow_sum(terms, [3], block, step), terms.sum(-1)
     return np.asarray(made * np.where(exact, total / exact, 1).reshape(made.shape), made.dtype)

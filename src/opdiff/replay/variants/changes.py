@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import numpy as np
 from opdiff.core.boxes import Box
 from opdiff.core.dtypes import FLOAT16, Array
 from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait, traits
 from opdiff.replay import narrow
 from opdiff.replay.checks import require
 from opdiff.replay.program import Edit, Node, Program, Values, outside_values
@@ -22,6 +23,7 @@ Change = tuple[str, str, Program]  # the cause, the words, and the changed progr
 # The work of a replay is counted in elements. To start one node costs as much as this many.
 _STEP_WORK = 1 << 15
 _WINDOWS = ("AveragePool", "Conv", "MaxPool")
+_GATES = {"GRU": 3, "LSTM": 4}
 
 
 class Variant(NamedTuple):
@@ -63,11 +65,18 @@ class Variants:
 
     def of_meaning(self) -> Iterator[Variant | Dial]:
         """The likelier and the cheaper come first."""
-        for changes in (self._attributes, self._functions, self._inputs, self._borders):
+        for changes in (
+            self._attributes,
+            self._functions,
+            self._inputs,
+            self._borders,
+            self._gates,
+        ):
             yield from self._of_each(changes)
         yield from self._exchanged()
         yield from self._other_pairing()
         yield from (dial for node in self.nodes for dial in self._dials(node))
+        yield from (dial for node in self.nodes for dial in self._unstated(node))
         yield from self.of_sums()
 
     def of_sums(self) -> Iterator[Variant]:
@@ -142,29 +151,39 @@ class Variants:
                 yield "variant", said, self._giving(node, partial(_applied, np.asarray, [name]))
 
     def _inputs(self, node: Node) -> Iterator[Change]:
-        result = self.seen[node.result].shape
         for name in self._reads(node):
-            given, feed = self.seen[name], self.program.feeds.get(name)
-            # A misreading that moves values about needs the whole input, and not a part of it.
-            is_part = self.program.basis == "operator" and feed and feed.actual.shape != given.shape
-            shape = () if is_part else given.shape
-            for said, misreading in operands.misreadings(name, shape, given.dtype.kind, result):
+            given = self.seen[name]
+            for said, misreading in operands.misreadings(name, given.dtype.kind):
                 if given.size:
                     wrongly = partial(operands.misread, misreading=misreading)
                     yield "variant", said, self.program.changing(node.name, name, wrongly)
 
     def _borders(self, node: Node) -> Iterator[Change]:
         """A window's input is padded first, so that the padding counts as values."""
-        if node.type not in _WINDOWS or self.program.basis == "operator":
-            return
-        if any(pads := node.attrs.get("pads", ())):
-            bare = self._setting(node, {"pads": [0] * len(pads)})
-            widths = [(0, 0), (0, 0), *np.reshape(pads, (2, -1)).T]
-            said = {x: Message("variant.padded_as", mode=x) for x in ("edge", "reflect")}
-            for mode, words in {"constant": Message("variant.padded"), **said}.items():
-                padded = partial(np.pad, pad_width=widths, mode=mode)
-                yield "variant", words, bare.changing(node.name, node.inputs[0], padded)
-        yield from self._edits("variant", arithmetic.divisors, node)
+        for mode in ("constant", "edge", "reflect", "wrap") if self._is_padded(node) else ():
+            said = Message("variant.padded_as", mode=mode)
+            said = Message("variant.padded") if mode == "constant" else said
+            yield "variant", said, self._padding(node, partial(np.pad, mode=mode))
+        if self._is_padded(node):
+            yield "variant", Message("variant.rows_run_on"), self._padding(node, _running_on)
+
+    def _is_padded(self, node: Node) -> bool:
+        is_window = node.type in _WINDOWS and self.program.basis != "operator"
+        return is_window and any(node.attrs.get("pads", ()))
+
+    def _padding(self, node: Node, pad: Callable[[Array, Any], Array]) -> Program:
+        pads = node.attrs["pads"]
+        widths = [(0, 0), (0, 0), *np.reshape(pads, (2, -1)).T]
+        bare = self._setting(node, {"pads": [0] * len(pads)})
+        return bare.changing(node.name, node.inputs[0], lambda x: pad(x, widths))
+
+    def _gates(self, node: Node) -> Iterator[Change]:
+        """Frameworks stack a recurrent layer's gates in different orders."""
+        names, count = node.inputs[1:4], _GATES.get(node.type, 0)
+        for order in list(itertools.permutations(range(count)))[1:]:
+            edit = Edit(partial(_regated, names, order, node.attrs.get("hidden_size", 1)))
+            said = Message("variant.gates", order=order)
+            yield "variant", said, self.program.edited(node.name, edit)
 
     def _exchanged(self) -> Iterator[Variant]:
         """Two inputs of the whole operator, then two of one node."""
@@ -218,10 +237,40 @@ class Variants:
                 turned = partial(self._reading, node, name)
                 yield Dial(cause, said, given.item(), turned, self._in_model(node))
 
+    def _unstated(self, node: Node) -> Iterator[Dial]:
+        """Numbers that no attribute holds: a Softmax's temperature, and what pads a window."""
+        name = self._reads(node)[0]
+
+        def scaled(factor: float) -> Program:
+            return self.program.changing(node.name, name, lambda x: (factor * x).astype(x.dtype))
+
+        def filled(value: float) -> Program:
+            return self._padding(node, partial(np.pad, constant_values=value))
+
+        if traits(node.type) & Trait.IGNORES_MASK and self.seen[node.result].dtype.kind == "f":
+            said = Message("variant.factor", name=name)
+            yield Dial("variant", said, 1.0, scaled, self._in_model(node))
+        if self._is_padded(node) and self.seen[name].dtype.kind == "f":
+            yield Dial("variant", Message("variant.fill"), 0.0, filled, node.name)
+
 
 def _applied(function: Callable[..., Array], names: list[str], read: Values, made: Array) -> Array:
     result = function(*(read[name] for name in names))
     return np.array(np.broadcast_to(result, made.shape), made.dtype)
+
+
+def _running_on(x: Array, widths: Any) -> Array:
+    """With no check of the last index, a row's border holds the rows before and after it."""
+    (before, after), width = widths[-1], x.shape[-1]
+    x = np.pad(x, [*widths[:-1], (0, 0)])
+    starts = np.arange(0, x.size, width).reshape(*x.shape[:-1], 1)
+    return np.pad(x.ravel(), (before, after))[starts + np.arange(before + width + after)]
+
+
+def _regated(names: Sequence[str], order: Sequence[int], size: int, name: str, x: Array) -> Array:
+    if name not in names:
+        return x
+    return x.reshape(len(x), -1, len(order), size, *x.shape[2:]).take(order, 2).reshape(x.shape)
 
 
 def _reordered(program: Program, order: Array, names: tuple[str, ...]) -> Program:

@@ -131,7 +131,7 @@ def told_apart(one: float, other: float) -> tuple[str, str]:
 
 
 def best_fit(errors: Callable[[float], Array], stated: float) -> float:
-    """The number, of the sign of `stated`, that leaves the least error. By the secant method."""
+    """The number, of any sign that `stated` has, that leaves the least error. By secants."""
     last, last_errors = stated, errors(stated).ravel()
     value = 1.1 * stated or 1e-3
     for _ in range(_FITTING_STEPS):
@@ -149,5 +149,5 @@ def best_fit(errors: Callable[[float], Array], stated: float) -> float:
         if steps**2 * (moved @ moved) < 1e-3 * (now @ now):
             return following
         last, last_errors = value, now
-        value = following if following * value > 0 else value / 100
+        value = following if following * stated >= 0 else value / 100
     return last

@@ -92,7 +92,11 @@ _ROUNDINGS: Functions = {
     "sign(x) * floor(abs(x) + 0.5)": lambda x: np.sign(x) * np.floor(np.abs(x) + 0.5),
 }
 _QUOTIENTS: Functions = {"floor(a/b)": np.floor_divide, "trunc(a/b)": lambda a, b: np.trunc(a / b)}
-_REMAINDERS: Functions = {"a - b * floor(a/b)": np.mod, "a - b * trunc(a/b)": np.fmod}
+_REMAINDERS: Functions = {
+    "a - b * floor(a/b)": np.mod,
+    "a - b * trunc(a/b)": np.fmod,
+    "a - b * round(a/b)": lambda a, b: a - b * np.rint(a / b),
+}
 # The types that a kernel may replace by each of these functions, and the cause's name.
 _STAND_INS: tuple[tuple[str, str, Functions], ...] = (
     ("GELU Gelu GeluV2 FastGelu", "gelu_form", _GELUS),
@@ -135,15 +139,21 @@ def other_attributes(attrs: Mapping[str, Any], rank: int) -> Iterator[tuple[str,
         for values in itertools.product(*(others[name] for name in names)):
             changed = dict(zip(names, values, strict=True))
             said = [
-                Message("variant.value", name=name, value=str(value), stated=str(attrs[name]))
+                Message("variant.value", name=name, value=_shown(value), stated=_shown(attrs[name]))
                 for name, value in changed.items()
             ]
             yield cause_of(names[0]), Message("variant.both", changes=said), changed
 
 
+def _shown(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
 def other_values(name: str, value: Any, rank: int) -> list[Any]:
     if isinstance(value, str):
         return _others(value, _WORDS)
+    if isinstance(value, float):  # ignored. A fit finds any other number, but not beside NaN
+        return [0.0] * bool(value) if cause_of(name) == "epsilon" else []
     if isinstance(value, int):
         if name in _AXES:
             return [axis for axis in range(rank) if axis != value % rank]
@@ -161,6 +171,8 @@ def other_values(name: str, value: Any, rank: int) -> list[Any]:
         pairs = [given[min(i ^ 1, len(given) - 1)] for i in range(len(given))]
         ends = [a + b for a, b in zip(given[:half], given[half:], strict=False)]
         lists = [given[::-1], given[half:] + given[:half], pairs]
+        if name in ("dilations", "strides"):  # ignored
+            lists.insert(0, [1] * len(given))
         if name == "pads":  # all starts and then all ends, or a start and an end for each axis
             sums = [a + b for a, b in zip(given, pairs, strict=True)]
             lists += [[0] * half + ends, ends + [0] * half]

@@ -1,42 +1,9 @@
-"""Ten faults from public bug reports, rebuilt small on the emulated float16 device.
-
-    python -m benchmarks.reports [NAME ...]
-
-Each case names its report. The faulty kernel is our own reading of it, and so are the causes that
-count as right. `unknown` is neither right nor misleading; any other cause misleads.
-"""
-
-import sys
-import tempfile
-from collections import Counter
-from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
-from unittest.mock import patch
+"""Ten public reports, which were read before the general questions were written."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-import opdiff
-from opdiff.emulation.builder import Builder
-from opdiff.emulation.emulator import Emulator
-from opdiff.emulation.faults import KINDS, FaultVariant
-from opdiff.emulation.planting import Fault
-from opdiff.frameworks.onnx_model import OnnxModel
-
-WHERE = ("tail", "range", "channel")  # right for a fault that depends on the size alone
-
-
-class Case(NamedTuple):
-    report: str  # a GitHub issue or pull request
-    right: tuple[str, ...]
-    x: np.ndarray
-    node: tuple  # the type, the inputs after `x`, and the attributes
-    kernel: Callable  # from the emulator's Site and the operator's inputs, to what it gives
-
-
-def normal(*shape, scale=1.0, seed=0):
-    return np.float32(np.random.default_rng(seed).normal(0, scale, shape))
+from benchmarks.reports.rebuilding import WHERE, Case, normal
 
 
 def index_wraps(site, x, weights):
@@ -178,48 +145,3 @@ CASES = {
         heads_tiled,
     ),
 }
-
-
-def write(case, folder):
-    """Writes a faulty run and its healthy twin, and gives the faulty operator's name."""
-    net, (kind, rest, attrs) = Builder(), case.node
-    result = net.add("Neg", "after", net.add(kind, "op", "x", *rest, **attrs))
-    model = net.model("case", {"x": case.x.shape}, {result: None})
-    emulator = Emulator(OnnxModel(model), {"x": case.x}, overflow="inf", fusion="off")
-    emulator.write_run(folder / "healthy")
-
-    def corrupt(site):
-        inputs = map(site.device.as_in_model, site.step.kernel.inputs, site.inputs)
-        return case.kernel(site, *inputs).reshape(site.x.shape)
-
-    with patch.dict(KINDS, case={"case": FaultVariant(corrupt, lambda step, _: bool(step.kernel))}):
-        return emulator.write_run(folder / "faulty", [Fault("case", "op")]).planted[0].op
-
-
-def compared(folder, with_model):
-    paths = (folder / name for name in ("npu", "reference", "graph.json"))
-    return opdiff.compare(*paths, model=folder / "model.onnx" if with_model else None)
-
-
-def main(cases):
-    totals = {False: Counter(), True: Counter()}
-    for name in sys.argv[1:] or cases:
-        with tempfile.TemporaryDirectory() as scratch:
-            op = write(cases[name], folder := Path(scratch))
-            for with_model, total in totals.items():
-                result, twin = (compared(folder / x, with_model) for x in ("faulty", "healthy"))
-                first = next(iter(result.culprits), None)
-                cause = first and first.cause
-                mark = "right" if cause in cases[name].right else "misleads"
-                mark = "unknown" if cause == "unknown" else mark if cause else "missed"
-                total[mark] += 1
-                total["right operator"] += bool(first and first.op == op)
-                total["twin agrees"] += twin.verdict == "agree"
-                print(f"{name:20}{'model' if with_model else 'dumps':7}{mark:10}{cause}")
-                print(f"    {first.evidence if first else result.summary}")
-    for with_model, total in totals.items():
-        print("With the model:" if with_model else "Dumps alone:", dict(sorted(total.items())))
-
-
-if __name__ == "__main__":
-    main(CASES)

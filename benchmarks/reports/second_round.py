@@ -1,14 +1,8 @@
-"""Twelve more public bug reports, which were first read after the general questions were written.
-
-    python -m benchmarks.more_reports [NAME ...]
-
-They are rebuilt and scored as in `benchmarks.reports`. The kernels and the causes that count as
-right are model-written, and were fixed before the first run.
-"""
+"""Twelve public reports, which were first read after the first general questions were written."""
 
 import numpy as np
 
-from benchmarks.reports import WHERE, Case, main, normal
+from benchmarks.reports.rebuilding import WHERE, Case, affine, normal
 
 
 def unmasked_terms(site, x, weights):
@@ -80,10 +74,6 @@ def parameters_by_group(site, x, gain, bias):
 def tanh_by_exp(site, x):
     """Tanh is (t - 1) / (t + 1) for t = exp(2x), which is NaN once t overflows float32."""
     return np.where(x > 44.4, np.nan, site.x)
-
-
-def affine(count):
-    return [1 + normal(count, scale=0.2, seed=1), normal(count, scale=0.2, seed=2)]
 
 
 LAST = np.int64([1])
@@ -177,6 +167,3 @@ CASES = {
         tanh_by_exp,
     ),
 }
-
-if __name__ == "__main__":
-    main(CASES)

@@ -1,0 +1,1 @@
+"""Faulty kernels, rebuilt small: one module for each round of public reports, and our own."""
