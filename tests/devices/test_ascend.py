@@ -170,8 +170,11 @@ def test_the_users_own_build_is_run_as_it_is_and_copies_get_its_flags(cann, buil
         f"--model={plain}", "--framework=5", "--output=model", f"--soc_version={CHIP}",
         "--input_shape=inner:2,5;n:", "--precision_mode_v2=origin",
     }  # fmt: skip
-    with pytest.raises(OpdiffError, match="not both"):
-        build(device=Ascend(om=mine), precision="float32")
+    for option in ({"precision": "float32"}, {"keep_float32": ("conv",)}, {"passes_off": ("A",)}):
+        with pytest.raises(OpdiffError, match="not both"):
+            build(device=Ascend(om=mine), **option)
+    with pytest.raises(OpdiffError, match="would replace the precision mode"):
+        build("--precision_mode_v2=mixed_float16", precision="float16")
     with pytest.raises(OpdiffError, match="is not a compiled model"):
         Ascend(om=plain)
 

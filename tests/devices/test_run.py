@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 
 import opdiff
@@ -31,6 +32,16 @@ def suspects(result):
     return {*result.culprits[0].span, result.culprits[0].op}
 
 
+def parsed(folder, text):
+    proto = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> m {text}')
+    onnx.save(proto, path := folder / "m.onnx")
+    return path
+
+
+def changing(change):
+    return lambda *given: {name: change(x) for name, x in sound(*given).items()}
+
+
 def test_a_sound_device_agrees_and_seeded_inputs_are_named(model):
     result = opdiff.run(model, device=sound)
     assert (result.verdict, result.files, result.certainty.unchecked) == ("agree", {}, 0)
@@ -54,6 +65,8 @@ def test_a_fault_of_fusion_is_cut_out_of_220_nodes_in_few_runs(tmp_path, odd):
     smallest = result.device.smallest
     assert result.verdict == "diverge" and result.device.runs <= 7
     assert suspects(result) == set(smallest.nodes) == {f"squash{odd}", f"scale{odd}"}
+    assert result.culprits[0].remedy.advice.startswith("These nodes fail only together")
+    assert [each.remedy.advice.code for each in result.to_check] == ["run.unseen"]
     assert opdiff.load_report(out / "report.json").device == result.device
 
     path = result.files["smallest"]
@@ -137,6 +150,98 @@ def test_the_worst_of_samples_of_different_shapes_is_diagnosed(tmp_path):
     assert (result.device.samples, result.device.worst_sample) == (3, "3.npy")
     assert result.culprits[0].op == "squash1"
     assert result.notes == ("Of 3 samples, 1 gave a wrong output. The worst is 3.npy.",)
+
+
+def test_a_quantised_branch_loosens_no_other_output(tmp_path):
+    model = parsed(
+        tmp_path,
+        """(float[4,16] x) => (float[4,16] y, float[4,16] coarse) <float k = {0.03}> {
+            codes = QuantizeLinear(x, k) coarse = DequantizeLinear(codes, k)
+            s = Sigmoid(x) y = Mul(s, k) }""",
+    )
+
+    def device(path, inputs):
+        right, wrong = sound(path, inputs), wrong_fusion(path, inputs)
+        return {k: (x + 0.02 * (wrong[k] - x)).astype(x.dtype) for k, x in right.items()}
+
+    result = opdiff.run(model, device=device)
+    assert (result.verdict, [*result.device.wrong_outputs]) == ("diverge", ["y"])
+    assert result.device.smallest.nodes == ("Sigmoid_2", "Mul_3")
+
+
+@pytest.mark.parametrize(("dtype", "verdict"), [("float32", "agree"), ("float16", "diverge")])
+def test_integers_that_come_back_as_floats_must_be_equal(tmp_path, dtype, verdict):
+    model = parsed(tmp_path, "(int64[64] x) => (int64[64] y) <int64 k = {30000}> {y = Add(x, k)}")
+    result = opdiff.run(model, device=changing(lambda x: x.astype(dtype)), precision="float16")
+    assert (result.verdict, len(result.culprits)) == (verdict, verdict == "diverge")
+
+
+@pytest.mark.parametrize(("precision", "verdict"), [(None, "agree"), ("float32", "diverge")])
+def test_a_device_that_is_asked_for_float32_is_held_to_it(tmp_path, precision, verdict):
+    model = parsed(tmp_path, "(float[8,64] x) => (float[8,64] y) {s = Sin(x) y = Tanh(s)}")
+    device = changing(lambda x: x.astype(np.float16).astype(np.float32))
+    assert opdiff.run(model, device=device, precision=precision).verdict == verdict
+
+
+def test_a_faint_fault_that_watching_makes_has_no_culprit(tmp_path):
+    model = parsed(tmp_path, "(float[4,16] x) => (float[4,16] y) {s = Sigmoid(x) y = Tanh(s)}")
+
+    def device(path, inputs):
+        if "s" not in (right := sound(path, inputs)):
+            return right
+        s = right["s"] * (1 + np.float32(0.001) * X)
+        return {"s": s, "y": np.tanh(s)}
+
+    result = opdiff.run(model, device=device)
+    assert (result.verdict, result.device.watched) == ("agree", None)
+
+
+def test_a_piece_that_overflows_keeps_its_remedy(tmp_path):
+    model = parsed(tmp_path, "(float[4,16] x) => (float[4,16] y) {a = Abs(x) y = Exp(a)}")
+
+    def device(path, inputs):
+        if "a" in (right := sound(path, inputs)) and "y" in right:
+            raise ValueError("too many outputs")
+        return {name: np.where(x > 65504, np.float32("inf"), x) for name, x in right.items()}
+
+    result = opdiff.run(model, device=device, inputs={"x": 6 * X}, precision="float16")
+    (culprit,) = result.culprits
+    assert (result.device.smallest.nodes, culprit.cause) == (("Exp_1",), "overflow")
+    assert "float32" in culprit.remedy.advice and "makers" not in culprit.remedy.advice
+
+
+def test_a_flattened_output_is_wrong(model):
+    result = opdiff.run(model, device=changing(np.ravel))
+    assert result.verdict == "diverge"
+    assert result.summary.endswith("Its shape is [64], but the reference's is [4,16].")
+
+
+def test_an_empty_batch_shows_nothing(tmp_path):
+    model = residual_blocks(tmp_path / "model.onnx", 1, odd=0, batch="n")
+    assert opdiff.run(model, device=wrong_sigmoid, inputs={"x": X[:0]}).verdict == "inconclusive"
+
+
+def test_the_report_is_about_the_sample_that_fails_in_the_devices_own_precision(tmp_path):
+    """Held to float32, both are wrong, and the rounding of sample 0 is the larger error."""
+    model = parsed(tmp_path, "(float[n,16] x) => (float[n,16] y) {s = Sigmoid(x) y = Neg(s)}")
+    (folder := tmp_path / "samples").mkdir()
+    np.save(folder / "0.npy", X - 12)
+    np.save(folder / "1.npy", np.tile(X, (4096, 1)))
+
+    def device(path, inputs):
+        s = (1 / (1 + np.exp(-inputs["x"]))).astype(np.float16)
+        s[100:101, 0] = 0
+        return {"s": s, "y": -s}
+
+    result = opdiff.run(model, out := tmp_path / "out", device=device, inputs={"": folder})
+    assert (result.device.worst_sample, result.device.builds) == ("1.npy", 4)
+    assert suspects(result) == {"Sigmoid_0"}
+    assert len([*out.glob("device_run/reference/x.*")]) == 1
+
+
+def test_a_function_that_returns_no_arrays_is_refused(model):
+    with pytest.raises(opdiff.OpdiffError, match="failed: ValueError"):
+        opdiff.run(model, device=changing(lambda x: [[1], [1, 2]]))
 
 
 def test_a_cut_keeps_constants_and_shapes_constant(tmp_path):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import closing
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -15,6 +16,7 @@ from onnx import helper
 
 import opdiff
 from opdiff.devices.children import DeviceFailed, Host
+from opdiff.devices.exchange import load_arrays, save_arrays
 from opdiff.devices.onnx_runtime import OnnxRuntime
 from opdiff.devices.protocol import BuildOptions
 from opdiff.devices.users_own import CommandDevice
@@ -116,6 +118,28 @@ def test_a_command_that_fails_gives_its_last_lines(model, cli, code, said):
     assert said in done.err and done.err.endswith("Its last lines:\n  bye\n")
 
 
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_run_that_is_stopped_leaves_no_process_and_no_folder(model, tmp_path, stop):
+    (scratch := tmp_path / "scratch").mkdir()
+    runner = shlex.join(
+        ["sh", "-c", f"echo $$ > pid; sleep 0.5; kill -{stop:d} $PPID; exec sleep 30"]
+    )
+    done = subprocess.run(
+        [sys.executable, "-m", "opdiff", "run", model, "--device-command", runner],
+        env=os.environ | {"TMPDIR": str(scratch)},
+        preexec_fn=partial(signal.signal, stop, signal.SIG_DFL),
+    )
+    assert (done.returncode, [*scratch.glob("opdiff-*")]) == (128 + stop, [])
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+def test_arrays_keep_any_name(tmp_path):
+    names = ["a", "a.npy", "file", "/层 1/../y:0"]
+    save_arrays(path := tmp_path / "x.npz", {x: np.array(n) for n, x in enumerate(names)})
+    assert load_arrays(path) == {name: n for n, name in enumerate(names)}
+
+
 def test_a_host_starts_again_after_a_crash():
     with closing(Host("it", "os", 60)) as host:
         os.kill(first := host.call("getpid"), signal.SIGKILL)
@@ -128,7 +152,7 @@ def test_a_host_starts_again_after_a_crash():
     ("flags", "said"),
     [
         ("--device onxruntime", "Nearest names: onnxruntime"),
-        ("--device onnxruntime:nope", "only these providers"),
+        ("--device onnxruntime:nope --timeout 99999999999", "only these providers"),
         ("--device onnxruntime --precision bfloat16", "float32 or float16"),
         ("--device onnxruntime --keep-float32 bias0", "already in float32"),
         ("--device onnxruntime --build-args fast", "KEY=VALUE"),

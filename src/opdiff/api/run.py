@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opdiff.core.arguments import listed
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike, output_folder, vacated
 from opdiff.core.messages import Message
@@ -76,7 +77,7 @@ def run(
                 precision, keep_float32, keep_unquantised, passes_off, build_args,
             )  # fmt: skip
             folder = output_folder(scratch if out is None else out) / _TENSORS
-            _refuse_inside(folder, (model, weights, om, *(inputs or {}).values()))
+            _refuse_inside(folder, (model, weights, om, *listed(pixels), *(inputs or {}).values()))
             bench = Bench(chosen, announce)
             found = examine(bench, subject, build, output_folder(vacated(folder)), options, pool)
             result = reported(*found, None if out is None else folder.parent, options, pool)
@@ -87,6 +88,7 @@ def run(
 
 def _refuse_inside(folder: Path, given: Iterable[object]) -> None:
     """That folder is about to be set aside."""
+    moved = folder.resolve()
     for path in given:
-        if isinstance(path, str | os.PathLike) and folder.resolve() in Path(path).resolve().parents:
+        if isinstance(path, str | os.PathLike) and Path(path).resolve().is_relative_to(moved):
             raise OpdiffError(Message("run.inside_out", path=path, out=folder.parent))

@@ -92,6 +92,11 @@ def _interrupt(number: int, frame: object) -> NoReturn:
     raise KeyboardInterrupt
 
 
+def _terminate(number: int, frame: object) -> None:
+    if not _interrupts:  # `timeout` sends it twice, and the second would stop the cleaning up
+        _interrupt(number, frame)
+
+
 def _parser(prog: str, argv: Sequence[str]) -> Parser:
     parser = Parser(
         prog=prog,
@@ -130,6 +135,10 @@ def _run_process(prog: str) -> NoReturn:
     _prepare_streams()
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a shell may ignore it
         signal.signal(signal.SIGINT, _interrupt)
+    # A device's process is in a session of its own, where it would live on and hold the chip.
+    for number in (signal.SIGTERM, signal.SIGHUP) if sys.argv[1:2] in (["run"], ["fix"]) else ():
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, _terminate)
     flags = Namespace()
     try:
         code = main(sys.argv[1:], prog, flags)
@@ -138,6 +147,7 @@ def _run_process(prog: str) -> NoReturn:
     except SystemExit as stop:  # argparse's
         code = stop.code if isinstance(stop.code, int) else 2
     if code == 130:
+        code = 128 + next(iter(_interrupts), signal.SIGINT)
         os._exit(_flushed(code, prog))  # without waiting for worker threads
     if getattr(flags, "plugins", None):
         sys.exit(_flushed(code, prog))  # which closes any file that they left open

@@ -25,6 +25,7 @@ DEVICES = {
     "openvino": ("open_vino", "OpenVino"),
     "emulator": ("emulated", "EmulatedDevice"),
 }
+_FOREVER = 1e8  # seconds; the system cannot wait much longer
 _FLAGS = {
     "keep_float32": "--keep-float32",
     "keep_unquantised": "--keep-unquantised",
@@ -45,6 +46,7 @@ def opened_device(
     limit = TIME_LIMIT if timeout is None else timeout
     if not 0 < limit < math.inf:
         raise OpdiffError(Message("device.bad_timeout"))
+    limit = min(limit, _FOREVER)
     if choice is not None and command is not None:
         raise OpdiffError(Message("device.two_devices"))
     choice = "ascend" if choice is None and command is None else choice

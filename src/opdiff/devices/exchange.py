@@ -25,5 +25,10 @@ def save_arrays(path: Path | str, arrays: Mapping[str, Array]) -> None:
 
 
 def load_arrays(path: Path | str) -> dict[str, Array]:
-    with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
-        return dict(archive)
+    """As `numpy.load`, which gives the tensor `a` when it is asked for one named `a.npy`."""
+    arrays = {}
+    with zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            with archive.open(name) as member:
+                arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member)
+    return arrays

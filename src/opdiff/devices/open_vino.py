@@ -25,8 +25,8 @@ if shapes := {shapes!r}:
 precision = {precision!r}
 properties = {{"INFERENCE_PRECISION_HINT": precision, **{settings!r}}}
 built = core.compile_model(model, {target!r}, properties)
-if built.get_property("INFERENCE_PRECISION_HINT").get_type_name() != precision:
-    raise RuntimeError("This hardware cannot compute in " + precision + ".")
+if (used := built.get_property("INFERENCE_PRECISION_HINT").get_type_name()) != precision:
+    raise RuntimeError("It would compute in " + used + ", but --precision is " + precision + ".")
 
 
 def run(inputs):

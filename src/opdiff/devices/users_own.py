@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 import zipfile
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -46,7 +47,7 @@ class CommandDevice(Device):
                 child.finish()
                 try:
                     outputs = load_arrays(returned)
-                except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+                except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
                     cause = getattr(error, "strerror", None) or error
                     said = Message("device.no_outputs", device=self.name, cause=cause)
                     raise child.failure(said) from error
@@ -71,14 +72,14 @@ class FunctionDevice(Device):
             copies = {name: array.copy() for name, array in inputs.items()}
             try:
                 outputs = self._function(str(source.path), copies)
+                if isinstance(outputs, Mapping):
+                    return {name: np.array(value) for name, value in outputs.items()}
             except Exception as error:
                 cause = f"{type(error).__name__}: {error}"
                 raise DeviceFailed(
                     Message("device.refused", device=self.name, error=cause)
                 ) from error
-            if not isinstance(outputs, Mapping):
-                raise DeviceFailed(Message("device.not_by_name", device=self.name))
-            return {name: np.array(value) for name, value in outputs.items()}
+            raise DeviceFailed(Message("device.not_by_name", device=self.name))
 
         return _Timed(run)
 

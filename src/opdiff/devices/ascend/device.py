@@ -75,11 +75,14 @@ class Ascend(Device):
         return BuildRecipe(("atc", *atc.spelled(flags)), files)
 
     def build(self, source: Source, options: BuildOptions, folder: Path) -> Built:
-        if self._original is None:
-            if self._om and options.precision:
+        is_unchanged = options._replace(arguments=()) == BuildOptions()
+        if self._original is None:  # then the options are the user's, and no mend
+            if self._om and not is_unchanged:
                 raise OpdiffError(Message("ascend.already_compiled", path=self._om))
+            if options.precision and atc.given_flags(options.arguments).keys() & atc.MODES:
+                raise OpdiffError(Message("ascend.two_precisions"))
             self._original = source
-        if self._om and source.is_original and options._replace(arguments=()) == BuildOptions():
+        if self._om and source.is_original and is_unchanged:
             return _AscendBuild(self, source, self._om, folder)
         program = toolkit.find_atc()
         flags, files = self._flags(source, options)

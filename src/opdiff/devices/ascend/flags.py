@@ -25,6 +25,7 @@ PRECISIONS: dict[str, Flags] = {
     "float32": {"precision_mode": "must_keep_origin_dtype"},
     "bfloat16": {"precision_mode_v2": "mixed_bfloat16"},
 }
+MODES = ("precision_mode", "precision_mode_v2")
 READ_FILES = (
     "model", "weight", "insert_op_conf", "keep_dtype", "fusion_switch_file", "op_precision_mode",
     "modify_mixlist", "customize_dtypes", "compression_optimize_conf", "compress_weight_conf",
@@ -80,7 +81,7 @@ def completed(
 ) -> tuple[Flags, dict[str, bytes]]:
     """All the flags, and the files that they name by a bare name."""
     if options.precision:
-        flags = _without(flags, ("precision_mode", "precision_mode_v2"))
+        flags = _without(flags, MODES)
         flags |= PRECISIONS[options.precision]
     ours = {"model": str(source.path.absolute()), "framework": FRAMEWORKS[source.framework]}
     if source.weights:

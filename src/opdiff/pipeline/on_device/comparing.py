@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from opdiff.core.messages import Message
 from opdiff.core.options import Options
-from opdiff.core.result import REPLAYED, Comparison
+from opdiff.core.result import REPLAYED, Comparison, Remedy
 from opdiff.core.run import Run
 from opdiff.devices.protocol import Arrays, DeviceDumps
 from opdiff.engine.workers import Workers
 from opdiff.formats.recording import recording
 from opdiff.pairing.planning import Planned
 from opdiff.pipeline.comparison import diagnosed
+from opdiff.pipeline.on_device.judging import as_declared
 from opdiff.pipeline.on_device.ranks import with_exact_ranks
 from opdiff.pipeline.on_device.still_fused import formulas_of
 from opdiff.pipeline.on_device.subject import CapturedValues
@@ -42,6 +43,10 @@ def of_values(
 ) -> Diagnosed:
     """Save tensors that the device returned in `folder`, under the reference's names."""
     model = reference.model
+    values = {
+        name: as_declared(array, like.dtype.name) if (like := reference.tensor(name)) else array
+        for name, array in values.items()
+    }
     with recording(folder, "onnx", Path(model.path).name) as written, written.writing_behind():
         for name, array in reference.inputs.items():
             written.add_arrays(model.input_name(name), "Data", {0: array})
@@ -49,7 +54,15 @@ def of_values(
             if known := {slot: values[x] for slot, x in enumerate(node.output) if x in values}:
                 written.add_arrays(node.name, node.op_type, known)
     found = _compared(folder, reference, options, pool)
-    return _as_fused(found, reference, options, pool) or found
+    found = _as_fused(found, reference, options, pool) or found
+    # The usual advice is to dump them, which the user of `run` cannot do.
+    seen, unseen = {x.op for x in found.planned.plan.rows if x.actual}, Message("run.unseen")
+    groups = found.result.to_check
+    return found.changed(
+        to_check=tuple(
+            replace(x, remedy=Remedy(unseen)) if seen.isdisjoint(x.ops) else x for x in groups
+        )
+    )
 
 
 def _as_fused(

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+
+import numpy as np
 
 from opdiff.core import thresholds
 from opdiff.core.dtypes import Array
+from opdiff.core.layouts import show
+from opdiff.core.messages import Message
+from opdiff.core.precision import coarsest
 from opdiff.core.quality import OutputKind
+from opdiff.core.result import Comparison
 from opdiff.core.view import View
 from opdiff.devices.protocol import Arrays
 from opdiff.diagnosis.outputs.judge import Output, judge_output
@@ -24,14 +30,35 @@ class Standard(NamedTuple):
     precision: str
     tolerance: float | None = None  # the user's own
     kinds: Mapping[str, OutputKind] = {}  # as the user stated them
+    shown: Mapping[
+        str, str
+    ] = {}  # where a run showed it: each tensor's own precision, by NODE:SLOT
+
+    def shown_by(self, watched: Comparison) -> Standard:
+        """With the precisions of that run. One int8 branch must not loosen another output."""
+        shown, overall = dict[str, str](), self.precision
+        for name, precision in watched.tensor_table.values("reference_name", "precision"):
+            if precision:
+                overall = coarsest((overall, precision))
+            if precision and name:
+                shown[name] = coarsest((shown.get(name, self.precision), precision))
+        return self._replace(precision=overall, shown=shown)
+
+    def precision_of(self, names: Iterable[str]) -> str:
+        """The coarsest behind these tensors."""
+        makers = filter(None, map(self.model.producers.get, names))
+        found = [self.shown.get(f"{x.op}:{x.slot}", self.precision) for x in makers]
+        return coarsest(found or [self.precision])
 
     def spoiled(self, name: str, actual: Array, expected: Array) -> str | None:
         """Why a user cannot rely on this tensor, or None."""
         maker = self.model.producers.get(name)
         types = [self.model.by_name[maker.op].op_type] if maker else []
         kind = self.kinds.get(name, self.kinds.get("")) if name in self.model.outputs else None
-        pair = View.of(actual), View.of(expected)
-        return judge_output([pair], self.allowed, Output([name], types, kind)).spoiled
+        if actual.shape != expected.shape and kind != "boxes":
+            return Message("run.shape", shape=show(actual.shape), reference=show(expected.shape))
+        pair = View.of(as_declared(actual, expected.dtype.name)), View.of(expected)
+        return judge_output([pair], self._allowed(name), Output([name], types, kind)).spoiled
 
     def wrong(self, actual: Arrays, expected: Arrays) -> dict[str, str]:
         """The spoiled ones of the `expected` tensors, and why."""
@@ -60,12 +87,26 @@ class Standard(NamedTuple):
                 _error(watched, unchanged) < _error(watched, expected)
             )
         # Watching must not hide a small fault either.
-        floor = max(_error(watched, expected), self.allowed.step)
+        floor = max(_error(watched, expected), self._allowed(name).step)
         return _error(unchanged, expected) <= thresholds.FLOORS * floor
 
     @property
     def allowed(self) -> Tolerance:
-        return Settings(self.precision, self.tolerance).tolerances()[self.precision]
+        """In the coarsest part of the model."""
+        return self._allowed()
+
+    def _allowed(self, *names: str) -> Tolerance:
+        precision = self.precision_of(names)
+        return Settings(precision, self.tolerance).tolerances()[precision]
+
+
+def as_declared(array: Array, dtype: str) -> Array:
+    """Integers that a runner returned as floats, as integers again, so that they must be equal."""
+    if array.dtype.kind != "f" or not dtype.startswith(("int", "uint", "bool")):
+        return array
+    with np.errstate(invalid="ignore"):
+        cast = array.astype(dtype)
+    return cast if np.array_equal(cast, array) else array
 
 
 def distance(actual: Arrays, expected: Arrays) -> float:

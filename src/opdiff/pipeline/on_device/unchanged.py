@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from opdiff.core.files import output_folder
 from opdiff.core.messages import Message
-from opdiff.devices.protocol import Arrays, BuildOptions, DeviceDumps
+from opdiff.devices.protocol import Arrays, BuildOptions, Built, DeviceDumps
 from opdiff.pipeline.on_device.bench import Bench
-from opdiff.pipeline.on_device.judging import Standard
+from opdiff.pipeline.on_device.judging import Standard, same_bits
 from opdiff.pipeline.on_device.subject import CapturedValues, Subject, reference_outputs
 
 
@@ -30,11 +30,14 @@ class Unchanged(NamedTuple):
     def expected(self) -> Arrays:
         return self.samples[self.worst][1]
 
+    @property
+    def repeats(self) -> bool:
+        return same_bits(self.again, self.outputs)
+
 
 def run_unchanged(
     bench: Bench, subject: Subject, build: BuildOptions, standard: Standard, folder: Path
 ) -> Unchanged:
-    """The worst sample runs twice, and once more with the device's own dumps."""
     source, samples, reference = subject.source, subject.samples, None
     bench.announce(Message("run.capturing"))
     if samples[1:]:
@@ -44,17 +47,48 @@ def run_unchanged(
         expected = [reference.outputs()]
     bench.announce(Message("run.building", device=bench.device.name))
     with bench.built(source, build) as built:
-        results = []
-        for number, inputs in enumerate(samples, 1):
-            bench.announce(Message("run.running", number=number, count=len(samples)))
-            results.append(bench.run(built, source, inputs).outputs)
-        badness = list(map(standard.badness, results, expected))
-        worst = badness.index(max(badness))
-        again, seconds = bench.run(built, source, samples[worst])
-        if standard.badness(again, expected[worst]) > badness[worst]:
-            results[worst], again = again, results[worst]
-        bench.announce(Message("run.watching"))
-        dumps = bench.dump(built, source, samples[worst], output_folder(folder / "watched"))
-    reference = reference or CapturedValues(subject, samples[worst], folder / "reference")
-    pairs = list(zip(results, expected, strict=True))
+        pairs: list[tuple[Arrays, Arrays]] = []
+        for number, inputs in enumerate(samples):
+            bench.announce(Message("run.running", number=number + 1, count=len(samples)))
+            pairs.append((bench.run(built, source, inputs).outputs, expected[number]))
+        # Of equals, an empty one would show least.
+        ranks = [(standard.badness(x, y), any(z.size for z in y.values())) for x, y in pairs]
+        worst = ranks.index(max(ranks))
+        return _repeated(worst, pairs, reference, bench, built, subject, standard, folder)
+
+
+def turned_to(
+    sample: int,
+    ran: Unchanged,
+    bench: Bench,
+    subject: Subject,
+    build: BuildOptions,
+    standard: Standard,
+    folder: Path,
+) -> Unchanged:
+    """The same runs, with another sample as the worst. It takes a new build."""
+    bench.announce(Message("run.building", device=bench.device.name))
+    with bench.built(subject.source, build) as built:
+        pairs, folder = list(ran.samples), output_folder(folder)
+        return _repeated(sample, pairs, None, bench, built, subject, standard, folder)
+
+
+def _repeated(
+    worst: int,
+    pairs: list[tuple[Arrays, Arrays]],
+    reference: CapturedValues | None,
+    bench: Bench,
+    built: Built,
+    subject: Subject,
+    standard: Standard,
+    folder: Path,
+) -> Unchanged:
+    """Run the worst sample again, and once more with the device's own dumps."""
+    inputs, (outputs, expected) = subject.samples[worst], pairs[worst]
+    again, seconds = bench.run(built, subject.source, inputs)
+    if standard.badness(again, expected) > standard.badness(outputs, expected):
+        pairs[worst], again = (again, expected), outputs
+    bench.announce(Message("run.watching"))
+    dumps = bench.dump(built, subject.source, inputs, output_folder(folder / "watched"))
+    reference = reference or CapturedValues(subject, inputs, folder / "reference")
     return Unchanged(pairs, worst, again, seconds, reference, dumps)
