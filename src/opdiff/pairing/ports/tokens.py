@@ -50,7 +50,8 @@ class Tokens:
         self._orders: dict[object, TokenOrder] = {}
         self._assumed: dict[object, TokenOrder] = {}
         self._sketch = lru_cache(maxsize=_SKETCHED)(_sketch)
-        self._first = next((x for x in ours if x.is_float), None)
+        self._firsts = [next((x for x in side if x.is_float), None) for side in (ours, theirs)]
+        self._first = self._firsts[0]
 
     @property
     def main(self) -> TokenOrder | None:
@@ -157,7 +158,7 @@ class Tokens:
         return ours.outlet.rank, ours.leading, theirs.leading, scope
 
     def _real(self, ours: Stream, theirs: Stream) -> tuple[Array, Array]:
-        own, other = map(_unmasked, (ours, theirs), self._masks)
+        own, other = map(_unmasked, (ours, theirs), self._masks, self._firsts)
         return own, other
 
 
@@ -190,8 +191,10 @@ def _masks(streams: Sequence[Stream]) -> Stream | None:
     return next((x for x in streams if x.outlet.label == MASK and len(x.parts[0].shape) == 2), None)
 
 
-def _unmasked(stream: Stream, masks: Stream | None) -> Array:
+def _unmasked(stream: Stream, masks: Stream | None, first: Stream | None) -> Array:
     """A mask also covers the tokens in the cache, which come first."""
+    if first and len(stream.leading[0]) == 1 and np.array_equal(stream.starts, first.starts):
+        stream = first  # a module has flattened the batch
     is_real = [np.ones(math.prod(shape), bool) for shape in stream.leading]
     if masks and len(masks.parts) == len(stream.parts):
         for number, (mask, shape) in enumerate(zip(masks.parts, stream.leading, strict=True)):

@@ -26,6 +26,9 @@ from opdiff.replay.runners.pytorch.layers import ACTIVATIONS, Activation
 from opdiff.replay.sources.recorded.plain import Plain
 from opdiff.replay.sources.recorded.port_attention import PortAttention
 
+_AS_IT_IS = Activation("", np.asarray)
+_MOST_CUTS = 3  # a gate, its activation, and what it lets through
+
 
 class _Cut(NamedTuple):
     """Some columns of a tensor of ours."""
@@ -81,7 +84,7 @@ class PortPlain(Plain):
         if found or not (answer and calls.is_forward(result.op)):
             return found
         cuts = list(self._cuts(self.graph.ops[result.op], answer.mosaic))
-        guesses = list(enumerate(_elementwise(cuts, answer.mosaic)))
+        guesses = list(enumerate(_elementwise(cuts[-_MOST_CUTS:], answer.mosaic)))
         family = calls.family_of(result.op, result.slot)
         for tried in ([x for x in guesses if x[0] == self._usual.get(family)], guesses):
             if (best := self._best(result, tried)) is not None:
@@ -110,18 +113,16 @@ class PortPlain(Plain):
 
 
 def _elementwise(cuts: Sequence[_Cut], result: Mosaic) -> Iterator[Formula]:
-    """Each cut as it is, through an activation, and as the gate of the other."""
-    shaped = partial(by_rows, result.shape, result.width)
-    yield from (Formula(shaped(x.block), [x.key]) for x in cuts)
+    """Each cut as it is or through an activation, and either of those times another cut."""
     orders = [*itertools.permutations(cuts, 1), *itertools.permutations(cuts, 2)]
-    for chosen, function in itertools.product(orders if len(cuts) <= 2 else (), ACTIVATIONS):
-        block, keys = partial(_gated, function, chosen), list(dict.fromkeys(x.key for x in chosen))
-        yield Formula(shaped(block), keys, function.traits(False), function.type)
+    for function, chosen in itertools.product((_AS_IT_IS, *ACTIVATIONS), orders):
+        compute = by_rows(result.shape, result.width, partial(_gated, function, chosen))
+        keys = list(dict.fromkeys(x.key for x in chosen))
+        yield Formula(compute, keys, function.traits(False), function.type)
 
 
 def _gated(
     function: Activation, cuts: Sequence[_Cut], read: Reader, rows: Array, columns: Array
 ) -> Array:
-    """An activation of the first, times the second if there is one."""
     gate, *rest = (x.block(read, rows, columns) for x in cuts)
     return np.asarray(np.prod([function.function(gate), *rest], 0))
