@@ -38,11 +38,11 @@ def reference(llama, tmp_path_factory):
     return recorded(llama, tmp_path_factory.mktemp("reference"), padded)
 
 
-def compared(llama, folder, reference, plant=lambda layers: None):
+def compared(llama, folder, reference, plant=lambda layers: None, **more):
     engine, is_real = Engine(llama, 0, 1).bfloat16().requires_grad_(False), IDS > 0
     plant(engine.layers)
     given = IDS[is_real], (is_real.cumsum(1) - 1)[is_real], is_real.nonzero()[:, 0]
-    return opdiff.compare(recorded(engine, folder, lambda model: model(*given)), reference)
+    return opdiff.compare(recorded(engine, folder, lambda model: model(*given)), reference, **more)
 
 
 def blamed(result):
@@ -89,3 +89,11 @@ def test_positions_that_start_elsewhere_accuse_no_rotation(tmp_path, llama, gain
     result = compared(llama, tmp_path / "a", reference, plant)
     assert [name for name, _ in blamed(result)] == ["1.attention"] * (gain > 1)
     assert all("scale" in x.evidence for x in result.culprits)
+
+
+def test_with_the_model_a_replay_narrows_the_span_too(tmp_path, llama):
+    def plant(layers):
+        layers[1].rotary.base = 100.0
+
+    result = compared(llama, tmp_path, None, plant, model=llama, step=padded)
+    assert blamed(result) == [("1.rotary", ())]

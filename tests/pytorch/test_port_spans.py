@@ -116,3 +116,40 @@ def test_a_culprit_has_the_line_of_its_own_code_or_else_of_its_call(tmp_path, bl
     lines, start = {x.name: x.source for x in result.ops}, Unit.forward.__code__.co_firstlineno
     assert lines["model.1.forward.0"] == f"{__file__}:{start}"
     assert lines["model.1.fc1.forward.0"] == f"{__file__}:{start + 1}"
+
+
+def test_a_weight_has_the_role_of_its_counterpart(tmp_path):
+    class Dense(nn.Module):
+        def __init__(self, linear):
+            super().__init__()
+            self.kernel, self.shift = linear.weight, linear.bias
+
+        def forward(self, x):
+            return x @ self.kernel.T + self.shift
+
+    linear = nn.Linear(32, 16)
+    bases = {x.name: x.basis for x in compared(tmp_path, [Dense(linear)], [linear]).ops}
+    assert bases["model.0.forward.0"] == "operator"
+
+
+def test_padding_is_left_out_where_a_module_flattens_the_batch(tmp_path):
+    class Flattening(nn.Module):
+        def __init__(self, fill):
+            super().__init__()
+            self.fill, self.first, self.act = fill, nn.Tanh(), nn.SiLU()
+
+        def forward(self, x, attention_mask):
+            x = self.first(x) + self.fill * (1 - attention_mask[..., None])
+            return self.act(x.flatten(0, 1)).view_as(x)
+
+    class Ported(Flattening):
+        pass
+
+    def step(model):
+        model(BATCH.view(2, 12, 32), attention_mask=torch.ones(2, 12, dtype=torch.long).triu(1))
+
+    sides = (
+        recorded(Ported(0.1), tmp_path / "a", step),
+        recorded(Flattening(0), tmp_path / "g", step),
+    )
+    assert opdiff.compare(*sides).verdict == "agree"

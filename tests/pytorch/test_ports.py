@@ -106,6 +106,13 @@ def test_a_wrong_token_is_blamed_where_it_comes_in(tmp_path, gpt, reference):
     assert blamed(result)[0] in ("model", "model.tokens")
 
 
+def test_a_module_that_is_wrong_for_each_token_is_one_culprit(tmp_path, gpt, reference):
+    FAULTS["fc2.forward.0.input0"]((engine := Engine(gpt)).units[1])
+    (culprit,) = opdiff.compare(recorded(engine, tmp_path, packed, decoded=2), reference).culprits
+    assert culprit.op == "model.units.1.fc2.forward.0.input0"
+    assert "model.units.1.fc2.forward.2.input0" in culprit.evidence
+
+
 def test_an_input_that_only_one_side_received_is_named(tmp_path, gpt):
     ids = torch.nn.utils.rnn.pad_sequence(prompts(), True, padding_side="left")
     run = recorded(gpt, tmp_path / "a", lambda model: model(ids))
@@ -139,6 +146,23 @@ def test_the_gradients_of_a_port_are_compared_too(tmp_path, gpt, gain):
 def test_tensor_parallel_ranks_agree_with_one_device(tmp_path, gpt, reference):
     result = opdiff.compare(on_ranks(gpt, tmp_path), reference)
     assert (result.verdict, result.coverage.share) == ("agree", 1), result.summary
+
+
+def test_with_ranks_the_model_gives_the_reference(tmp_path, gpt):
+    assert opdiff.compare(on_ranks(gpt, tmp_path), model=gpt, step=padded).verdict == "agree"
+
+
+def test_ranks_may_share_a_bias_out_and_add_up_inside_a_layer(tmp_path, gpt, reference):
+    def plant(engine, rank):
+        for unit, block in zip(engine.units, gpt.h, strict=True):
+            unit.proj.bias = torch.nn.Parameter(block.o.bias / 2)
+            after(unit.fc2, unit.reduce)
+            unit.reduce = lambda x: x
+
+    result = opdiff.compare(on_ranks(gpt, tmp_path, plant=plant), reference)
+    assert result.verdict == "agree", result.summary
+    layers = [x for x in result.ops if x.type == "Dense"]
+    assert {x.basis for x in layers} == {"operator"}
 
 
 def test_ranks_agree_with_another_number_of_ranks(tmp_path, gpt):

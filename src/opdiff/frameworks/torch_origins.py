@@ -36,7 +36,10 @@ class OriginWatcher(TorchFunctionMode):  # type: ignore[misc]
         self.draws = 0  # calls of random functions so far
 
     def of(self, tensor: Any) -> Origin:
-        return self._origins.get(tensor) or Origin()
+        if found := self._origins.get(tensor):
+            return found
+        local = getattr(tensor, "_local_tensor", None)  # a DTensor is made where no mode sees it
+        return Origin() if local is None else self.of(local)
 
     def mark(self, tensor: Any, port: Port) -> None:
         self._origins[tensor] = Origin((port,), is_copy=True)

@@ -74,7 +74,7 @@ def diagnose(
         judged = _judged(plan, outcomes, runs[1], settings, model, workers, recorded)
         inquiry = _explained(*judged, runs, settings, model, build)
     if recordings:
-        culprits = differences.as_one(inquiry.culprits, plan.graph, recordings)
+        culprits = differences.as_one(inquiry.culprits, plan, recordings)
         inquiry = inquiry._replace(culprits=culprits)
     result = concluded(inquiry, runs, settings, model is not None, is_selected)
     result = differences.with_setup(result, recordings) if recordings else result

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from opdiff.core.calls import is_on_rank
 from opdiff.core.errors import OpdiffError
 from opdiff.core.files import PathLike
 from opdiff.core.messages import Message
 from opdiff.core.options import Options
 from opdiff.core.run import Run
-from opdiff.formats.runs import read_run
+from opdiff.formats.runs import find_runs, read_run
 from opdiff.pairing.planning import Planned
 from opdiff.pairing.recordings import are_recordings
 from opdiff.replay.protocol import Recorded
@@ -23,11 +25,15 @@ def record_reference(actual: PathLike | Run, folder: Path, options: Options) -> 
     from opdiff.tools.record import record
 
     assert options.step
-    run = actual if isinstance(actual, Run) else read_run(actual)
+    run = actual if isinstance(actual, Run) else read_run(_first_rank(actual))
     if not are_recordings(run, run):
         raise OpdiffError(Message("recordings.not_recorded", path=run.path))
     with restoring(options.model), record(options.model, folder):
         options.step(options.model)
+
+
+def _first_rank(folder: PathLike) -> PathLike:
+    return next(iter(find_runs(folder, most=1)), folder) if os.path.isdir(folder) else folder
 
 
 @contextmanager
@@ -35,7 +41,8 @@ def replaying(planned: Planned, options: Options) -> Iterator[Recorded | None]:
     actual, reference, plan = planned.actual, planned.reference, planned.plan
     if plan.is_alone or not are_recordings(actual, reference):
         yield None
-    elif options.step is None and planned.ported:
+    elif planned.ported and (options.step is None or is_on_rank(actual.ops[0].name)):
+        # The model computes no rank's part of a sum, so for ranks it only gives the reference.
         from opdiff.replay.sources.recorded.port_plain import PortPlain
 
         yield PortPlain(planned.ported, plan.graph)

@@ -68,11 +68,11 @@ def _miscompiled(setup: Setup, names: list[str]) -> Iterator[tuple[str, Symptom]
         yield name, compiler.symptom_of(fault)
 
 
-def as_one(culprits: Sequence[Finding], graph: Graph, runs: Recordings) -> list[Finding]:
+def as_one(culprits: Sequence[Finding], plan: Plan, runs: Recordings) -> list[Finding]:
     """The culprits, in which one stands for all that have the same reason."""
-    causes = {each.cause for each in culprits}
+    causes, graph = {each.cause for each in culprits}, plan.graph
     kept: dict[object, list[Finding]] = {}
-    for each in culprits:
+    for each in _first_calls(culprits, graph) if plan.is_ported else culprits:
         if each.rule != "shown_by_files" and (
             (each.op_type in _BY_OPTIMISER and not causes.isdisjoint(_OF_UPDATES))
             or ("nondeterministic" in causes and each.rule != "own_error")
@@ -83,6 +83,21 @@ def as_one(culprits: Sequence[Finding], graph: Graph, runs: Recordings) -> list[
         _for_settings(found, key, graph) if isinstance(key, tuple) else found[0]
         for key, found in kept.items()
     ]
+
+
+def _first_calls(culprits: Sequence[Finding], graph: Graph) -> Iterator[Finding]:
+    """An engine calls a wrong module for each token. A loss scale that stays spoils each total."""
+    alike: dict[object, list[Finding]] = {}
+    for each in culprits:
+        place = calls.place_of(each.op)
+        key = (calls.module_of(place.call), *place[1:]) if place else each.op
+        alike.setdefault(each.op_type if each.op_type == calls.TOTAL_GRADIENT else key, []).append(
+            each
+        )
+    for found in alike.values():
+        first, *later = sorted(found, key=lambda each: graph.ops[each.op].id)
+        also = Message("ports.also_wrong", names=[x.op for x in later]) if later else ""
+        yield replace(first, evidence=sentences(first.evidence, also))
 
 
 def _other_settings(culprit: Finding, graph: Graph, runs: Recordings) -> tuple[Message, ...]:

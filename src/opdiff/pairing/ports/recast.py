@@ -63,8 +63,8 @@ def recast(actual: Run, reference: Run) -> Recast:
         if answer := answers.get(Spot(name, "outputs", 0)):
             ops[name] = op._replace(attrs=_settings(op, answer, reference.graph))
     faults = dict(weights.faults)
-    for stream in found.unreduced:
-        faults[stream.call.name] = "no_reduction", Message("ports.no_reduction")
+    for spot in (x for stream in found.unreduced for x in stream.spots):
+        faults[spot.op] = "no_reduction", Message("ports.no_reduction")
     kept = [x for x in theirs if x.inputs or x.outputs]
     twin = replace(reference, ops=kept, graph=replace(actual.graph, ops=ops))
     return Recast(replace(actual, ops=ours), twin, reference, found, weights.quantised, faults)

@@ -86,8 +86,9 @@ class WeightPairing:
         if not mosaic or (ours.dtype.kind == "float") != (mosaic.tensor().dtype.kind == "float"):
             return None
         # A weight may be held in another form, such as less 1. Its module's result shows that.
-        result = self._firsts.get((owner, "outputs"))
-        if result and not self._found.streams[result].is_accused and are_unlike(ours, mosaic):
+        stream = self._firsts.get((owner, "outputs"))
+        result = self._found.streams[stream] if stream else None
+        if result and not (result.is_accused or result.is_share) and are_unlike(ours, mosaic):
             return None
         return Answer(ours, mosaic, mosaic.tensor())
 
@@ -132,17 +133,34 @@ class WeightPairing:
         """One rank's part of a product, from the reference's columns of both its factors."""
         answers = self._found.answers
         given, made = (self._firsts.get((owner, way)) for way in ("inputs", "outputs"))
-        known = (answers[spot].theirs for spot, _ in held.values() if spot in answers)
-        weights = sorted(known, key=lambda x: -len(x.shape))[:2]
-        if not (given and made and self._found.streams[made].is_share and weights):
+        known = [spot for spot, _ in held.values() if spot in answers]
+        known.sort(key=lambda spot: -len(answers[spot].ours.shape))
+        if not (given and made and self._found.streams[made].is_share and known):
             return
-        if weights[0].shape != (made.width, given.width):
+        if answers[known[0]].ours.shape != (made.width, given.width):
             return
+        for bias in known[1:2]:
+            answers[bias] = _with_share_of_bias(answers[bias], self._count_ranks(made))
+        weights = [answers[spot].theirs for spot in known[:2]]
         for source, spot in zip(given.spots, made.spots, strict=False):
             if (x := answers.get(source)) and (y := answers.get(spot)):
                 share = partial(_share, x.theirs, y.ours, *weights)
                 theirs = computed(y.theirs, y.ours.shape, share)
                 answers[spot] = y._replace(theirs=theirs, is_share=False)
+
+    def _count_ranks(self, stream: Stream) -> int:
+        """How many hold a part of that sum."""
+        owners = (x for x in self._ours.held if x[1] == stream.outlet.module)
+        firsts = filter(None, (self._firsts.get((x, "outputs")) for x in owners))
+        return sum(x.call.timestamp == stream.call.timestamp for x in firsts)
+
+
+def _with_share_of_bias(bias: Answer, ranks: int) -> Answer:
+    """A rank may hold all of it, an equal part or none. Their sum is compared later."""
+    ours, whole = bias.ours.read(), bias.theirs.read()
+    share = min((1, 1 / ranks, 0), key=lambda x: float(np.linalg.norm(ours - x * whole)))
+    part = partial(np.multiply, whole, share)
+    return bias if share == 1 else bias._replace(theirs=computed(bias.theirs, whole.shape, part))
 
 
 def _is_one_pass(ending: str) -> bool:
@@ -150,9 +168,9 @@ def _is_one_pass(ending: str) -> bool:
 
 
 def _share(x: Tensor, ours: Tensor, weight: Tensor, bias: Tensor | None = None) -> Array:
-    """A bias may be added on one rank, in part on each, or after the sum."""
+    """A module that holds a bias may add it itself, or leave that until after the sum."""
     product = x.read().reshape(-1, weight.shape[1]) @ weight.read().T
     if bias is None or bias.shape != product.shape[1:]:
         return np.asarray(product)
     added, rest = bias.read(), (ours.read().reshape(product.shape) - product).mean(0)
-    return np.asarray(product + added * np.clip(rest @ added / (added @ added or 1), 0, 1))
+    return np.asarray(product + added * (2 * rest @ added > added @ added))

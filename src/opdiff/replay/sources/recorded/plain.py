@@ -93,12 +93,7 @@ class Plain(Tree):
             return None
         # A norm that adds the residual first returns that sum too.
         x, y = Key(name, 1) if len(record.outputs) == 2 else Key(name, 0, "inputs"), Key(name)
-        module, weights = calls.module_of(name), {}
-        for port in op.inputs[len(record.inputs) :]:
-            if port.op in self.graph.ops and self.graph.ops[port.op].type in _WEIGHT_TYPES:
-                owner, _, role = _LATER_VALUE.sub("", port.op).rpartition(".")
-                if owner == module or role not in weights:  # another's weight may be tied to it
-                    weights[role] = Key(*port)
+        weights = self._weights(name)
         known = {
             role: found for role, key in weights.items() if (found := key.tensor(self._actual))
         }
@@ -109,6 +104,16 @@ class Plain(Tree):
         layers = candidates(source, result, known, self._settings[name].attrs)
         tried = (LayerCall(layer, x, weights, gradient) for layer in layers)
         return self._best(y, [(call, call.formula()) for call in tried])
+
+    def _weights(self, call: str) -> dict[str, Key]:
+        """Those that it reads, by their role."""
+        record, module, found = self._actual.find(call), calls.module_of(call), {}
+        for port in self.graph.ops[call].inputs[len(record.inputs) if record else 0 :]:
+            if port.op in self.graph.ops and self.graph.ops[port.op].type in _WEIGHT_TYPES:
+                owner, _, role = _LATER_VALUE.sub("", port.op).rpartition(".")
+                if owner == module or role not in found:  # another's weight may be tied to it
+                    found[role] = Key(*port)
+        return found
 
     def _weight_gradient(self, op: Op) -> Formula | None:
         parts: list[Formula] = []

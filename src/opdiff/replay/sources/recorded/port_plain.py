@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opdiff.core.calls import on_any_rank, rank_of
+from opdiff.core.calls import on_any_rank, on_rank, rank_of
 from opdiff.core.dtypes import Array
 from opdiff.core.graph import Graph, Op, Port
 from opdiff.formats import calls
@@ -21,8 +21,8 @@ from opdiff.pairing.ports.mosaics import Mosaic
 from opdiff.pairing.ports.recast import Recast
 from opdiff.replay.program import Program
 from opdiff.replay.protocol import Site
-from opdiff.replay.runners.pytorch.formulas import Formula, Key, Reader, by_rows
-from opdiff.replay.runners.pytorch.layers import ACTIVATIONS, Activation
+from opdiff.replay.runners.pytorch.formulas import Formula, Key, LayerCall, Reader, by_rows, summed
+from opdiff.replay.runners.pytorch.layers import ACTIVATIONS, Activation, Linear
 from opdiff.replay.sources.recorded.plain import Plain
 from opdiff.replay.sources.recorded.port_attention import PortAttention
 
@@ -72,17 +72,25 @@ class PortPlain(Plain):
         first = self._firsts[calls.family_of(name), site.op.type]
         old, new = map(calls.module_of, (first, name))
         if on_any_rank(old) != on_any_rank(new) and (call := self._alone._layer(first)):
-            weights = {k: x._replace(op=x.op.replace(old, new, 1)) for k, x in call.weights.items()}
-            formula = call._replace(x=call.x._replace(op=name), weights=weights).formula()
-            program = formula.program(
-                Key(name), site.result.actual.shape, self._actual, self._actual
-            )
-            yield program._replace(is_guess=False)
+            own = call._replace(x=call.x._replace(op=name), weights=self._alone._weights(name))
+            shape, actual = site.result.actual.shape, self._actual
+            yield own.formula().program(Key(name), shape, actual, actual)._replace(is_guess=False)
+
+    def _weights(self, call: str) -> dict[str, Key]:
+        """A port may call one `gamma` or `kernel`, while its counterpart has the usual name."""
+        found = {}
+        for role, key in super()._weights(call).items():
+            answer = self._answers.get(Port(key.op, key.slot))
+            theirs = answer.mosaic.patches[0].spot.op.rpartition(".")[2] if answer else role
+            found[theirs if theirs in ("weight", "bias") else role] = key
+        return found
 
     def _find_formula(self, result: Key) -> Formula | None:
         found, answer = super()._find_formula(result), self._answers.get(Port(*result[:2]))
         if found or not (answer and calls.is_forward(result.op)):
             return found
+        if reduced := self._best(result, [(x, x) for x in self._reduced_products(result)]):
+            return reduced
         cuts = list(self._cuts(self.graph.ops[result.op], answer.mosaic))
         guesses = list(enumerate(_elementwise(cuts[-_MOST_CUTS:], answer.mosaic)))
         family = calls.family_of(result.op, result.slot)
@@ -91,6 +99,18 @@ class PortPlain(Plain):
                 self._usual[family] = best
                 return guesses[best][1]
         return None
+
+    def _reduced_products(self, result: Key) -> Iterator[Formula]:
+        """A linear layer that adds up the ranks' parts itself, with one bias or with each."""
+        parts, ranks = [], {rank_of(x.op) for x in self.graph.ops[result.op].inputs}
+        for name in (on_rank(on_any_rank(result.op), rank) for rank in sorted(ranks)):
+            weights = self._weights(name) if name in self.graph.ops else {}
+            if "weight" in weights and name not in self.parents:
+                parts.append(LayerCall(Linear(), Key(name, 0, "inputs"), weights, Key("")))
+        if len(parts) > 1 and not result.slot:
+            bare = [x._replace(weights={"weight": x.weights["weight"]}) for x in parts[1:]]
+            for chosen in ([parts[0], *bare], parts):
+                yield summed([x.formula() for x in chosen])
 
     def _cuts(self, op: Op, result: Mosaic) -> Iterator[_Cut]:
         """The parts of its inputs that are as large as its result."""

@@ -24,13 +24,14 @@ from opdiff.replay.program import Program
 from opdiff.replay.protocol import Site
 from opdiff.replay.rounding import Rounding
 from opdiff.replay.runners.pytorch.forced import Report, Step, run_forced
+from opdiff.replay.sources.recorded.port_plain import PortPlain
 from opdiff.replay.sources.recorded.with_model import WithModel
 
 
 class PortWithModel(WithModel):
     def __init__(self, model: Any, step: Step, ported: Recast, graph: Graph, scratch: Path) -> None:
         super().__init__(model, step, ported.actual, graph, scratch)
-        self._quantised = ported.quantised
+        self._quantised, self._without_model = ported.quantised, PortPlain(ported, graph)
         answers, taken = ported.answers(graph), set[object]()
         self._mosaics = {port: answer.mosaic for port, answer in answers.items()}
         self._copies: set[Port] = set()  # whose counterpart an earlier tensor of ours already has
@@ -48,7 +49,10 @@ class PortWithModel(WithModel):
         return Trait.NONE if op.name in self._quantised else super().traits_of(op, slot)
 
     def replays(self, site: Site) -> Iterator[Program]:
-        """A replay starts before the calls with no counterpart, so it cannot tell those apart."""
+        """The model starts before the calls with no counterpart, so it cannot tell those apart."""
+        if Port(site.op.name, site.slot) not in self._mosaics:
+            yield from self._without_model.replays(site)
+            return
         for replay in super().replays(site):
             yield replay._replace(basis="span") if site.has_span else replay
 
