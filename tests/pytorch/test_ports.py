@@ -165,6 +165,19 @@ def test_ranks_may_share_a_bias_out_and_add_up_inside_a_layer(tmp_path, gpt, ref
     assert {x.basis for x in layers} == {"operator"}
 
 
+@pytest.mark.parametrize("is_added", [False, True])
+def test_only_one_rank_may_add_a_bias_that_all_hold(tmp_path, gpt, reference, is_added):
+    def plant(engine, rank):
+        fc2 = engine.units[2].fc2
+        fc2.bias = torch.nn.Parameter(gpt.h[2].down.bias.detach())
+        if rank and not is_added:
+            fc2.forward = lambda x: x @ fc2.weight.T
+
+    result = opdiff.compare(on_ranks(gpt, tmp_path, plant=plant), reference)
+    assert blamed(result) == ["rank1/model.units.2.fc2"] * is_added
+    assert {x.basis for x in result.ops if x.type == "Dense"} == {"operator"}
+
+
 def test_ranks_agree_with_another_number_of_ranks(tmp_path, gpt):
     result = opdiff.compare(on_ranks(gpt, tmp_path / "a", 4), on_ranks(gpt, tmp_path / "g", 2))
     assert result.verdict == "agree", result.summary

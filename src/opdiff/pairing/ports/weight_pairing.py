@@ -60,6 +60,7 @@ class WeightPairing:
                 and not is_handed_on
             ):
                 self._firsts.setdefault((stream.outlet[:2], stream.outlet.way), stream)
+        self._adders: dict[object, Owner] = {}  # of a whole bias, by module and stage
         self.quantised: list[str] = []
         self.faults: dict[str, tuple[str, str]] = {}  # by weight: the cause and its evidence
         for owner, held in ours.held.items():
@@ -70,7 +71,8 @@ class WeightPairing:
     def _add_weights(self, owner: Owner, held: Held) -> None:
         answers, values = self._found.answers, dict(scaled_weights(held))
         for role, (spot, tensor) in held.items():
-            if spot not in answers and (x := self._answer(owner, role, values.get(role, tensor))):
+            x = None if spot in answers else self._answer(owner, role, values.get(role, tensor))
+            if x and not self._is_in_other_form(owner, x):
                 answers[spot] = x
                 answers |= self._later(spot, x.mosaic)
                 if role in values:
@@ -85,12 +87,13 @@ class WeightPairing:
             mosaic = weight_mosaic(role, ours, (), (), [{role: namesake}])
         if not mosaic or (ours.dtype.kind == "float") != (mosaic.tensor().dtype.kind == "float"):
             return None
-        # A weight may be held in another form, such as less 1. Its module's result shows that.
-        stream = self._firsts.get((owner, "outputs"))
-        result = self._found.streams[stream] if stream else None
-        if result and not (result.is_accused or result.is_share) and are_unlike(ours, mosaic):
-            return None
         return Answer(ours, mosaic, mosaic.tensor())
+
+    def _is_in_other_form(self, owner: Owner, weight: Answer) -> bool:
+        """A weight may be held less 1, for example. Its module's result is then right."""
+        result = self._firsts.get((owner, "outputs"))
+        is_right = result and not self._found.streams[result].is_accused
+        return bool(is_right and are_unlike(weight.ours, weight.mosaic))
 
     def _strips(self, owner: Owner, way: str) -> Strips:
         stream = self._firsts.get((owner, way))
@@ -133,15 +136,20 @@ class WeightPairing:
         """One rank's part of a product, from the reference's columns of both its factors."""
         answers = self._found.answers
         given, made = (self._firsts.get((owner, way)) for way in ("inputs", "outputs"))
-        known = [spot for spot, _ in held.values() if spot in answers]
-        known.sort(key=lambda spot: -len(answers[spot].ours.shape))
-        if not (given and made and self._found.streams[made].is_share and known):
+        if not (given and made and self._found.streams[made].is_share):
             return
-        if answers[known[0]].ours.shape != (made.width, given.width):
+        known = (answers[spot].theirs for spot, _ in held.values() if spot in answers)
+        if not (weights := [x for x in known if x.shape == (made.width, given.width)][:1]):
             return
-        for bias in known[1:2]:
-            answers[bias] = _with_share_of_bias(answers[bias], self._count_ranks(made))
-        weights = [answers[spot].theirs for spot in known[:2]]
+        for role, (spot, tensor) in held.items():
+            is_bias = tensor.shape == (made.width,) and "scale" not in role and len(weights) == 1
+            if is_bias and (bias := self._answer(owner, role, tensor)):
+                answers[spot] = _with_share_of_bias(bias, self._count_ranks(made))
+                answers |= self._later(spot, bias.mosaic)
+                # Of the ranks that hold all of it, only the first may add it before the sum.
+                key, is_whole = (owner[1], made.call.timestamp), answers[spot] is bias
+                if not is_whole or self._adders.setdefault(key, owner) == owner:
+                    weights.append(answers[spot].theirs)
         for source, spot in zip(given.spots, made.spots, strict=False):
             if (x := answers.get(source)) and (y := answers.get(spot)):
                 share = partial(_share, x.theirs, y.ours, *weights)

@@ -89,8 +89,8 @@ class PortPlain(Plain):
         found, answer = super()._find_formula(result), self._answers.get(Port(*result[:2]))
         if found or not (answer and calls.is_forward(result.op)):
             return found
-        if reduced := self._best(result, [(x, x) for x in self._reduced_products(result)]):
-            return reduced
+        if product := self._best(result, [(x, x) for x in self._products(result)]):
+            return product
         cuts = list(self._cuts(self.graph.ops[result.op], answer.mosaic))
         guesses = list(enumerate(_elementwise(cuts[-_MOST_CUTS:], answer.mosaic)))
         family = calls.family_of(result.op, result.slot)
@@ -100,17 +100,20 @@ class PortPlain(Plain):
                 return guesses[best][1]
         return None
 
-    def _reduced_products(self, result: Key) -> Iterator[Formula]:
-        """A linear layer that adds up the ranks' parts itself, with one bias or with each."""
-        parts, ranks = [], {rank_of(x.op) for x in self.graph.ops[result.op].inputs}
+    def _products(self, result: Key) -> Iterator[Formula]:
+        """A linear layer on ranks may leave its bias until after their sum, or add up inside."""
+        ranks = {rank_of(x.op) for x in self.graph.ops[result.op].inputs}
+        parts, bare = {}, {}
         for name in (on_rank(on_any_rank(result.op), rank) for rank in sorted(ranks)):
             weights = self._weights(name) if name in self.graph.ops else {}
             if "weight" in weights and name not in self.parents:
-                parts.append(LayerCall(Linear(), Key(name, 0, "inputs"), weights, Key("")))
-        if len(parts) > 1 and not result.slot:
-            bare = [x._replace(weights={"weight": x.weights["weight"]}) for x in parts[1:]]
-            for chosen in ([parts[0], *bare], parts):
-                yield summed([x.formula() for x in chosen])
+                call = LayerCall(Linear(), Key(name, 0, "inputs"), weights, Key(""))
+                parts[name] = call.formula()
+                bare[name] = call._replace(weights={"weight": weights["weight"]}).formula()
+        if result.op in parts and not result.slot:
+            yield bare[result.op]
+            for biases in (0, 1, len(parts)):
+                yield summed([*parts.values()][:biases] + [*bare.values()][biases:])
 
     def _cuts(self, op: Op, result: Mosaic) -> Iterator[_Cut]:
         """The parts of its inputs that are as large as its result."""
