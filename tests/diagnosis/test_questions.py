@@ -256,6 +256,11 @@ def attention(net):
     return net.add("MatMul", "op", net.add("Softmax", "soft", scores), V)
 
 
+def counted(net):
+    ones = net.add("Cast", "ones", net.add("Greater", "sign", "x", np.float32(0)), to=6)
+    return net.add("ReduceSum", "count", ones, np.int64([0, 1]))
+
+
 def attended(mask):
     return softmax(np.where(mask, Q @ K.swapaxes(1, 2), -np.inf)) @ V
 
@@ -271,6 +276,11 @@ TERMS = {
     "some lanes": (
         lambda net: net.add("ReduceL2", "op", "x", axes=[1]),
         np.linalg.norm(Q[:, ::4], axis=1, keepdims=True),
+        "terms 0 to 0 of every 4 the weight 1",
+    ),
+    "some rows of a count": (
+        lambda net: net.add("Cast", "op", counted(net), to=1),
+        (Q[:, ::4] > 0).sum((0, 1), keepdims=True),
         "terms 0 to 0 of every 4 the weight 1",
     ),
     "twice": (

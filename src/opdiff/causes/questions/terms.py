@@ -40,7 +40,7 @@ def _summed(node: Node, seen: Values) -> Iterator[tuple[str, tuple[int, ...]]]:
     """Each input whose terms the node may add up, and the axes that count them."""
     kind, name, made = traits(node.type), node.reads[0], seen[node.result]
     shape = seen[name].shape
-    if kind & Trait.MOVES or seen[name].dtype.kind != "f" or not shape:
+    if kind & Trait.MOVES or seen[name].dtype.kind == "b" or not shape:
         return
     if kind & Trait.MATRIX and kind & Trait.SLIDES:  # channels, and the taps of its filters
         yield name, (1 % len(shape),)
@@ -48,7 +48,8 @@ def _summed(node: Node, seen: Values) -> Iterator[tuple[str, tuple[int, ...]]]:
     elif kind & (Trait.MATRIX | Trait.IGNORES_MASK):
         yield name, (len(shape) - 1,)
     elif made.size < math.prod(shape) and (kept := with_kept_axes(made.shape, shape)):
-        yield name, tuple(np.flatnonzero(np.not_equal(kept, shape)).tolist())
+        axes = tuple(np.flatnonzero(np.not_equal(kept, shape)).tolist())
+        yield from ((name, x) for x in dict.fromkeys([axes, *zip(axes, strict=True)]))
 
 
 def _weighed(trials: Trials, node: Node, name: str, axes: tuple[int, ...]) -> Iterator[Trial]:
