@@ -239,6 +239,20 @@ def test_the_report_is_about_the_sample_that_fails_in_the_devices_own_precision(
     assert len([*out.glob("device_run/reference/x.*")]) == 1
 
 
+def test_the_outputs_of_another_sample_blame_no_operator(model, tmp_path):
+    (folder := tmp_path / "samples").mkdir()
+    np.save(folder / "0.npy", X)
+    np.save(folder / "1.npy", -X)
+    with pytest.raises(opdiff.OpdiffError, match=r"For 1\.npy, .* very outputs of 0\.npy"):
+        opdiff.run(model, device=lambda path, _: sound(path, {"x": X}), inputs={"": folder})
+
+
+@pytest.mark.parametrize("inputs", ["x.npy", X, {"x": X.tolist()}])
+def test_inputs_of_another_type_are_refused(model, inputs):
+    with pytest.raises(opdiff.OpdiffError, match="must be a dict"):
+        opdiff.run(model, device=sound, inputs=inputs)
+
+
 def test_a_function_that_returns_no_arrays_is_refused(model):
     with pytest.raises(opdiff.OpdiffError, match="failed: ValueError"):
         opdiff.run(model, device=changing(lambda x: [[1], [1, 2]]))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +22,10 @@ class Sample(NamedTuple):
 
 def samples_of(given: Given | None) -> list[Sample]:
     """In the order of their names, with numbers by value. A lone file serves every sample."""
-    given = given or {}
+    given = {} if given is None else given
+    kinds = (str, os.PathLike, np.ndarray)
+    if not (isinstance(given, Mapping) and all(isinstance(x, kinds) for x in given.values())):
+        raise OpdiffError(Message("samples.not_by_name"))
     paths = {name: Path(x) for name, x in given.items() if not isinstance(x, np.ndarray)}
     listed = {name: _files(path) for name, path in paths.items() if path.is_dir()}
     if not listed:

@@ -50,8 +50,8 @@ def subject_of(
     files = Path(path), Path(weights) if weights else None
     if framework == "caffe":
         files = caffe_files(*files)
-    seeded = random_inputs(model.inputs, inputs or {}, shapes or {}, seed)
     given = samples_of(inputs)
+    seeded = random_inputs(model.inputs, inputs or {}, shapes or {}, seed)
     samples = [gather(model.inputs, {**seeded, **x.inputs}, shapes=shapes).arrays for x in given]
     source = Source(files[0], framework, shapes_of(samples), tuple(model.outputs), files[1])
     return Subject(model, source, samples, [each.name for each in given], tuple(seeded))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from opdiff.core.files import output_folder
 from opdiff.core.messages import Message
+from opdiff.devices.children import DeviceFailed
 from opdiff.devices.protocol import Arrays, BuildOptions, Built, DeviceDumps
 from opdiff.pipeline.on_device.bench import Bench
 from opdiff.pipeline.on_device.judging import Standard, same_bits
@@ -54,6 +55,7 @@ def run_unchanged(
         # Of equals, an empty one would show least.
         ranks = [(standard.badness(x, y), any(z.size for z in y.values())) for x, y in pairs]
         worst = ranks.index(max(ranks))
+        _refuse_stale(worst, pairs, subject, standard, bench.device.name)
         return _repeated(worst, pairs, reference, bench, built, subject, standard, folder)
 
 
@@ -71,6 +73,26 @@ def turned_to(
     with bench.built(subject.source, build) as built:
         pairs, folder = list(ran.samples), output_folder(folder)
         return _repeated(sample, pairs, None, bench, built, subject, standard, folder)
+
+
+def _refuse_stale(
+    worst: int,
+    pairs: Sequence[tuple[Arrays, Arrays]],
+    subject: Subject,
+    standard: Standard,
+    device: str,
+) -> None:
+    """No operator is to blame for the right outputs of a sample that has no input in common."""
+    outputs, inputs, names = pairs[worst][0], subject.samples[worst], subject.sample_names
+    # Classes, or one value throughout, may be the same by chance.
+    is_telling = any(x.dtype.kind == "f" and x.size and x.min() < x.max() for x in outputs.values())
+    for other, pair in enumerate(pairs) if is_telling else ():
+        if other == worst or not same_bits(pair[0], outputs):
+            continue
+        shares = any(same_bits(subject.samples[other], {name: x}) for name, x in inputs.items())
+        if not shares and standard.wrong(*pairs[worst]) and not standard.wrong(*pair):
+            said = Message("run.stale", device=device, sample=names[worst], other=names[other])
+            raise DeviceFailed(said)
 
 
 def _repeated(
