@@ -10,6 +10,7 @@ import json
 import random
 import tempfile
 import time
+from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +18,7 @@ import torch
 from torch import nn
 
 import opdiff
-from benchmarks.drift.faults import FAULTS, SLOW, Clock
+from benchmarks.drift.faults import FAULTS, FIXED, OF_WEIGHTS, SLOW, Clock
 from benchmarks.drift.training import STEPS, Job, train
 
 JOBS = [
@@ -29,12 +30,14 @@ JOBS = [
 NEAR = 5  # steps
 
 
-def plant(kind, chance, model, optimiser):
-    start, names = (
-        chance.randrange(10, STEPS - 50),
-        {x: n for n, x in model.named_modules(prefix="model")},
-    )
+def plant(kind, is_product, chance, model, optimiser):
+    """In a linear layer or a convolution, or else in a norm or an activation."""
+    start = chance.randrange(10, STEPS - 50)
+    names = {x: name for name, x in model.named_modules(prefix="model")}
     layers = [x for x in names if isinstance(x, nn.Linear | nn.Conv2d)][1:]
+    if not is_product:
+        words = ("Norm",) if kind in OF_WEIGHTS else ("Norm", "ReLU", "SiLU")
+        layers = [x for x in names if any(word in type(x).__name__ for word in words)]
     module = FAULTS[kind](model, optimiser, chance.choice(layers), Clock(model, start))
     return start, names[module]
 
@@ -49,33 +52,34 @@ def module_of(name):
     return name.removesuffix(".weight").removesuffix(".bias")
 
 
+def judged(folder, name, job, seed, planter=None):
+    """What was planted, what was found, and the verdict."""
+    truth = trained(folder / name, job, seed, True, planter)
+    series = opdiff.compare_series(folder / name, folder / "reference", folder / "out")
+    found = [series.first.step, module_of(series.first.op)] if series.first else None
+    print("|", " | ".join(map(str, (" ".join(job), name, truth, series.verdict, found))), "|")
+    return truth, found, series.verdict
+
+
 def score(root, seed):
-    healthy, placed, slow = [], [], []
+    healthy, placed = Counter(), defaultdict(list)
     for number, job in enumerate(JOBS):
         folder, own = root / f"{seed}-{number}", 100 * seed + number
         trained(folder / "reference", job, own, False)
+        healthy[judged(folder, "healthy", job, own)[2]] += 1
         kinds = [x for n, x in enumerate(FAULTS) if (n + seed + number) % 5 == 0]
-        for kind in ("healthy", *kinds):
-            planter = (
-                partial(plant, kind, random.Random(f"{own}{kind}")) if kind in FAULTS else None
-            )
-            truth = trained(folder / kind, job, own, True, planter)
-            series = opdiff.compare_series(folder / kind, folder / "reference", folder / "out")
-            found = [series.first.step, module_of(series.first.op)] if series.first else None
-            if truth is None:
-                healthy.append(series.verdict)
-            elif kind == SLOW:
-                slow.append(bool(found) and found[1] == truth[1])
-            else:
-                placed.append(
-                    bool(found) and found[1] == truth[1] and abs(found[0] - truth[0]) <= NEAR
-                )
-            print(
-                "|", " | ".join(map(str, (" ".join(job), kind, truth, series.verdict, found))), "|"
-            )
-    print(f"\nHealthy pairs: {', '.join(f'{healthy.count(x)} {x}' for x in sorted(set(healthy)))}.")
-    print(f"Sudden faults within {NEAR} steps and in their module: {sum(placed)} of {len(placed)}.")
-    print(f"Slow faults in their module: {sum(slow)} of {len(slow)}.")
+        cases = [(x, True) for x in kinds] + [(x, False) for x in kinds if x not in FIXED]
+        for kind, is_product in cases:
+            where = "" if is_product else " in a norm or an activation"
+            planter = partial(plant, kind, is_product, random.Random(f"{own}{kind}{where}"))
+            (step, module), found, _ = judged(folder, kind + where, job, own, planter)
+            is_near = bool(found) and (kind == SLOW or abs(found[0] - step) <= NEAR)
+            title = f"{'Slow' if kind == SLOW else 'Sudden'} faults{where}"
+            placed[title].append(is_near and found[1] == module)
+    print(f"\nHealthy pairs: {', '.join(f'{n} {verdict}' for verdict, n in healthy.items())}.")
+    print(f"Put in their module, and within {NEAR} steps if they are sudden:")
+    for title, each in sorted(placed.items()):
+        print(f"{title}: {sum(each)} of {len(each)}.")
 
 
 def main():

@@ -1,9 +1,10 @@
 """What watching costs in a step of SmolLM2-135M, beside msprobe's monitor.
 
-    python -m benchmarks.drift.cost [--tokens N] [--steps N] [--alone]
+    python -m benchmarks.drift.cost [--tokens N] [--pairs N] [--alone]
 
-The time is the processor's, on one thread. Plain steps come before and after the watched ones. The
-first step of each tool is left out, as a long run pays for it once.
+The time is the processor's, on one thread. A busy machine changes it by more than watching does,
+so plain and watched steps take turns, and each is set beside its neighbour. A run's first step is
+left out, as a long run pays for it once.
 """
 
 import argparse
@@ -12,13 +13,13 @@ import os
 import statistics
 import tempfile
 import time
-from itertools import pairwise
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM
 
 import opdiff
+from opdiff.formats.run_log import logs_in
 
 MONITOR = {
     "targets": {},
@@ -29,14 +30,48 @@ MONITOR = {
 }
 
 
-def bytes_in(folder):
-    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+def timed(step):
+    start = time.process_time()
+    step()
+    return time.process_time() - start
+
+
+def with_opdiff(model, step, folder, pairs):
+    """Unwatched steps of the same block would pay for a part of it, so each pair has its own."""
+    plain, watched = [], []
+    for number in range(pairs):
+        if number % 2:
+            plain.append(timed(step))
+        with opdiff.record(model, folder / str(number), statistics=True):
+            step()
+            watched.append(timed(step))
+        if not number % 2:
+            plain.append(timed(step))
+    shares = [ours / theirs - 1 for ours, theirs in zip(watched, plain, strict=True)]
+    error = 2 * statistics.stdev(shares) / pairs**0.5
+    size = len(logs_in(folder / "0")[0].read_bytes().splitlines()[-1])
+    print(f"A plain step takes {min(plain):.2f} to {max(plain):.2f} s.")
+    print(f"opdiff: {statistics.mean(shares):+.1%} ± {error:.1%} (two standard errors).")
+    print(f"The fastest steps differ by {min(watched) / min(plain) - 1:+.1%}.")
+    print(f"It writes {size / 1000:.0f} kB a step.", flush=True)
+    return statistics.median(plain)
+
+
+def with_msprobe(model, optimiser, step, folder, plain):
+    os.environ["MONITOR_OUTPUT_DIR"] = str(out := folder / "msprobe")
+    from msprobe.pytorch import TrainerMon
+
+    (config := folder / "monitor.json").write_text(json.dumps(MONITOR))
+    TrainerMon(str(config), params_have_main_grad=False).set_monitor(model, optimiser)
+    seconds = [timed(step) for _ in range(3)]
+    size = sum(x.stat().st_size for x in out.rglob("*") if x.is_file()) / len(seconds)
+    print(f"msprobe: {min(seconds[1:]) / plain - 1:+.0%}, and {size / 1000:.0f} kB a step.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--pairs", type=int, default=24)
     parser.add_argument("--alone", action="store_true", help="leave msprobe out")
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -50,33 +85,11 @@ def main():
         optimiser.step()
         optimiser.zero_grad()
 
-    def timed(count):
-        times = [time.process_time(), *(step() or time.process_time() for _ in range(count))]
-        return [round(end - start, 2) for start, end in pairwise(times)]
-
+    step()
     with tempfile.TemporaryDirectory() as scratch:
-        plain = timed(1 + args.steps // 2)[1:]
-        with opdiff.record(model, scratch, statistics=True) as ours:
-            step(), step()  # the second writes the first one's line, and the header
-            size, slower = -bytes_in(ours), timed(args.steps)
-            size = (size + bytes_in(ours)) / args.steps
-        plain += timed(args.steps // 2)
-        print("Seconds, plain and watched:", plain, slower)
-        plain, slower = map(statistics.median, (plain, slower))
-        print(f"A plain step of {args.tokens} tokens takes {plain:.2f} s.")
-        print(f"opdiff: {slower / plain - 1:+.1%}, and {size / 1000:.0f} kB a step.", flush=True)
-        if args.alone:
-            return
-
-        os.environ["MONITOR_OUTPUT_DIR"] = theirs = f"{scratch}/theirs"
-        from msprobe.pytorch import TrainerMon
-
-        (config := Path(scratch, "monitor.json")).write_text(json.dumps(MONITOR))
-        TrainerMon(str(config), params_have_main_grad=False).set_monitor(model, optimiser)
-        seconds = timed(args.steps)
-        size = bytes_in(theirs) / args.steps
-        slower = statistics.median(seconds[1:])
-        print(f"msprobe: {slower / plain - 1:+.1%}, and {size / 1000:.0f} kB a step.")
+        plain = with_opdiff(model, step, Path(scratch), args.pairs)
+        if not args.alone:
+            with_msprobe(model, optimiser, step, Path(scratch), plain)
 
 
 if __name__ == "__main__":

@@ -97,3 +97,5 @@ FAULTS = {
     "momentum": momentum,
     SLOW: in_result(lambda y, age: (1 + 0.004 * age) * y),
 }
+FIXED = ("epsilon", "no weight decay", "momentum")  # these choose their own module
+OF_WEIGHTS = ("weight gradient", "half an update")

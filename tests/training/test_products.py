@@ -9,7 +9,7 @@ from opdiff.formats.run_log import NAME, read_steps
 from tests.pytorch.models import nn, torch
 
 
-def own_errors(folder, layer, shape, dtype=None, steps=6):
+def own_errors(folder, layer, shape, dtype=None, steps=9):
     """The worst of the result, the input's gradient and the weight's."""
     model, worst = nn.Sequential(nn.Tanh(), layer, nn.ReLU(inplace=True)), {}
     optimiser = torch.optim.SGD(model.parameters(), 1e-3)
@@ -80,4 +80,4 @@ def test_only_the_wrong_product_shows(tmp_path, kind, part):
     ],
 )
 def test_other_layers_are_left_alone(tmp_path, layer, shape):
-    assert not own_errors(tmp_path, layer(), shape, steps=1)
+    assert not own_errors(tmp_path, layer(), shape, steps=3)

@@ -33,6 +33,7 @@ KINDS = (
     *("gradient", "state", "update", "floors", "lost", "product"),
 )
 SAMPLED = ("weight", "input", "forward", "backward")
+TURNS = 3  # a layer's products are checked in one of this many steps, and are 0 in the others
 _RANK = re.compile(r"rank(\d+)")
 
 

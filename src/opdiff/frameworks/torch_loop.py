@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
@@ -19,13 +20,14 @@ from opdiff.core.calls import unwrapped
 from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.messages import Message, sentences
 from opdiff.formats.calls import ROOT
-from opdiff.formats.run_log import LoggedStep, LogHeader, Quantity
+from opdiff.formats.run_log import TURNS, LoggedStep, LogHeader, Quantity
 from opdiff.frameworks import torch_values as values
 from opdiff.frameworks.torch_gradients import Gradients, Tap, next_node_number
 from opdiff.frameworks.torch_intercept import intercepted
+from opdiff.frameworks.torch_outbox import Outbox
 from opdiff.frameworks.torch_products import ProductCall
 from opdiff.frameworks.torch_settings import autocast_of, settings_of
-from opdiff.frameworks.torch_statistics import StepStatistics, fetch
+from opdiff.frameworks.torch_statistics import StepStatistics
 from opdiff.frameworks.torch_weights import plain
 
 _MOST_SLOTS = 4  # of a call's tensors; the others are caches and the like
@@ -70,6 +72,7 @@ class Loop:
         self._latest: Any = None  # the module that was entered last
         self._gradients, self._undo = Gradients(), ExitStack()
         self._recomputed: set[str] = set()  # the modules of which this step has checked a call
+        self._products: dict[Quantity, float] = {}  # all so far, so that the log's order settles
 
     @contextmanager
     def followed(self) -> Iterator[None]:
@@ -112,30 +115,31 @@ class Loop:
         if is_watched and not is_repeat:
             self._add("forward", name, result)
         if is_watched and self._latest is module:  # it called no module, so its graph is small
-            made = [*_taps(result).values()]
-            product = self._recompute(name, module, args, result, made)
+            product = self._product(name, module, args, result)
+            made = [*_taps(result).values()] if given or product else []
+            if product:
+                self._watch_product(name, product, module.weight, result, made)
             report = partial(self._arrive, name, product)
-            self._gradients.watch_shares(given, made if given else [], first_node, report)
+            self._gradients.watch_shares(given, made, first_node, report)
         return result
 
-    def _recompute(
-        self, name: str, module: Any, args: Any, result: Any, made: list[Tap]
-    ) -> ProductCall | None:
-        """A module's first call in the step. Reentrant checkpointing has a graph only later."""
-        if name in self._recomputed or not torch.is_grad_enabled():
+    def _product(self, name: str, module: Any, args: Any, result: Any) -> ProductCall | None:
+        """Of a layer's first call with a graph, if it is its turn. Each run has the same turns."""
+        turn, wait = divmod(self.number + zlib.crc32(name.encode()), TURNS)
+        if wait or name in self._recomputed or not torch.is_grad_enabled():
             return None
         self._recomputed.add(name)
         with values.unwatched():
-            if not (call := ProductCall.of(module, args, result, self.number)):
-                return None
+            return ProductCall.of(module, args, result, turn)
+
+    def _watch_product(
+        self, name: str, call: ProductCall, weight: Any, result: Any, made: list[Tap]
+    ) -> None:
         self._check(name, call, "forward", result)
         for tap in made:
-            self._gradients.watch_total(tap, values.unwatched()(call.receive))
-        if module.weight.requires_grad:
-            self._gradients.watch_weight(
-                module.weight, partial(self._check, name, call, "gradient")
-            )
-        return call
+            self._gradients.watch_total(tap, call.receive)
+        if weight.requires_grad:
+            self._gradients.watch_weight(weight, partial(self._check, name, call, "gradient"))
 
     def _check(self, name: str, call: ProductCall | None, kind: str, tensor: Any) -> None:
         if self._statistics and call and not self._is_paused:
@@ -213,13 +217,15 @@ class Loop:
                     self._listener.saw_nan(self.number)
 
     def _flush(self, *unfinished: StepStatistics) -> None:
-        fetch([*self._unlogged, *unfinished])
+        Outbox.fetch(x.outbox for x in (*self._unlogged, *unfinished))
         while self._header and self._unlogged:
             step = self._unlogged.pop(0)
             # Autocast may be turned on within the model, so only the tensors show it.
             seen = {"tensors": " ".join(sorted(str(x).removeprefix("torch.") for x in step.dtypes))}
             settings = {**self._header.settings, **seen}
-            self._listener.log(self._header._replace(settings=settings), step.logged())
+            self._listener.log(
+                self._header._replace(settings=settings), step.logged(self._products)
+            )
 
     def _end(self) -> None:
         self._fetch()

@@ -17,11 +17,13 @@ from torch import nn
 from opdiff.core.dtypes import Array
 from opdiff.frameworks import torch_values as values
 
-_CHANNELS = 16  # neighbours that are checked in one step. The next step takes the next ones
-_LEAP = 7919  # from one step's row or place to the next one's. A prime reaches them all
+_CHANNELS = 16  # neighbours that are checked in one turn. The next turn takes the next ones
+_LEAP = 7919  # from one turn's row or place to the next one's. A prime reaches them all
 _CONVOLUTIONS = (nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _ALL = slice(None)
+_LEAST_SQUARED = 2.0**-63  # float32 loses the square of a smaller value
+_NO_BIAS = np.zeros(1)
 
 
 class Recomputed(NamedTuple):
@@ -130,6 +132,7 @@ class ProductCall:
         is_fitting = (x.shape[axis], y.shape[axis]) == channels and "bias" in module._parameters
         return ProductCall(module, x, y, turn) if is_fitting else None
 
+    @values.unwatched()
     def receive(self, gradient: Any) -> None:
         """The result's gradient, from which the two others follow."""
         gradient = self._viewed(gradient)
@@ -150,10 +153,22 @@ class ProductCall:
     def _sums(self, rows: Any, shared: Any) -> tuple[Any, ...]:
         """Autocast rounds the operands first, which may lose all of a tiny one."""
         terms = rows.to(self.dtype).float() * shared.to(self.dtype)
-        return terms.sum(tuple(range(1, terms.ndim))), torch.linalg.vector_norm(terms).view(1)
+        return terms.sum(tuple(range(1, terms.ndim))), torch.linalg.vector_norm(terms)
 
     def _viewed(self, tensor: Any) -> Any:
         return tensor.detach() if self._axes else tensor.detach().reshape(-1, tensor.shape[-1])
+
+
+def own_error(dtype: Any, found: Array, sums: Array, norm: Array, bias: Array = _NO_BIAS) -> float:
+    """Of a `Recomputed` that was fetched. NaN and inf show elsewhere.
+
+    It is relative to all that was rounded, as the terms may cancel.
+    """
+    least = max(torch.finfo(dtype).tiny, _LEAST_SQUARED)  # a device may flush what is below it
+    error = np.maximum(np.abs(found - sums - bias) - least, 0)
+    size = max(norm @ norm + sums @ sums + bias @ bias, found @ found, least**2)
+    share = math.sqrt(error @ error / size)
+    return share if math.isfinite(share) else 0.0
 
 
 def _is_plain(tensor: Any) -> bool:

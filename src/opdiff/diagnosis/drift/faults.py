@@ -17,9 +17,10 @@ from opdiff.core.messages import Message, sentences
 from opdiff.diagnosis.drift.departures import beyond_drift, jump
 from opdiff.diagnosis.drift.distances import Distance, LogPair
 from opdiff.diagnosis.drift.lookout import Lookout, NearSteps, StepFault, worded
+from opdiff.diagnosis.drift.replicas import UNREDUCED
 from opdiff.diagnosis.recorded import settings
 from opdiff.formats.calls import ROOT
-from opdiff.formats.run_log import KINDS, Quantity
+from opdiff.formats.run_log import KINDS, TURNS, Quantity
 
 OWN_ERROR = "unknown"  # the cause of a wrong product. The statistics cannot say more
 
@@ -31,15 +32,26 @@ def first_fault(lookout: Lookout, distances: Iterable[Distance]) -> StepFault | 
             return None
         with np.errstate(all="ignore"):
             found = [fault for sign in _SIGNS if (fault := sign(lookout, window))]
+        if any(fault.cause == "statistics" for fault in found):
+            found += filter(None, [_proved_in_its_turn(lookout, window)])
         if found:
             return min(found, key=lambda fault: earliness(fault, lookout.pair))
     return None
 
 
-def earliness(fault: StepFault, pair: LogPair) -> tuple[bool, int, int]:
+def _proved_in_its_turn(lookout: Lookout, window: NearSteps) -> StepFault | None:
+    """A layer that went wrong in this step may be checked only in one of the next."""
+    for wait in range(1, min(TURNS, len(window.ahead))):
+        fault = wrong_product(lookout, window._replace(ahead=window.ahead[wait:]))
+        if fault:
+            return fault._replace(step=min(fault.step, window.now.step))
+    return None
+
+
+def earliness(fault: StepFault, pair: LogPair) -> tuple[int, ...]:
     """A cause comes before its effects, within a step. A wrong product is no effect."""
-    place = pair.places.get(fault.quantity, 0)
-    return fault.cause != OWN_ERROR, KINDS.index(fault.quantity.kind), place
+    kind, place = KINDS.index(fault.quantity.kind), pair.places.get(fault.quantity, 0)
+    return fault.cause != OWN_ERROR, kind, fault.cause != UNREDUCED, place
 
 
 def nan_in(distance: Distance, side: int, pair: LogPair) -> StepFault | None:
