@@ -112,6 +112,7 @@ def test_what_is_wrong_from_the_start_is_no_drift(reference, tmp_path):
         model[2].forward = nn.functional.gelu
 
     assert first_of(gelu) == (0, ("model.2", "statistics"))
+    assert first_of(lambda x, _: x[0].requires_grad_(False)) == (0, ("model.0", "setting"))
     assert first_of(epsilon) == (0, ("model.1", "setting"))
     assert first_of(lambda x, _: x[3].weight.data.mul_(1.1)) == (0, ("model.3.weight", "constant"))
 
@@ -212,6 +213,27 @@ def test_a_tied_weight_and_a_shared_input_under_autocast_are_no_fault(tmp_path):
         torch.manual_seed(0)
         train(tmp_path / name, model=Twice(), is_mixed=name == "npu")
     assert against(tmp_path / "gpu", tmp_path).verdict == "agree"
+
+
+def test_a_layer_that_only_the_device_calls_in_parts_is_no_fault(reference, tmp_path):
+    def in_parts(x):
+        return torch.cat([model[3](part) for part in model[2](model[1](model[0](x))).chunk(2)])
+
+    (model := mlp()).forward = in_parts
+    train(tmp_path / "npu", model=model)
+    assert against(reference, tmp_path).verdict == "agree"
+
+
+def test_a_size_is_worded_against_the_references(reference, tmp_path):
+    train(tmp_path / "npu", lambda x, _: x[2].register_forward_hook(lambda _, x, y: 2 * y), False)
+    assert "to +100.00%" in against(reference, tmp_path).culprits[0].evidence
+
+
+def test_modules_within_vmap_are_passed_over(reference, tmp_path):
+    model = mlp()
+    model.forward = torch.func.vmap(model.forward)
+    train(tmp_path / "npu", model=model)
+    assert "only 1 of 5 modules" in against(reference, tmp_path).summary
 
 
 def test_a_compiled_model_stays_compiled_while_it_is_watched(reference, tmp_path):

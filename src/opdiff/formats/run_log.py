@@ -34,6 +34,7 @@ KINDS = (
 )
 SAMPLED = ("weight", "input", "forward", "backward")
 TURNS = 3  # a layer's products are checked in one of this many steps, and are 0 in the others
+TRAINED = "requires_grad"  # a setting of a module: none of its own weights is frozen
 _RANK = re.compile(r"rank(\d+)")
 
 

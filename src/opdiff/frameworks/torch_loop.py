@@ -20,7 +20,7 @@ from opdiff.core.calls import unwrapped
 from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.messages import Message, sentences
 from opdiff.formats.calls import ROOT
-from opdiff.formats.run_log import TURNS, LoggedStep, LogHeader, Quantity
+from opdiff.formats.run_log import TRAINED, TURNS, LoggedStep, LogHeader, Quantity
 from opdiff.frameworks import torch_values as values
 from opdiff.frameworks.torch_gradients import Gradients, Tap, next_node_number
 from opdiff.frameworks.torch_intercept import intercepted
@@ -71,7 +71,8 @@ class Loop:
         self._is_paused = False
         self._latest: Any = None  # the module that was entered last
         self._gradients, self._undo = Gradients(), ExitStack()
-        self._recomputed: set[str] = set()  # the modules of which this step has checked a call
+        # By module: the call that this step checks, and whether checkpointing repeated it.
+        self._recomputed: dict[str, tuple[ProductCall | None, bool]] = {}
         self._products: dict[Quantity, float] = {}  # all so far, so that the log's order settles
 
     @contextmanager
@@ -93,7 +94,8 @@ class Loop:
 
     def _around_call(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         name = self._names.get(id(module))
-        if name is None or self._is_paused:
+        # A tensor that vmap or the like has wrapped cannot be kept until the step ends.
+        if name is None or self._is_paused or torch._C._are_functorch_transforms_active():
             return original(module, *args, **kwargs)
         call = partial(original, module, *args, **kwargs)
         is_repeat = values.is_in_backward()  # as by activation checkpointing
@@ -126,11 +128,17 @@ class Loop:
     def _product(self, name: str, module: Any, args: Any, result: Any) -> ProductCall | None:
         """Of a layer's first call with a graph, if it is its turn. Each run has the same turns."""
         turn, wait = divmod(self.number + zlib.crc32(name.encode()), TURNS)
-        if wait or name in self._recomputed or not torch.is_grad_enabled():
+        if wait or not torch.is_grad_enabled():
             return None
-        self._recomputed.add(name)
+        if name in self._recomputed:
+            first, was_repeat = self._recomputed[name]
+            if first and was_repeat == values.is_in_backward():
+                first.share_weight()
+            return None
         with values.unwatched():
-            return ProductCall.of(module, args, result, turn)
+            call = ProductCall.of(module, args, result, turn)
+        self._recomputed[name] = call, values.is_in_backward()
+        return call
 
     def _watch_product(
         self, name: str, call: ProductCall, weight: Any, result: Any, made: list[Tap]
@@ -233,7 +241,7 @@ class Loop:
         self._unlogged += filter(None, [self._statistics])
         self._statistics, self._is_open = None, False
         self._gradients.close()
-        self._gradients, self._recomputed = Gradients(), set()
+        self._gradients, self._recomputed = Gradients(), {}
         with self._paused():
             self._listener.ended()
 
@@ -278,8 +286,12 @@ def _chosen(names: set[str], patterns: Sequence[str]) -> set[str]:
 
 def _header(model: Any) -> LogHeader:
     modules = {
-        unwrapped(name): plain({k: v for k, v in vars(x).items() if not torch.is_tensor(v)})
-        | {"type": type(x).__name__}
-        for name, x in model.named_modules(prefix=ROOT)
+        unwrapped(name): _settings_of_module(x) for name, x in model.named_modules(prefix=ROOT)
     }
     return LogHeader(settings_of(model), modules)
+
+
+def _settings_of_module(module: Any) -> dict[str, Any]:
+    found = plain({key: x for key, x in vars(module).items() if not torch.is_tensor(x)})
+    is_trained = all(x.requires_grad for x in module.parameters(recurse=False))
+    return found | {"type": type(module).__name__, TRAINED: is_trained}

@@ -40,7 +40,7 @@ class Outbox:
 
     def __getitem__(self, ticket: Ticket) -> Array:
         """A row, once it was fetched."""
-        return self._arrays[ticket]  # type: ignore[no-any-return]
+        return self._arrays[ticket]
 
     def _join(self, loose: dict[Ticket, Any]) -> None:
         tensors = list(loose.values())

@@ -132,6 +132,10 @@ class ProductCall:
         is_fitting = (x.shape[axis], y.shape[axis]) == channels and "bias" in module._parameters
         return ProductCall(module, x, y, turn) if is_fitting else None
 
+    def share_weight(self) -> None:
+        """Another call adds to the weight's gradient, so this one's terms are not all of it."""
+        self._places.pop("gradient", None)
+
     @values.unwatched()
     def receive(self, gradient: Any) -> None:
         """The result's gradient, from which the two others follow."""
@@ -145,10 +149,11 @@ class ProductCall:
 
     def check(self, kind: str, tensor: Any) -> Recomputed | None:
         """The result, the input's gradient or the weight's, by its kind in a log. Each once."""
-        if (due := self._due.pop(kind, None)) is None or not _is_plain(tensor):
+        due, place = self._due.pop(kind, None), self._places.get(kind)
+        if not (due and place and _is_plain(tensor)):
             return None
         tensor = tensor.detach() if kind == "gradient" else self._viewed(tensor)
-        return Recomputed(tensor[self._places[kind]].clone(), *due)
+        return Recomputed(tensor[place].clone(), *due)
 
     def _sums(self, rows: Any, shared: Any) -> tuple[Any, ...]:
         """Autocast rounds the operands first, which may lose all of a tiny one."""

@@ -42,7 +42,7 @@ class _WatchedUpdate(NamedTuple):
     after: Ticket
     state: Mapping[str, Ticket]
     group: int
-    count: _Settings  # of its steps
+    own: _Settings  # the count of its steps
     stored: DType
     computed: DType
 
@@ -170,7 +170,7 @@ class StepStatistics:
             state = {key: box[x] for key, x in each.state.items()}
             yield from ((Quantity("state", name, str(key)), _rms(x)) for key, x in state.items())
             yield Quantity("update", name), _rms(after - before)
-            settings = groups[each.group] | self._fetched(each.count)
+            settings = groups[each.group] | self._fetched(each.own)
             is_known = "exp_avg_sq" in state or "SGD" in settings["optimizer"]
             gradient = box[self._gradients[name]] / unscaling
             if is_known and (due := due_update(settings, before, gradient, state)) is not None:

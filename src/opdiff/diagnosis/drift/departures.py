@@ -39,7 +39,7 @@ def jump(lookout: Lookout, window: NearSteps) -> StepFault | None:
     # The fault may be fainter where it starts than where it shows best.
     place, quantity = lookout.pair.first_of(excess > thresholds.MAJORITY, np.fmax(moved, held))
     is_size = of_sizes[place] >= min(excess[place], 1)
-    before, after = shifts if is_size else errors
+    before, after = map(_as_gain, shifts) if is_size else errors
     said = Message(
         "drift.size_jumps" if is_size else "drift.error_jumps",
         what=worded(quantity),
@@ -47,7 +47,7 @@ def jump(lookout: Lookout, window: NearSteps) -> StepFault | None:
         after=after[0, place],
         drift=window.now.drift,
     )
-    size = moved[place] if is_size else after[0, place]
+    size = moved[place] if is_size else errors[1][0, place]
     return StepFault(window.now.step, quantity, "statistics", said, size)
 
 
@@ -121,12 +121,17 @@ def beyond_drift(lookout: Lookout, window: NearSteps) -> StepFault | None:
         return None
     sizes = np.fmax(held, errors)
     place, quantity = lookout.pair.first_of(excess > thresholds.MAJORITY, sizes)
-    apart = window.now.drift
-    said = Message("drift.beyond", what=worded(quantity), error=sizes[place], drift=apart)
+    least_off = np.fmax(_held(_as_gain(shifts)), errors)[place]
+    said = Message("drift.beyond", what=worded(quantity), error=least_off, drift=window.now.drift)
     fault = StepFault(window.now.step, quantity, "statistics", said, sizes[place])
     if not window.before:
         return fault
     return lookout.traced_back(fault, window, lambda x: x.shift[place])
+
+
+def _as_gain(shifts: Array) -> Array:
+    """Over the reference's size, as a reader expects, and not over the mean of both."""
+    return np.asarray(2 * shifts / (2 - shifts))
 
 
 def _drift(window: NearSteps) -> float:

@@ -20,7 +20,7 @@ from opdiff.diagnosis.drift.lookout import Lookout, NearSteps, StepFault, worded
 from opdiff.diagnosis.drift.replicas import UNREDUCED
 from opdiff.diagnosis.recorded import settings
 from opdiff.formats.calls import ROOT
-from opdiff.formats.run_log import KINDS, TURNS, Quantity
+from opdiff.formats.run_log import KINDS, TRAINED, TURNS, Quantity
 
 OWN_ERROR = "unknown"  # the cause of a wrong product. The statistics cannot say more
 
@@ -74,6 +74,19 @@ def other_start(lookout: Lookout, window: NearSteps) -> StepFault | None:
         return None
     place, quantity = lookout.pair.first_of(shows, errors)
     return StepFault(now.step, quantity, cause, Message(words, error=errors[place]), errors[place])
+
+
+def frozen_on_one_side(lookout: Lookout, window: NearSteps) -> StepFault | None:
+    """Only one run updates a weight, and that is because the other has frozen it."""
+    if window.before:
+        return None
+    pair = lookout.pair
+    for name in (x.name.rpartition(".")[0] for x in pair.unpaired if x.kind == "update"):
+        ours, theirs = ({TRAINED: x.modules.get(name, {}).get(TRAINED, True)} for x in pair.headers)
+        if phrases := settings.differing(ours, theirs):
+            said = Message("training.module_settings", settings=phrases)
+            return StepFault(window.now.step, Quantity("weight", name), "setting", said)
+    return None
 
 
 def first_nan(lookout: Lookout, window: NearSteps) -> StepFault | None:
@@ -135,6 +148,7 @@ def wrong_update(lookout: Lookout, window: NearSteps) -> StepFault | None:
 
 _SIGNS: tuple[Callable[[Lookout, NearSteps], StepFault | None], ...] = (
     other_start,
+    frozen_on_one_side,
     first_nan,
     other_settings,
     wrong_product,
