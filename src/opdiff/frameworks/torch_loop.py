@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Container, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Protocol
@@ -20,17 +19,14 @@ from opdiff.core.calls import unwrapped
 from opdiff.core.errors import OpdiffError, nearest
 from opdiff.core.messages import Message, sentences
 from opdiff.formats.calls import ROOT
-from opdiff.formats.run_log import TRAINED, TURNS, LoggedStep, LogHeader, Quantity
+from opdiff.formats.run_log import TRAINED, LoggedStep, LogHeader, Quantity
 from opdiff.frameworks import torch_values as values
-from opdiff.frameworks.torch_gradients import Gradients, Tap, next_node_number
 from opdiff.frameworks.torch_intercept import intercepted
 from opdiff.frameworks.torch_outbox import Outbox
-from opdiff.frameworks.torch_products import ProductCall
-from opdiff.frameworks.torch_settings import autocast_of, settings_of
+from opdiff.frameworks.torch_settings import settings_of
 from opdiff.frameworks.torch_statistics import StepStatistics
+from opdiff.frameworks.torch_watcher import CallWatcher
 from opdiff.frameworks.torch_weights import plain
-
-_MOST_SLOTS = 4  # of a call's tensors; the others are caches and the like
 
 
 class Listener(Protocol):
@@ -64,15 +60,13 @@ class Loop:
         self._chosen = _chosen(set(self._names.values()), patterns)
         self.number = first - 1
         self._header: LogHeader | None = None
-        self._statistics: StepStatistics | None = None
+        self._statistics: StepStatistics | None = None  # these two only in a watched step
+        self._watcher: CallWatcher | None = None
         self._unlogged: list[StepStatistics] = []
         self._depth = 0
         self._is_open = self._is_over = self._is_fetched = self._is_training = False
         self._is_paused = False
-        self._latest: Any = None  # the module that was entered last
-        self._gradients, self._undo = Gradients(), ExitStack()
-        # By module: the call that this step checks, and whether checkpointing repeated it.
-        self._recomputed: dict[str, tuple[ProductCall | None, bool]] = {}
+        self._undo = ExitStack()
         self._products: dict[Quantity, float] = {}  # all so far, so that the log's order settles
 
     @contextmanager
@@ -104,64 +98,16 @@ class Loop:
             if self._turn(self._is_training):
                 return module(*args, **kwargs)
             if self._is_training:
-                self._add("input", name, values.in_order(args, kwargs))
+                if self._watcher:
+                    self._watcher.add("input", name, values.in_order(args, kwargs))
                 call = partial(self._listener.around, module, args, kwargs, call)
-        is_watched = self._statistics and name in self._chosen and (self._is_training or is_repeat)
-        given = _taps((args, kwargs)) if is_watched else {}
-        first_node, self._latest = next_node_number(), module
+        if self._watcher and name in self._chosen and (self._is_training or is_repeat):
+            call = partial(self._watcher.around, name, module, args, kwargs, call)
         self._depth += 1
         try:
-            result = call()
+            return call()
         finally:
             self._depth -= 1
-        if is_watched and not is_repeat:
-            self._add("forward", name, result)
-        if is_watched and self._latest is module:  # it called no module, so its graph is small
-            product = self._product(name, module, args, result)
-            made = [*_taps(result).values()] if given or product else []
-            if product:
-                self._watch_product(name, product, module.weight, result, made)
-            report = partial(self._arrive, name, product)
-            self._gradients.watch_shares(given, made, first_node, report)
-        return result
-
-    def _product(self, name: str, module: Any, args: Any, result: Any) -> ProductCall | None:
-        """Of a layer's first call with a graph, if it is its turn. Each run has the same turns."""
-        turn, wait = divmod(self.number + zlib.crc32(name.encode()), TURNS)
-        if wait or not torch.is_grad_enabled():
-            return None
-        if name in self._recomputed:
-            first, was_repeat = self._recomputed[name]
-            if first and was_repeat == values.is_in_backward():
-                first.share_weight()
-            return None
-        with values.unwatched():
-            call = ProductCall.of(module, args, result, turn)
-        self._recomputed[name] = call, values.is_in_backward()
-        return call
-
-    def _watch_product(
-        self, name: str, call: ProductCall, weight: Any, result: Any, made: list[Tap]
-    ) -> None:
-        self._check(name, call, "forward", result)
-        for tap in made:
-            self._gradients.watch_total(tap, call.receive)
-        if weight.requires_grad:
-            self._gradients.watch_weight(weight, partial(self._check, name, call, "gradient"))
-
-    def _check(self, name: str, call: ProductCall | None, kind: str, tensor: Any) -> None:
-        if self._statistics and call and not self._is_paused:
-            self._statistics.add_product(name, call, kind, tensor)
-
-    def _add(self, kind: str, name: str, tensors: Any) -> None:
-        for slot, tensor in zip(range(_MOST_SLOTS), values.tensors_in(tensors), strict=False):
-            if self._statistics:
-                self._statistics.add(Quantity(kind, name, str(slot)), tensor)
-
-    def _arrive(self, name: str, call: ProductCall | None, slot: int, gradient: Any) -> None:
-        self._check(name, call, "backward", gradient)
-        if self._statistics and not self._is_paused:
-            self._statistics.add(Quantity("backward", name, str(slot)), gradient)
 
     def _around_backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if not (self._is_paused or values.is_in_backward()):
@@ -204,6 +150,7 @@ class Loop:
         if self._steps is None or self.number in self._steps:
             self._header = self._header or _header(self._model)
             self._statistics = StepStatistics(self.number, self._weights())
+            self._watcher = self._undo.enter_context(closing(CallWatcher(self._statistics)))
         return self._listener.began(self.number)
 
     def _weights(self) -> dict[str, Any]:
@@ -239,9 +186,7 @@ class Loop:
         self._fetch()
         self._undo.close()
         self._unlogged += filter(None, [self._statistics])
-        self._statistics, self._is_open = None, False
-        self._gradients.close()
-        self._gradients, self._recomputed = Gradients(), {}
+        self._statistics, self._watcher, self._is_open = None, None, False
         with self._paused():
             self._listener.ended()
 
@@ -260,16 +205,6 @@ class Loop:
             yield
         finally:
             self._is_paused = False
-
-
-def _taps(tensors: Any) -> dict[int, Tap]:
-    """Autocast casts a leaf once for all the modules that read it, which mixes up their shares."""
-    with torch._C.DisableTorchFunction():
-        return {
-            slot: tap
-            for slot, x in enumerate(values.tensors_in(tensors))
-            if (tap := Tap.of(x)) and not (x.is_leaf and autocast_of(x.device.type))
-        }
 
 
 def _chosen(names: set[str], patterns: Sequence[str]) -> set[str]:

@@ -82,14 +82,9 @@ class ProductCall:
         x, y = self._viewed(x), self._viewed(y)
         groups = x.shape[1] // weight.shape[1]
         turn, group = divmod(turn, groups)
-        ins, outs = (
-            range(group * n, group * n + n) for n in (weight.shape[1], len(weight) // groups)
-        )
-        self._row, self._outs, self._some_outs = (
-            turn * _LEAP % len(x),
-            _whole(outs),
-            _some(outs, turn),
-        )
+        ins, outs = (_part(each.shape[1], groups, group) for each in (x, y))
+        self._row = turn * _LEAP % len(x)
+        self._outs, self._some_outs = _whole(outs), _some(outs, turn)
 
         output = _place(y.shape[2:], turn)
         met = _meeting(map(_Axis.at_output, self._axes, output))
@@ -200,6 +195,10 @@ def _slice_of(places: Array) -> slice:
         return slice(0)
     low, high = sorted((int(places[0]), int(places[-1])))
     return slice(low, high + 1, (high - low) // max(places.size - 1, 1) or 1)
+
+
+def _part(channels: int, groups: int, group: int) -> range:
+    return range(channels // groups * group, channels // groups * (group + 1))
 
 
 def _some(channels: range, turn: int) -> slice:

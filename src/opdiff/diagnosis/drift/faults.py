@@ -67,13 +67,14 @@ def other_start(lookout: Lookout, window: NearSteps) -> StepFault | None:
     errors = np.fmax(now.error, np.abs(now.shift))
     allowed = lookout.tolerance.step * thresholds.COPY_ROUNDINGS
     if now.step == 0 and (shows := pair.are("weight") & (errors > allowed)).any():
-        cause, words = "constant", "drift.other_weights"
-    elif (shows := pair.are("input") & (errors > lookout.tolerance.error)).any():
-        cause, words = "input", "drift.other_batch"
-    else:
-        return None
-    place, quantity = lookout.pair.first_of(shows, errors)
-    return StepFault(now.step, quantity, cause, Message(words, error=errors[place]), errors[place])
+        place, quantity = pair.first_of(shows, errors)
+        said = Message("drift.other_weights", error=errors[place])
+        return StepFault(now.step, quantity, "constant", said, errors[place])
+    if (shows := pair.are("input") & (errors > lookout.tolerance.error)).any():
+        place, quantity = pair.first_of(shows, errors)
+        said = Message("drift.other_batch", error=errors[place])
+        return StepFault(now.step, quantity, "input", said, errors[place])
+    return None
 
 
 def frozen_on_one_side(lookout: Lookout, window: NearSteps) -> StepFault | None:
@@ -114,8 +115,8 @@ def wrong_product(lookout: Lookout, window: NearSteps) -> StepFault | None:
     # A hook or a tied weight changes the sum on the reference too.
     theirs = np.fmax.reduce([x.figures[1] for x in chain(*window)])
     limits = np.maximum(limit, thresholds.CLEARLY * theirs)
-    counts = np.sum([x.figures[0] > limits for x in window.ahead], 0)
-    is_borne_out = (counts >= thresholds.WITNESSES) | (ours > thresholds.CLEARLY * limits)
+    is_repeated = np.any([x.figures[0] > limits for x in window.ahead[1:]], 0)
+    is_borne_out = is_repeated | (ours > thresholds.CLEARLY * limits)
     if not (shows := (ours > limits) & is_borne_out).any():
         return None
     quantities = lookout.pair.quantities

@@ -22,9 +22,9 @@ from opdiff.diagnosis.tolerance.settings import Settings
 from opdiff.formats.run_log import Quantity
 
 _TITLES = {
-    "statistics": "drift.departs",
-    OWN_ERROR: "drift.own_error",
-    UNREDUCED: "drift.unreduced",
+    "statistics": Message("drift.departs"),
+    OWN_ERROR: Message("drift.own_error"),
+    UNREDUCED: Message("drift.unreduced"),
 }
 
 
@@ -141,7 +141,7 @@ def _finding(fault: StepFault, pair: LogPair) -> Finding:
         said = Message("training.module_settings", settings=phrases)
         cause, evidence = "setting", sentences(said, evidence)
     kind = str(ours.get("type", ""))
-    title = Message(_TITLES.get(cause, f"cause.{cause}"))
+    title = _TITLES.get(cause) or Message(f"cause.{cause}")
     return Finding(name, kind, (), name, cause, title, evidence, Remedy(""), fault.error, None)
 
 
