@@ -168,6 +168,11 @@ def test_a_quantised_branch_loosens_no_other_output(tmp_path):
     assert (result.verdict, [*result.device.wrong_outputs]) == ("diverge", ["y"])
     assert result.device.smallest.nodes == ("Sigmoid_2", "Mul_3")
 
+    def beyond_mending(path, inputs):
+        return {k: x * np.float32(1.02) if k == "y" else x for k, x in sound(path, inputs).items()}
+
+    assert not opdiff.fix(model, device=beyond_mending, out=tmp_path / "out").is_confirmed
+
 
 @pytest.mark.parametrize(("dtype", "verdict"), [("float32", "agree"), ("float16", "diverge")])
 def test_integers_that_come_back_as_floats_must_be_equal(tmp_path, dtype, verdict):

@@ -79,7 +79,7 @@ def run(
             folder = output_folder(scratch if out is None else out) / _TENSORS
             _refuse_inside(folder, (model, weights, om, *listed(pixels), *(inputs or {}).values()))
             bench = Bench(chosen, announce)
-            found = examine(bench, subject, build, output_folder(vacated(folder)), options, pool)
+            found, _ = examine(bench, subject, build, output_folder(vacated(folder)), options, pool)
             result = reported(*found, None if out is None else folder.parent, options, pool)
     if out is not None and result.device and (smallest := result.device.smallest):
         return result.changed(files={**result.files, "smallest": str(Path(out, smallest.path))})

@@ -16,7 +16,6 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.options import Options
 from opdiff.core.result import Remedy
 from opdiff.devices.protocol import BuildOptions
-from opdiff.diagnosis.outputs.kinds import checked_kinds
 from opdiff.engine.checkpoints import fingerprint, recalled, remembering
 from opdiff.engine.workers import Workers
 from opdiff.frameworks.onnx_saving import publish_model
@@ -61,10 +60,9 @@ def fixed(
     tensors = output_folder(folder / _TENSORS)
     bench.announce(Message("run.building", device=bench.device.name))
     bench.hold(subject.source, build)
-    result, planned = examine(bench, subject, build, tensors, options, pool)
+    (result, planned), standard = examine(bench, subject, build, tensors, options, pool)
     assert result.device
-    kinds = checked_kinds(options.output_kinds, subject.model.outputs)
-    standard = Standard(subject.model, result.device.precision, options.tolerance, kinds)
+    standard = standard._replace(precision=result.device.precision)
     worst = list(subject.sample_names).index(result.device.worst_sample)
     exercises, held_back = given_exercises(subject, worst)
 

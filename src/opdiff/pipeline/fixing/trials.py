@@ -204,7 +204,7 @@ class Trials:
         options = Options(tolerance=standard.tolerance, output_kinds=standard.kinds or None)
         refusals = bench.refusals
         with tempfile.TemporaryDirectory(prefix="opdiff-") as folder:
-            found = examine(bench, subject, self.workshop.options(mends), Path(folder), options)
+            found, _ = examine(bench, subject, self.workshop.options(mends), Path(folder), options)
         if bench.refusals > refusals:
             raise OutOfBuilds(Message("fix.out_of_builds", count=bench.most_builds))
         return found.result

@@ -30,8 +30,11 @@ def examine(
     folder: Path,
     options: Options = Options(),  # noqa: B008
     pool: Workers = Workers(),  # noqa: B008
-) -> Diagnosed:
-    """Build, run and diagnose. The tensors go into the empty `folder`, and no report is written."""
+) -> tuple[Diagnosed, Standard]:
+    """Build, run and diagnose. It also gives the standard that the outputs were held to.
+
+    The tensors go into the empty `folder`, and no report is written.
+    """
     device, builds, runs, first = bench.device, bench.builds, bench.runs, len(bench.attempts)
     options = options._replace(toolchain=device.toolchain)
     kinds = checked_kinds(options.output_kinds, subject.model.outputs)
@@ -75,7 +78,7 @@ def examine(
     notes = (*_notes(record, ran, len(failing)), *explained.notes, *found.result.notes)
     if found.result.verdict == "agree":
         notes += tuple(device.caveats(build))
-    return found.changed(device=record, notes=notes)
+    return found.changed(device=record, notes=notes), explained.standard
 
 
 def _failing_samples(

@@ -30,9 +30,7 @@ class Standard(NamedTuple):
     precision: str
     tolerance: float | None = None  # the user's own
     kinds: Mapping[str, OutputKind] = {}  # as the user stated them
-    shown: Mapping[
-        str, str
-    ] = {}  # where a run showed it: each tensor's own precision, by NODE:SLOT
+    shown: Mapping[str, str] = {}  # each tensor's precision where a run showed it, by NODE:SLOT
 
     def shown_by(self, watched: Comparison) -> Standard:
         """With the precisions of that run. One int8 branch must not loosen another output."""
