@@ -72,7 +72,7 @@ def judged(name, options):
     else:
         zoo.study(name, options, zoo.networks)
     for run, fault in json.loads((folder / "truth.json").read_text())["faults"].items():
-        if (folder / run).is_dir():
+        if any((folder / run).glob("*")):  # a device may lack a dtype for some layer
             ways = [*compared(folder, run, fault)]
             ways += [checked(folder, run, options.device)] if options.source == "fresh" else []
             for way, result, is_in_place in ways:
