@@ -25,12 +25,13 @@ class Spans:
     ) -> None:
         """`has_grown` says whether a step with no replay has too much error."""
         self._flow, self._replayed, self._has_grown = flow, replayed, has_grown
-        self._ends = [x for x in steps if x.span and x.reading]
+        self._ends = [x for x in steps if x.span]
 
     def narrowed(self, step: Step) -> Step:
         """The step, whose span has only what no replay clears."""
         span = self._on_its_rank(step) if step.port in self._replayed else step.span
-        kept = (x for name in span if name not in self._cleared for x in self._suspects(name))
+        cleared = self._cleared.get(_family(step.port), ())
+        kept = (x for name in span if name not in cleared for x in self._suspects(name))
         return step._replace(span=tuple(dict.fromkeys(kept)))
 
     def bears_out(self, step: Step) -> bool:
@@ -45,20 +46,22 @@ class Spans:
 
     @cached_property
     def _right(self) -> Counter[object]:
-        return Counter(_family(x) for x in self._replayed if is_forward(x.op) and self._is_right(x))
+        return Counter(map(_family, filter(self._is_right, self._replayed)))
 
     @cached_property
     def _before_faults(self) -> set[str]:
-        owns = ((x, self._replayed.get(x.port)) for x in self._ends)
+        owns = ((x, self._replayed.get(x.port)) for x in self._ends if x.reading)
         wrong = (x for x, own in owns if (own.weight.is_wrong if own else self._has_grown(x)))
         return {name for step in wrong for name in step.span}
 
     @cached_property
-    def _cleared(self) -> set[str]:
-        """A right replay from compared tensors clears all that lies between."""
-        right = (x for x in self._ends if self._is_right(x.port))
-        through = (x for x in right if self._replayed[x.port].replay.basis == "span")
-        return {name for step in through for name in self._on_its_rank(step)}
+    def _cleared(self) -> dict[object, set[str]]:
+        """By family: what a right replay in another layer has read too, such as the positions."""
+        found: dict[object, set[str]] = {}
+        for step in (x for x in self._ends if self._is_right(x.port)):
+            if self._replayed[step.port].replay.basis == "span":
+                found.setdefault(_family(step.port), set()).update(self._on_its_rank(step))
+        return found
 
     def _suspects(self, name: str) -> list[str]:
         """The call or, if its own replay is right, those of its weights that nothing checked."""
@@ -79,4 +82,5 @@ class Spans:
 
 
 def _family(port: Port) -> object:
-    return family_of(*port), number_of(port.op)
+    """Equal for one output of one call, in every layer."""
+    return (family_of(*port), number_of(port.op)) if is_forward(port.op) else port

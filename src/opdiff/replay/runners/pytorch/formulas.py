@@ -110,7 +110,9 @@ class Formula(Runner):
 
         def compute(reads: Reads) -> Array:
             def held(key: Key, part: Array) -> Array:
-                return reads(names[key], rounding(part, self.traits))
+                changed = reads(names[key], rounding(part, self.traits))
+                require(changed.shape == part.shape)
+                return changed
 
             return np.asarray(self.compute(Reader(views.get, held, node.attrs, rounding), box))
 

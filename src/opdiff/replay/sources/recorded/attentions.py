@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -22,13 +21,13 @@ from opdiff.pairing.ports.streams import rows_of
 from opdiff.replay.protocol import Declined
 from opdiff.replay.runners.pytorch.attention import Attention, Operand, Rotation, fits_as_mask
 from opdiff.replay.runners.pytorch.formulas import Key, Reader, distance
+from opdiff.replay.sources.recorded.choosing import Chooser
 
 # Where a recording does not state a setting, these are tried.
 _HEAD_SIZES = (64, 128, 32, 16, 8, 80, 96, 256)
 _BASES = (1e4, 1e5, 5e5, 1e6)
 _SCALES = ("scaling", "scale")  # the names under which one may be stated
 _ROWS, _COLUMNS = 16, 16  # of the result, on which a guess is tried
-_MOST_MISSES = 2  # layers in which a search may fail, before the others are spared it
 
 _Source = tuple[list[Key], Tensor]  # one place of a module: its calls, and the last one's tensor
 
@@ -38,8 +37,7 @@ class Attentions:
         assert reference.graph
         self._run, self._ops = reference, reference.graph.ops
         self._found: dict[Port, Attention | None] = {}
-        self._fitted: dict[object, list[int]] = {}  # by family: the guesses that fitted so far
-        self._misses = Counter[object]()
+        self._chooser = Chooser()
 
     def behind(self, patch: Patch) -> Attention | None:
         """The attention of whose result this is a part."""
@@ -48,43 +46,25 @@ class Attentions:
         return self._found.get(port)
 
     def _searched(self, op: Op, patch: Patch) -> Attention | None:
-        family, guesses = calls.family_of(*patch.port), list(self._guesses(op, patch))
-        fitted = self._fitted.setdefault(family, [])
-        if not guesses:
+        """This only chooses. A replay counts once it gives the reference's result, in floors."""
+        if not (guesses := list(self._guesses(op, patch))):
             return None
         rows, columns = patch.rows[-_ROWS:], patch.columns[-_COLUMNS:]
         expected, read = rows_of(patch.source, patch.width, rows)[:, columns], Reader.of(self._run)
+        limit = thresholds.OWN_ROUNDINGS * max(patch.source.dtype.roundoff, thresholds.FLOAT32_STEP)
 
-        def misfit(number: int) -> float:
+        def misfit(guess: Attention) -> float:
             with suppress(Declined):
-                return distance(guesses[number].mixed(read, rows, columns), expected)
+                return distance(guess.mixed(read, rows, columns), expected) / limit
             return math.inf
 
-        # This only chooses. A replay counts once it gives the reference's result within its floor.
-        step = max(patch.source.dtype.roundoff, thresholds.FLOAT32_STEP)
-        limit = thresholds.OWN_ROUNDINGS * step
-        for known in (x for x in fitted if x < len(guesses) and misfit(x) <= limit):
-            return guesses[known]
-        least, best = math.inf, 0
-        for number in range(len(guesses)) if self._misses[family] < _MOST_MISSES else ():
-            least, best = min((least, best), (misfit(number), number))
-            if least <= step:  # no later guess can be much nearer
-                break
-        if least <= limit:
-            fitted.append(best)
-            return guesses[best]
-        self._misses[family] += 1
-        return None
+        family, one_rounding = calls.family_of(*patch.port), 1 / thresholds.OWN_ROUNDINGS
+        return self._chooser.chosen(family, guesses, misfit, one_rounding)
 
     def _guesses(self, op: Op, patch: Patch) -> Iterator[Attention]:
-        shape, width = patch.source.shape, patch.width
-        leading = next(
-            (shape[:n] for n in (2, 1) if shape[n:] and math.prod(shape[n:]) == width), ()
-        )
+        leading, width = _token_axes(patch), patch.width
         is_layer = any(port.op == f"{calls.module_of(op.name)}.weight" for port in op.inputs)
-        if is_layer or not (
-            leading and patch.source.dtype.kind == "float" and calls.is_forward(op.name)
-        ):
+        if is_layer or not (leading and calls.is_forward(op.name)):
             return
         batch, home, sources = (1, *leading)[-2], self._home(op), self._sources(op)
         # A mask that was computed from another shows only where the module is given it.
@@ -92,10 +72,9 @@ class Attentions:
         masks = [keys[-1] for keys, x in given if _may_be_mask(x, batch, leading[-1])]
         floats = [x for x in sources if x[1].dtype.kind == "float" and x[0][-1] not in masks]
         tables = next((x for x in itertools.pairwise(floats) if _are_tables(*x, width)), ())
-        projections = [x for x in floats if x not in tables]
-        projections = [
-            x for x in projections if self._parent(x[0][-1].op) == op.name
-        ] or projections
+        others = [x for x in floats if x not in tables]
+        # A module that holds the projections reads its own input too.
+        projections = [x for x in others if self._parent(x[0][-1].op) == op.name] or others
         if any(x.shape[: len(leading) - 1] != leading[:-1] for _, x in projections):
             return
         stated = {name: x for name, x in home.attrs.items() if type(x) in (int, float) and x > 0}
@@ -127,6 +106,13 @@ class Attentions:
     def _parent(self, name: str) -> str | None:
         record = self._run.find(name)
         return record.parent if record else None
+
+
+def _token_axes(patch: Patch) -> Shape:
+    """The batch, if there is one, and the sequence. Empty if it holds no rows of floats."""
+    shape = patch.source.shape if patch.source.dtype.kind == "float" else ()
+    cuts = (n for n in (2, 1) if shape[n:] and math.prod(shape[n:]) == patch.width)
+    return shape[: next(cuts, 0)]
 
 
 def _may_be_mask(x: Tensor, batch: int, length: int) -> bool:

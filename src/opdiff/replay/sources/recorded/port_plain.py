@@ -23,6 +23,7 @@ from opdiff.replay.program import Program
 from opdiff.replay.protocol import Site
 from opdiff.replay.runners.pytorch.formulas import Formula, Key, LayerCall, Reader, by_rows, summed
 from opdiff.replay.runners.pytorch.layers import ACTIVATIONS, Activation, Linear
+from opdiff.replay.sources.recorded.choosing import Chooser
 from opdiff.replay.sources.recorded.plain import Plain
 from opdiff.replay.sources.recorded.port_attention import PortAttention
 
@@ -47,7 +48,7 @@ class PortPlain(Plain):
         super().__init__(ported.actual, ported.reference, graph)
         self._ported, self._answers = ported, ported.answers(graph)
         self._alone = Plain(ported.actual, ported.actual, graph)
-        self._usual: dict[object, int] = {}  # by family: the guess that fitted last
+        self._chooser = Chooser()
         self._firsts: dict[object, str] = {}  # by family
         for op in graph.order:
             self._firsts.setdefault((calls.family_of(op.name), op.type), op.name)
@@ -89,16 +90,13 @@ class PortPlain(Plain):
         found, answer = super()._find_formula(result), self._answers.get(Port(*result[:2]))
         if found or not (answer and calls.is_forward(result.op)):
             return found
-        if product := self._best(result, [(x, x) for x in self._products(result)]):
-            return product
         cuts = list(self._cuts(self.graph.ops[result.op], answer.mosaic))
-        guesses = list(enumerate(_elementwise(cuts[-_MOST_CUTS:], answer.mosaic)))
-        family = calls.family_of(result.op, result.slot)
-        for tried in ([x for x in guesses if x[0] == self._usual.get(family)], guesses):
-            if (best := self._best(result, tried)) is not None:
-                self._usual[family] = best
-                return guesses[best][1]
-        return None
+        guesses = [*self._products(result), *_elementwise(cuts[-_MOST_CUTS:], answer.mosaic)]
+
+        def misfit(x: Formula) -> float:
+            return self._misfit(self._reference, result, x) / self._limit(result, x.traits)
+
+        return self._chooser.chosen(calls.family_of(result.op, result.slot), guesses, misfit)
 
     def _products(self, result: Key) -> Iterator[Formula]:
         """A linear layer on ranks may leave its bias until after their sum, or add up inside."""
