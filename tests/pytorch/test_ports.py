@@ -200,6 +200,18 @@ def test_a_missing_reduction_is_named_in_a_tree_of_steps(tmp_path, gpt, referenc
     assert (first.op, first.cause) == ("rank0/model.units.1.proj.forward.0", "no_reduction")
 
 
+def test_a_missing_reduction_shows_though_it_is_slight_beside_the_residual(tmp_path):
+    def plant(engine, rank):
+        engine.bfloat16().units[2].reduce_attention = lambda x: x
+
+    gpt = Gpt()
+    for weight in gpt.h[2].o.parameters():
+        weight.data /= 10
+    run, reference = on_ranks(gpt, tmp_path / "a", plant=plant), tmp_path / "g"
+    (culprit,) = opdiff.compare(run, recorded(gpt, reference, padded)).culprits
+    assert (culprit.op, culprit.cause) == ("rank0/model.units.2.proj.forward.0", "no_reduction")
+
+
 def test_a_module_whose_tensors_could_not_be_followed_still_passes_a_fault_on(
     tmp_path, gpt, reference
 ):

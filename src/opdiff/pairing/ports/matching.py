@@ -11,7 +11,7 @@ import statistics
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ _BEHIND, _AHEAD = 12, 24  # streams of the reference around the last match, that
 _BLOCK = 8  # columns that are looked for together
 _MOST_MISSES = 2  # layers in which a search may fail, before the others are spared it
 _FOLLOWED = 32  # streams after one, among which its readers are
+_NEXT = 2  # readers of a partial sum: a norm gives the sum with the residual second
 
 
 class Counterpart(NamedTuple):
@@ -34,9 +35,7 @@ class Counterpart(NamedTuple):
     order: TokenOrder
     distance: float
     is_share: bool = False  # it is the sum of this tensor over the ranks
-    is_accused: bool = (
-        False  # a proposal holds, though the noise before it is less than its distance
-    )
+    is_accused: bool = False  # a proposal holds, though noise does not explain its distance
 
 
 class _Prospects(NamedTuple):
@@ -90,18 +89,30 @@ class StreamMatcher:
         return found
 
     def unreduced(self, found: dict[Stream, Counterpart]) -> Iterator[Stream]:
-        """Partial sums after which the ranks differ from each other, and all from the reference."""
+        """Partial sums after which the ranks still differ from each other."""
         for stream, options in self._options.items():
             is_first = stream is self._peers[_on_any_rank(stream)][0]
             if not (is_first and stream in found and found[stream].is_share):
                 continue
             after = (x for x in self._readers(stream) if x in found and not found[x].is_share)
-            if found[stream].distance <= options.limit and (reader := next(after, None)):
-                peers = [x for x in self._peers[_on_any_rank(reader)] if x in found]
-                own = [self._sample(x, found[reader].order, True) for x in peers]
-                apart = [typical_distance(own[0], own[-1]), *(found[x].distance for x in peers)]
-                if min(apart) > options.limit:
-                    yield stream
+            readers = list(islice(after, _NEXT)) if found[stream].distance <= options.limit else []
+            is_kept = any(self._keeps_shares(x, stream, found[stream].order) for x in readers)
+            if is_kept or (readers and self._least_apart(readers[0], found) > options.limit):
+                yield stream
+
+    def _keeps_shares(self, reader: Stream, share: Stream, order: TokenOrder) -> bool:
+        """Whether its ranks differ as the shares do. The error that all have gathered cancels."""
+        if (reader.width, reader.leading) != (share.width, share.leading):
+            return False
+        ranks = (self._peers[_on_any_rank(x)] for x in (reader, share))
+        gaps = [self._sample(x[0], order, True) - self._sample(x[-1], order, True) for x in ranks]
+        return bool(gaps[1].any()) and typical_distance(*gaps) < thresholds.MAJORITY
+
+    def _least_apart(self, stream: Stream, found: dict[Stream, Counterpart]) -> float:
+        """Of its ranks from each other, and of each from the reference."""
+        peers = [x for x in self._peers[_on_any_rank(stream)] if x in found]
+        own = [self._sample(x, found[stream].order, True) for x in peers]
+        return min(typical_distance(own[0], own[-1]), *(found[x].distance for x in peers))
 
     def _add(self, stream: Stream, result: Stream | None) -> None:
         began = self._began.setdefault(stream.outlet.rank, self._cursor)

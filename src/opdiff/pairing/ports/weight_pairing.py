@@ -152,7 +152,7 @@ class WeightPairing:
                     weights.append(answers[spot].theirs)
         for source, spot in zip(given.spots, made.spots, strict=False):
             if (x := answers.get(source)) and (y := answers.get(spot)):
-                share = partial(_share, x.theirs, y.ours, *weights)
+                share = partial(_share, x, y.ours, *weights)
                 theirs = computed(y.theirs, y.ours.shape, share)
                 answers[spot] = y._replace(theirs=theirs, is_share=False)
 
@@ -175,10 +175,12 @@ def _is_one_pass(ending: str) -> bool:
     return bool(_ONE_PASS.fullmatch(ending))
 
 
-def _share(x: Tensor, ours: Tensor, weight: Tensor, bias: Tensor | None = None) -> Array:
+def _share(x: Answer, ours: Tensor, weight: Tensor, bias: Tensor | None = None) -> Array:
     """A module that holds a bias may add it itself, or leave that until after the sum."""
-    product = x.read().reshape(-1, weight.shape[1]) @ weight.read().T
-    if bias is None or bias.shape != product.shape[1:]:
+    matrix = weight.read().T
+    product = x.theirs.read().reshape(-1, len(matrix)) @ matrix
+    if bias is None:
         return np.asarray(product)
-    added, rest = bias.read(), (ours.read().reshape(product.shape) - product).mean(0)
+    given, made = x.ours.read().reshape(-1, len(matrix)), ours.read().reshape(product.shape)
+    added, rest = bias.read(), made.mean(0) - given.mean(0) @ matrix
     return np.asarray(product + added * (2 * rest @ added > added @ added))

@@ -48,6 +48,7 @@ class PortPlain(Plain):
         super().__init__(ported.actual, ported.reference, graph)
         self._ported, self._answers = ported, ported.answers(graph)
         self._alone = Plain(ported.actual, ported.actual, graph)
+        self._unreduced = {x.path for stream in ported.found.unreduced for x in stream.parts}
         self._chooser = Chooser()
         self._firsts: dict[object, str] = {}  # by family
         for op in graph.order:
@@ -87,6 +88,9 @@ class PortPlain(Plain):
         return found
 
     def _find_formula(self, result: Key) -> Formula | None:
+        given = (Key(*x).tensor(self._actual) for x in self.graph.ops[result.op].inputs)
+        if self._unreduced and any(x and x.path in self._unreduced for x in given):
+            return None  # a replay would add them up, and blame their reader
         found, answer = super()._find_formula(result), self._answers.get(Port(*result[:2]))
         if found or not (answer and calls.is_forward(result.op)):
             return found
