@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.reports.rebuilding import compared, write
 
-ROUNDS = ("first_round", "second_round", "invented")
+ROUNDS = ("first_round", "second_round", "third_round", "invented")
 
 
 def main():
