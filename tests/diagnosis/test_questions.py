@@ -306,6 +306,12 @@ def test_a_node_reads_an_earlier_tensor(tmp_path):
     assert "with u read in place of a" in device.compare().culprits[0].evidence
 
 
+def test_a_result_is_added_to_an_earlier_tensor(tmp_path):
+    run = HandMade(tmp_path).add("u", "Data", [], half(Y)).add("x", "Custom", ["u"], half(X))
+    (found,) = run.add("op", "Custom", ["x"], (np.float16(RIGHT + Y), RIGHT)).compare().culprits
+    assert "just u and the right result, times (1, 1)" in found.evidence
+
+
 HELD = {
     "blocks": (blocked(WEIGHT), "with strides [96,8,24,1]"),
     "a lost end": (changed(WEIGHT, np.s_[12:], 0), "From element 288 of 384"),

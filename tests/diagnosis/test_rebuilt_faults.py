@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
-from benchmarks.reports import invented, rebuilding, second_round
+from benchmarks.reports import invented, rebuilding, second_round, third_round
 from tests.diagnosis.runs import normal
 
-CASES = invented.CASES | second_round.CASES
+CASES = invented.CASES | second_round.CASES | third_round.CASES
 WORDS = {
     "one_lane_group": "terms 0 to 31 of every 256 the weight 1, and the others 0",
     "MatMul.a_block_twice": "terms 32 to 47 of 100 the weight 2, and the others 1",
@@ -39,6 +39,7 @@ WORDS = {
     "carry_lost": "start at 0, 192 is right but for one added number (0, -30)",
     "Slice.flat_start": "another element of its inputs",
     "Mod.nearest_multiple": "round(a/b)",
+    "celu_overflows": "exp(x) is above float32's limit",
     "half_tiles": "whole tiles of [4,8]",
     "MatMul.odd_rows": "whole tiles of [1,40]",
 }
@@ -55,7 +56,12 @@ def test_the_evidence_gives_the_figures_of_the_fault(tmp_path, name):
     assert found.cause in CASES[name].right and WORDS[name] in found.evidence
 
 
-ONE_OF_EACH = {case.node[0]: case for case in CASES.values()}
+def test_nan_that_a_product_cannot_make_points_to_other_memory(tmp_path):
+    found = culprit(tmp_path, CASES["product_not_cleared"])
+    assert found.cause == "unknown" and "memory that it has not cleared" in found.evidence
+
+
+ONE_OF_EACH = {case.node[0]: case for case in reversed(invented.CASES.values())}
 NOISES = {
     "noise": lambda y, noise: y + 0.1 * np.abs(y).mean() * noise,
     "garbage": lambda y, noise: y.mean() + y.std() * noise,

@@ -73,6 +73,7 @@ LAST: tuple[Question, ...] = (
     places.other_elements,
     statistics.shared_number,
     regression.on_inputs_where_wrong,
+    regression.on_earlier_tensors,
     regression.on_right_results,
     weights.solved,
     regions.tiles,
@@ -86,6 +87,7 @@ _PARTS = {
     statistics.shared_number: _ROWS,
     places.other_elements: _ROWS,
     regression.on_inputs_where_wrong: _ROWS,
+    regression.on_earlier_tensors: _BLOCK,
     regression.on_right_results: _BLOCK,
 }
 SYMPTOMS = ("tail", "range", "spikes", "nan")

@@ -10,7 +10,7 @@ from opdiff.causes import neighbours
 from opdiff.causes.asking import ask
 from opdiff.causes.probe import LARGEST_WHOLE, Probe
 from opdiff.causes.probing import filled, probe_of
-from opdiff.causes.questions import grid, ranges, regions, weights
+from opdiff.causes.questions import grid, nonfinite, ranges, regions, weights
 from opdiff.causes.search import REGIONS, Explanation, explain
 from opdiff.core import boxes
 from opdiff.core.errors import OpdiffError
@@ -96,7 +96,9 @@ def _searched(
     is_vague = not found or found.cause in REGIONS  # they say where, not why
     if is_vague and reading and not step.traits & Trait.INPUT:
         found = neighbours.constant_result(reading, probe) or found
-    return found, "" if found else regions.whereabouts(probe)
+    return found, "" if found else sentences(
+        regions.whereabouts(probe), nonfinite.foreign_memory(probe)
+    )
 
 
 def _other_meaning_compiled(step: Step, own: OwnError) -> Explanation | None:

@@ -7,8 +7,10 @@ import numpy as np
 
 from opdiff.causes.probe import LARGEST_WHOLE, Guess, Probe
 from opdiff.causes.questions.regions import partial_block
+from opdiff.core import thresholds
 from opdiff.core.dtypes import Array
 from opdiff.core.messages import Message
+from opdiff.core.optypes import Trait
 from opdiff.core.view import View
 
 
@@ -31,7 +33,16 @@ def _origin(probe: Probe, new: Array) -> tuple[str, str]:
     start = int(new.argmax())
     if probe.is_whole and 0 < start < new.size - 1 and new.reshape(-1)[start:].all():
         return "tail", Message("evidence.fills", part=Message("evidence.the_end"))
-    return "nan", Message("evidence.born_here")
+    return "nan", foreign_memory(probe) or Message("evidence.born_here")
+
+
+def foreign_memory(probe: Probe) -> str:
+    """Says so if the operator holds NaN that it cannot have made of its inputs."""
+    if not probe.own or probe.nan_maker or not np.isnan(probe.actual[probe.wrong]).any():
+        return ""
+    kind, limit = probe.own.replay.traits, probe.narrow_type.largest / thresholds.NEAR_LIMIT
+    is_plain = kind & (Trait.MATRIX | Trait.MOVES) and not kind & Trait.APPROXIMATED
+    return Message("evidence.foreign") if is_plain and np.abs(probe.expected).max() < limit else ""
 
 
 def _has_dirty_padding(source: View) -> bool:

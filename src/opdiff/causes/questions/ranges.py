@@ -49,7 +49,7 @@ def underflow(probe: Probe) -> Iterator[Guess]:
 def range_inside(probe: Probe) -> Iterator[Guess]:
     """What such a kernel gives differs from chip to chip. Where it goes wrong does not."""
     is_lost = not np.isfinite(probe.actual[probe.wrong]).any()
-    for name, sizes in _inner_sizes(probe) if probe.wrong.any() else ():
+    for name, sizes in _inner_sizes(probe, is_lost) if probe.wrong.any() else ():
         wrong = (
             probe.wrong if sizes.shape == probe.wrong.shape else probe.wrong.any(-1, keepdims=True)
         )
@@ -66,7 +66,7 @@ def range_inside(probe: Probe) -> Iterator[Guess]:
                 yield Guess("hidden_overflow", undoing, probe.setting_aside(near))
 
 
-def _inner_sizes(probe: Probe) -> Iterator[tuple[str, Array]]:
+def _inner_sizes(probe: Probe, is_lost: bool) -> Iterator[tuple[str, Array]]:
     """What a fusion's nodes and the textbook formula hold: for each element, or for each row."""
     for name, view in probe.inner.items():
         if (values := probe.aligned(view)) is not None and np.isfinite(values).all():
@@ -76,7 +76,8 @@ def _inner_sizes(probe: Probe) -> Iterator[tuple[str, Array]]:
     source = probe.inputs[0].actual
     if probe.traits & Trait.NORMALISES and (x := probe.aligned(source)) is not None:
         yield "(x-mean)^2", np.square(x - x.mean(-1, keepdims=True)).max(-1, keepdims=True)
-    if not probe.traits & (Trait.EXPONENTIAL | Trait.NEAR_ONE | Trait.HIDES_EXP):
+    # NaN or inf that starts just at a type's limit shows what is inside, whatever the operator is.
+    if not (is_lost or probe.traits & (Trait.EXPONENTIAL | Trait.NEAR_ONE | Trait.HIDES_EXP)):
         return
     if (x := probe.aligned(source)) is None and (x := _largest_terms(probe, source)) is None:
         return
@@ -85,6 +86,8 @@ def _inner_sizes(probe: Probe) -> Iterator[tuple[str, Array]]:
             yield f"exp({name})", np.exp(factor * x.max(-1, keepdims=True))
         else:
             yield f"exp({name})", np.exp(factor * x)
+    for power in (2, 3) if is_lost else ():
+        yield f"|x|^{power}", np.abs(x) ** power
     if probe.traits & Trait.HIDES_EXP:  # the result is a logarithm
         yield "1 / exp(result)", np.exp(-probe.expected)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 
@@ -22,6 +23,7 @@ _FITTED, _FITTED_IN_ROUNDS = 1 << 17, 1 << 14  # elements: for one axis, and for
 _ROUNDS, _PROGRESS = 64, 0.99  # a fit stops when a round leaves this share of the error
 _REACHES = (5, 8, 256)  # places that one index may read: its neighbours, or all of a short axis
 _MOST_UNKNOWNS = 0.75  # for each equation, beyond which a fit is not worth trying
+_MOST_EARLIER = 8  # tensors
 _SHOWN = 6  # terms
 
 
@@ -29,6 +31,13 @@ def on_inputs(probe: Probe) -> Iterator[Guess]:
     """Each element is a weighted sum of that of each operand, and perhaps of the right result."""
     if probe.spread:
         yield from regressed(probe, probe.spread)
+
+
+def on_earlier_tensors(probe: Probe) -> Iterator[Guess]:
+    """A kernel added into memory that it had not cleared, which held an earlier tensor."""
+    for name, view in itertools.islice(probe.earlier(probe.view.shape).items(), _MOST_EARLIER):
+        if (values := probe.aligned(view)) is not None:
+            yield from regressed(probe, {name: values})
 
 
 def on_inputs_where_wrong(probe: Probe) -> Iterator[Guess]:
