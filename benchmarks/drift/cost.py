@@ -3,24 +3,25 @@
     python -m benchmarks.drift.cost [--tokens N] [--pairs N] [--alone]
 
 The time is the processor's, on one thread. A busy machine changes it by more than watching does,
-so plain and watched steps take turns, and each is set beside its neighbour. A run's first step is
-left out, as a long run pays for it once.
+so plain and watched steps take turns, and each is set beside its neighbour. The first steps are
+left out, as a long run pays for their setting up only once.
 """
 
 import argparse
 import json
 import os
-import statistics
 import tempfile
-import time
 from pathlib import Path
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
 import opdiff
-from opdiff.formats.run_log import logs_in
+from opdiff.formats.run_log import TURNS, logs_in
 
+SETTLING = TURNS + 1  # steps, until the log has named all its quantities
+ORDERS = ((True, False), (False, True))  # within a pair, so that a trend cancels
 MONITOR = {
     "targets": {},
     "format": "csv",
@@ -31,30 +32,27 @@ MONITOR = {
 
 
 def timed(step):
-    start = time.process_time()
+    """User time and system time. The latter is mostly the gradients' page faults."""
+    start = os.times()
     step()
-    return time.process_time() - start
+    return np.subtract(os.times()[:2], start[:2])
 
 
 def with_opdiff(model, step, folder, pairs):
-    """Unwatched steps of the same block would pay for a part of it, so each pair has its own."""
-    plain, watched = [], []
-    for number in range(pairs):
-        if number % 2:
-            plain.append(timed(step))
-        with opdiff.record(model, folder / str(number), statistics=True):
-            step()
-            watched.append(timed(step))
-        if not number % 2:
-            plain.append(timed(step))
-    shares = [ours / theirs - 1 for ours, theirs in zip(watched, plain, strict=True)]
-    error = 2 * statistics.stdev(shares) / pairs**0.5
-    size = len(logs_in(folder / "0")[0].read_bytes().splitlines()[-1])
-    print(f"A plain step takes {min(plain):.2f} to {max(plain):.2f} s.")
-    print(f"opdiff: {statistics.mean(shares):+.1%} ± {error:.1%} (two standard errors).")
-    print(f"The fastest steps differ by {min(watched) / min(plain) - 1:+.1%}.")
-    print(f"It writes {size / 1000:.0f} kB a step.", flush=True)
-    return statistics.median(plain)
+    """A step that is left out costs a look-up for each module, and stands for a plain one."""
+    turns = [True] * SETTLING + [is_watched for n in range(pairs) for is_watched in ORDERS[n % 2]]
+    with opdiff.record(model, folder, statistics=True, steps=np.flatnonzero(turns).tolist()):
+        times = np.array([timed(step) for _ in turns])[SETTLING:]
+    watched, plain = (times[np.equal(turns[SETTLING:], x)] for x in (True, False))
+    print(f"A plain step takes {plain.sum(1).min():.2f} to {plain.sum(1).max():.2f} s.")
+    for name, part in (("User time", slice(1)), ("With system time", slice(2))):
+        ours, theirs = (x[:, part].sum(1) for x in (watched, plain))
+        added = (ours - theirs) / theirs.mean()
+        error = 2 * added.std(ddof=1) / pairs**0.5
+        print(f"{name}: {added.mean():+.1%} ± {error:.1%} (two standard errors).")
+    lines = logs_in(folder)[0].read_bytes().splitlines(keepends=True)[1 + SETTLING :]
+    print(f"It writes {max(map(len, lines)) / 1000:.0f} kB a step.", flush=True)
+    return plain.sum(1).mean()
 
 
 def with_msprobe(model, optimiser, step, folder, plain):
@@ -63,7 +61,7 @@ def with_msprobe(model, optimiser, step, folder, plain):
 
     (config := folder / "monitor.json").write_text(json.dumps(MONITOR))
     TrainerMon(str(config), params_have_main_grad=False).set_monitor(model, optimiser)
-    seconds = [timed(step) for _ in range(3)]
+    seconds = [timed(step).sum() for _ in range(3)]
     size = sum(x.stat().st_size for x in out.rglob("*") if x.is_file()) / len(seconds)
     print(f"msprobe: {min(seconds[1:]) / plain - 1:+.0%}, and {size / 1000:.0f} kB a step.")
 
@@ -71,7 +69,7 @@ def with_msprobe(model, optimiser, step, folder, plain):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--pairs", type=int, default=24)
+    parser.add_argument("--pairs", type=int, default=30)
     parser.add_argument("--alone", action="store_true", help="leave msprobe out")
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -85,7 +83,6 @@ def main():
         optimiser.step()
         optimiser.zero_grad()
 
-    step()
     with tempfile.TemporaryDirectory() as scratch:
         plain = with_opdiff(model, step, Path(scratch), args.pairs)
         if not args.alone:
