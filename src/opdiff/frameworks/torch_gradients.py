@@ -114,8 +114,8 @@ class Gradients:
             for index, edge in enumerate(node.next_functions):
                 for slot, window in ends.get(edge, ()):
                     sums[slot].parts += 1
-                    hook = partial(_add_share, sums[slot], index, window)
-                    self._handles.append(node.register_hook(hook))
+                    # It goes with the call's graph, and does nothing once its sum is reported.
+                    node.register_hook(partial(_add_share, sums[slot], index, window))
                 if edge not in ends and edge[0] is not None and edge[0] not in seen:
                     seen.add(edge[0])
                     nodes.append(edge[0])
@@ -133,6 +133,8 @@ class Gradients:
 
 
 class _Sum:
+    __slots__ = ("_report", "_value", "parts")
+
     def __init__(self, report: Callable[[Any], None], parts: int) -> None:
         self._report, self.parts = report, parts
         self._value: Any = None
@@ -151,7 +153,7 @@ class _Sum:
             self.flush()
 
     def flush(self) -> None:
-        value, self._value = self._value, None
+        value, self._value, self.parts = self._value, None, 0
         if value is not None:
             self._report(value)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Protocol
@@ -67,6 +67,7 @@ class Loop:
         self._is_open = self._is_over = self._is_fetched = self._is_training = False
         self._is_paused = False
         self._undo = ExitStack()
+        self._parents: set[str] = set()
         self._products: dict[Quantity, float] = {}  # all so far, so that the log's order settles
 
     @contextmanager
@@ -150,7 +151,8 @@ class Loop:
         if self._steps is None or self.number in self._steps:
             self._header = self._header or _header(self._model)
             self._statistics = StepStatistics(self.number, self._weights())
-            self._watcher = self._undo.enter_context(closing(CallWatcher(self._statistics)))
+            self._watcher = CallWatcher(self._statistics, self._parents)
+            self._undo.callback(self._watcher.close)
         return self._listener.began(self.number)
 
     def _weights(self) -> dict[str, Any]:

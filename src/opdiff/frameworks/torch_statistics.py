@@ -28,6 +28,7 @@ _MEASURABLE: dict[Any, DType] = {
     if dtype.bits >= (16 if dtype.kind == "float" else 8)
 }
 _RANK_OF_KIND = {kind: rank for rank, kind in enumerate(KINDS)}
+_quantity = lru_cache(maxsize=1 << 16)(Quantity)  # each step has the same thousands
 
 
 class _Settings(NamedTuple):
@@ -66,20 +67,21 @@ class StepStatistics:
             parts = ((name, _measurable(x)) for name, x in weights.items())
             self._before = {name: self._sample(x, _OF_WEIGHT) for name, x in parts if x is not None}
 
-    def add(self, quantity: Quantity, tensor: Any) -> None:
+    def add(self, kind: str, name: str, slot: int, tensor: Any) -> None:
+        quantity = _quantity(kind, name, str(slot))
         with values.unwatched():
             if (tensor := _measurable(tensor)) is None:
                 return
             if tensor.is_floating_point():
                 self._measure(quantity, tensor)
-            elif quantity.kind == "input":
+            elif kind == "input":
                 self._measure(quantity, tensor.float())
 
     def add_product(self, name: str, call: ProductCall, kind: str, tensor: Any) -> None:
         with values.unwatched():
             if found := call.check(kind, tensor):
                 parts = tuple(self.outbox.put(x) for x in found if x is not None)
-                self._products[Quantity("product", name, kind)] = call.dtype, parts
+                self._products[_quantity("product", name, kind)] = call.dtype, parts
 
     def add_loss(self, loss: Any) -> None:
         with values.unwatched():
@@ -95,7 +97,7 @@ class StepStatistics:
                 self._unscaling = self._number(scale)  # a fused optimiser divides by it itself
             for name, weight, _ in self._stepped(optimiser):
                 if (gradient := _measurable(weight.grad)) is not None:
-                    self._measure(Quantity("gradient", name), gradient)
+                    self._measure(_quantity("gradient", name), gradient)
                     self._gradients[name] = self._sample(gradient, _OF_WEIGHT)
 
     def after_update(self, optimiser: Any) -> None:
@@ -118,7 +120,7 @@ class StepStatistics:
         box = self.outbox
         scale, unscaling = (1.0 if x is None else box[x][0] for x in (self._scale, self._unscaling))
         units = {"backward": scale, "gradient": unscaling}
-        found = {Quantity("weight", name): _rms(box[x]) for name, x in self._before.items()}
+        found = {_quantity("weight", name): _rms(box[x]) for name, x in self._before.items()}
         samples = {key: box[self._before[key.name]][:SAMPLES] for key in found}
         with np.errstate(all="ignore"):
             for key, norms in self._norms.items():
@@ -126,7 +128,7 @@ class StepStatistics:
                 found[key] = norm / math.sqrt(self._sizes[key])
             samples |= {key: box[x] / units.get(key.kind, 1.0) for key, x in self._samples.items()}
             if self._losses:
-                found[Quantity("loss", ROOT)] = sum(box[x][0] for x in self._losses) / scale
+                found[_quantity("loss", ROOT)] = sum(box[x][0] for x in self._losses) / scale
             found.update(self._of_updates(unscaling))
             products |= dict.fromkeys(self._products, 0.0)
             found |= products
@@ -168,17 +170,17 @@ class StepStatistics:
         for name, each in self._updates.items():
             before, after = box[self._before[name]], box[each.after]
             state = {key: box[x] for key, x in each.state.items()}
-            yield from ((Quantity("state", name, str(key)), _rms(x)) for key, x in state.items())
-            yield Quantity("update", name), _rms(after - before)
+            yield from ((_quantity("state", name, str(key)), _rms(x)) for key, x in state.items())
+            yield _quantity("update", name), _rms(after - before)
             settings = groups[each.group] | self._fetched(each.own)
             is_known = "exp_avg_sq" in state or "SGD" in settings["optimizer"]
             gradient = box[self._gradients[name]] / unscaling
             if is_known and (due := due_update(settings, before, gradient, state)) is not None:
                 found = weigh_update(before, after, due, each.stored, each.computed)
                 weighed.append((found, each.size))
-                yield Quantity("floors", name), found.floors
+                yield _quantity("floors", name), found.floors
         if weighed:
-            yield Quantity("lost", ROOT), lost_share(weighed)
+            yield _quantity("lost", ROOT), lost_share(weighed)
 
     def _stepped(self, optimiser: Any) -> Iterable[tuple[str, Any, int]]:
         """The watched weights that it holds, each with the number of its group."""

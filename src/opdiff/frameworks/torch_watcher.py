@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opdiff.formats.run_log import TURNS, Quantity
+from opdiff.formats.run_log import TURNS
 from opdiff.frameworks import torch_values as values
 from opdiff.frameworks.torch_gradients import Gradients, Tap, next_node_number
 from opdiff.frameworks.torch_products import ProductCall
@@ -21,27 +21,29 @@ _MOST_SLOTS = 4  # of a call's tensors; the others are caches and the like
 
 
 class CallWatcher:
-    """For one step."""
+    """For one step. `parents` are the modules that call others, as far as earlier steps show."""
 
-    def __init__(self, statistics: StepStatistics) -> None:
-        self._statistics, self._gradients = statistics, Gradients()
+    def __init__(self, statistics: StepStatistics, parents: set[str]) -> None:
+        self._statistics, self._parents, self._gradients = statistics, parents, Gradients()
         self._entered = 0  # calls so far
         # By module: the call that this step checks, and whether checkpointing repeated it.
         self._products: dict[str, tuple[ProductCall | None, bool]] = {}
 
     def add(self, kind: str, name: str, tensors: Any) -> None:
         for slot, tensor in enumerate(islice(values.tensors_in(tensors), _MOST_SLOTS)):
-            self._statistics.add(Quantity(kind, name, str(slot)), tensor)
+            self._statistics.add(kind, name, slot, tensor)
 
     def around(
         self, name: str, module: Any, args: Any, kwargs: Any, call: Callable[[], Any]
     ) -> Any:
-        given, first_node = _taps((args, kwargs)), next_node_number()
+        given = {} if name in self._parents else _taps((args, kwargs))
+        first_node = next_node_number()
         self._entered = entered = self._entered + 1
         result = call()
         if not values.is_in_backward():  # or else activation checkpointing is repeating it
             self.add("forward", name, result)
-        if self._entered > entered:  # it called other modules, so its graph may be large
+        if self._entered > entered:  # its graph may be large, so it is not searched
+            self._parents.add(name)
             return result
         product = self._product(name, module, args, result)
         made = [*_taps(result).values()] if given or product else []
@@ -74,7 +76,7 @@ class CallWatcher:
         return product
 
     def _arrive(self, name: str, product: ProductCall | None, slot: int, gradient: Any) -> None:
-        self._statistics.add(Quantity("backward", name, str(slot)), gradient)
+        self._statistics.add("backward", name, slot, gradient)
         if product:
             self._statistics.add_product(name, product, "backward", gradient)
 
