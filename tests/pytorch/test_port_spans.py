@@ -153,3 +153,19 @@ def test_padding_is_left_out_where_a_module_flattens_the_batch(tmp_path):
         recorded(Flattening(0), tmp_path / "g", step),
     )
     assert opdiff.compare(*sides).verdict == "agree"
+
+
+def test_a_tensor_is_followed_into_a_dtensor(tmp_path, blocks, monkeypatch):
+    from torch import distributed
+    from torch.distributed.tensor import parallel
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        mesh, unit = distributed.init_device_mesh("cpu", (1,)), Unit(blocks[0])
+        parallel.parallelize_module(unit, mesh, {"fc2": parallel.RowwiseParallel()})
+        run = recorded(unit, tmp_path, lambda model: model(BATCH))
+    finally:
+        distributed.destroy_process_group()
+    producers = {x.name: x.producers for x in opdiff.compare(run, run).ops}
+    assert producers["model.fc2.forward.0.input0"] == ("model.act.forward.0",)
