@@ -244,9 +244,8 @@ class Comparison(Viewable):
 
     def changed(self, **changes: Any) -> Comparison:
         """As `dataclasses.replace`, which would make `ops` and `tensors`."""
-        return Comparison(
-            **{name: vars(self)[name] for name in self.__dataclass_fields__} | changes
-        )
+        held = vars(self)
+        return Comparison(**{name: held[name] for name in self.__dataclass_fields__} | changes)
 
     def tensor(self, name: str) -> TensorResult:
         """The result named `op:output:0`, or the like."""

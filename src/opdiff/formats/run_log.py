@@ -6,9 +6,11 @@ the keys. Every later release must open these.
 
 from __future__ import annotations
 
+import os
 import re
 from base64 import b64decode, b64encode
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -60,11 +62,13 @@ class LoggedStep(NamedTuple):
 
 def logs_in(root: PathLike) -> dict[int, Path]:
     """By rank. `root` is a run's folder, or one rank's."""
-    found = {}
-    for path in (*Path(root).glob(f"rank*/{NAME}"), *Path(root).glob(NAME)):
-        rank = _RANK.fullmatch(path.absolute().parent.name)
-        if rank or path.parent == Path(root):
-            found[int(rank[1]) if rank else 0] = path
+    found, root = {}, Path(root)
+    with suppress(OSError):  # a file, or nothing
+        # Every comparison asks, and `glob` is slow among 100,000 dumps.
+        folders = [root / name for name in os.listdir(root) if name.startswith("rank")]
+        for folder in (x for x in (*folders, root) if (x / NAME).is_file()):
+            if (rank := _RANK.fullmatch(folder.absolute().name)) or folder == root:
+                found[int(rank[1]) if rank else 0] = folder / NAME
     return dict(sorted(found.items()))
 
 

@@ -126,13 +126,9 @@ def _limit(shape: Shape) -> float:
 
 def _results(steps: Iterable[Step]) -> Iterator[tuple[Step, Reading]]:
     for step in steps:
+        if not ((reading := step.reading) and reading.stats.summarised and reading.is_float):
+            continue
         # The screen has set these beside their true peers. Under this name they have none.
         is_screened = step.port.slot in step.op.attrs.get(SCREENED, ())
-        reading = None if is_screened or step.op.type in CONSTANT_TYPES else step.reading
-        if (
-            reading
-            and reading.stats.summarised
-            and reading.is_float
-            and reading.stats.reference.rms
-        ):
+        if not (is_screened or step.op.type in CONSTANT_TYPES) and reading.stats.reference.rms:
             yield step, reading

@@ -33,7 +33,7 @@ class Levels(NamedTuple):
         offset = abs(stats.actual.mean - reference.mean) / size
         bias = max(abs((stats.gain or 0.0) - 1), offset)
         part = slice_error(stats.worst_dense_slice, max(faint, FAINT * min(size, 1)))
-        whole = Levels(min(error, UNBOUNDED), bias, stats.peak_error, part)
+        whole = make(Levels, (min(error, UNBOUNDED), bias, stats.peak_error, part))
         return whole.joined(Levels.of(stats.unmasked)) if stats.unmasked else whole
 
     def joined(self, other: Levels) -> Levels:

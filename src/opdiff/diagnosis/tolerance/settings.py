@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cache
 from typing import NamedTuple
 
 from opdiff.core import thresholds
@@ -58,6 +59,11 @@ def _usual(precision: str) -> Tolerance:
     )
 
 
+@cache
+def _usual_given(assumed: str) -> Mapping[str, Tolerance]:
+    return {name: _usual(coarsest((name, assumed))) for name in PRECISIONS}
+
+
 class Settings(NamedTuple):
     """What users can change about judging."""
 
@@ -78,8 +84,7 @@ class Settings(NamedTuple):
 
     def tolerances(self) -> dict[str, Tolerance]:
         """The tolerance for each precision that the files may show."""
-        assumed = self.precision or "exact"
-        return {name: self._set(_usual(coarsest((name, assumed)))) for name in PRECISIONS}
+        return {name: self._set(x) for name, x in _usual_given(self.precision or "exact").items()}
 
     def _set(self, usual: Tolerance) -> Tolerance:
         if self.tolerance is None:
