@@ -1,5 +1,7 @@
 """A port's own code is replayed, so a fault shows beside the error that bfloat16 has gathered."""
 
+import copy
+
 import pytest
 
 import opdiff
@@ -97,3 +99,20 @@ def test_with_the_model_a_replay_narrows_the_span_too(tmp_path, llama):
 
     result = compared(llama, tmp_path, None, plant, model=llama, step=padded)
     assert blamed(result) == [("1.rotary", ())]
+
+
+@pytest.mark.parametrize("kernel", ["sdpa", "eager"])
+@pytest.mark.parametrize("gain", [1, 1.3])
+def test_the_same_codes_attention_is_replayed_beside_left_padding(llama, tmp_path, kernel, gain):
+    model = copy.deepcopy(llama)
+    model.set_attn_implementation(kernel)
+    reference = recorded(model, tmp_path / "reference", padded)
+    attention = model.bfloat16().model.layers[2].self_attn
+    attention.__class__ = type(  # a kernel's fault, which no setting shows
+        type(attention).__name__, (type(attention),), {"scaling": property(lambda _: gain / 8**0.5)}
+    )
+    result = opdiff.compare(recorded(model, tmp_path / "actual", padded), reference)
+    attended = [x for x in result.ops if ".o_proj." in x.name and x.name.endswith("input0")]
+    assert [x.basis for x in attended] == ["operator"] * 6
+    wrong = {f"model.model.layers.2.self_attn.o_proj.forward.{n}.input0" for n in (0, 1)}
+    assert {x.op for x in result.culprits} == (set() if gain == 1 else wrong)

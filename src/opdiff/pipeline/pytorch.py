@@ -47,9 +47,9 @@ def replaying(planned: Planned, options: Options) -> Iterator[Recorded | None]:
 
         yield PortPlain(planned.ported, plan.graph)
     elif options.step is None:
-        from opdiff.replay.sources.recorded.plain import Plain
+        from opdiff.replay.sources.recorded.same_code import SameCode
 
-        yield Plain(actual, reference, plan.graph)
+        yield SameCode(actual, reference, plan.graph)
     else:
         import tempfile
 

@@ -75,9 +75,11 @@ class Attention(NamedTuple):
             require(len(k) == len(v))
             for some in np.split(own, range(_QUERIES, len(own), _QUERIES)):
                 is_seen = self._seen(read, item, places[some], len(q), len(k))
+                sees = is_seen.any(1)
+                found[some[~sees]] = self._without_keys(read, v)[of_head]
+                some, is_seen = some[sees], is_seen[sees]
                 used = np.flatnonzero(is_seen.any(0))  # padding may hold anything
-                require(len(used))
-                for head, other in enumerate(of_head):
+                for head, other in enumerate(of_head if len(used) else ()):
                     scores = read.rounding(q[places[some], head] @ k[used, other].T, Trait.MATRIX)
                     scores = np.where(is_seen[:, used], scores * scale, -np.inf)
                     weights = np.exp(scores - scores.max(1, keepdims=True))
@@ -100,6 +102,11 @@ class Attention(NamedTuple):
     def _group(self) -> int:
         """How many heads of queries share one of keys."""
         return len(self.queries.columns) // len(self.keys.columns)
+
+    def _without_keys(self, read: Reader, values: Array) -> Array:
+        """What a query of the left padding gets. A mask that is added leaves all keys level."""
+        is_added = self.mask and read.view(self.mask).tensor.dtype.kind == "float"
+        return np.asarray(values.mean(0)) if is_added else np.zeros_like(values[0])
 
     def _places(self, read: Reader, rows: Array) -> tuple[Array, Array]:
         """Each row's sequence, and its place among that one's queries."""
