@@ -82,6 +82,15 @@ def many_faults(folder):
 
 
 @w.kept
+def middle_fault(folder, batch):
+    """With many operators after it, whose results all differ from the reference."""
+    from benchmarks import models
+    from opdiff.emulation.planting import Fault
+
+    models.emulator("resnet50", batch, 7).write_run(folder, [Fault("tail", "layer3.2.conv2")])
+
+
+@w.kept
 def quantised(folder):
     _emulator(int8=True).write_run(folder)
 

@@ -19,6 +19,7 @@ from opdiff.core.messages import Message
 from opdiff.core.optypes import Trait
 from opdiff.core.view import View
 from opdiff.replay import reading
+from opdiff.replay.checks import require
 from opdiff.replay.floor import FEW_DRAWS, Arithmetic, Weight, weigh
 from opdiff.replay.protocol import Backend, Contract, Declined, Replay, Site
 from opdiff.replay.rounding import Rounding
@@ -190,6 +191,7 @@ def _own_error(replay: Replay, question: Question) -> OwnError:
 
 def weight_of(replay: Replay, view: View, box: Box, known: Arithmetic) -> Weight:
     """Weighs one part of the device's result against its replay. Raises Declined."""
+    require(len(box) == len(view.shape))  # `-max` can cut a tensor to its flat start
     expected, actual = replay.run(box), reading.read(view, box)
 
     def typed(values: Array) -> Array:

@@ -179,11 +179,12 @@ def another_curve(probe: Probe) -> Iterator[Guess]:
     x = probe.aligned(probe.inputs[0].actual) if probe.inputs and probe.own else None
     if x is None or np.unique(sampled(x)).size < thresholds.TELLING:
         return
-    order = np.argsort(x, None)
-    error = (probe.actual - probe.expected).reshape(-1)[order]
+    error = (probe.actual - probe.expected).reshape(-1)
     # In the order of the inputs, noise jumps about, and a curve moves by less than its size.
-    if not np.median(np.abs(np.diff(error))) * thresholds.CLEARLY < np.median(np.abs(error)):
+    along = sampled(error)[np.argsort(sampled(x))]
+    if not np.median(np.abs(np.diff(along))) * thresholds.CLEARLY < np.median(np.abs(along)):
         return
+    error = error[order := np.argsort(x, None)]
     # Each error must lie among its neighbours', or beyond them by no more than they differ.
     padded = np.pad(error, 2, constant_values=(-np.abs(error).max(), np.abs(error).max()))
     beside = np.stack([padded[start:][: error.size] for start in (0, 1, 3, 4)])

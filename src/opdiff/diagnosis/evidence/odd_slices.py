@@ -7,7 +7,7 @@ there, as the noise of larger values hides it. Measuring has already found that 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -21,8 +21,15 @@ _MOST_LOOKS = 3
 _MOST_SEARCHED = 1 << 23  # elements of the tensors in which a slice is read, after the first
 
 
-def second_looks(steps: Iterable[Step]) -> Iterator[tuple[Step, tuple[int, ...]]]:
-    """The steps whose worst slices stand out the most, each with that slice's worst place."""
+def second_looks(steps: Sequence[Step]) -> Iterator[tuple[Step, tuple[int, ...]]]:
+    """The steps whose worst slices stand out the most, each with that slice's worst place.
+
+    A gross error in one part can pass for error all over, which is sampled at its start. So a
+    step that newly diverges also gets a look at its worst element.
+    """
+    for step in (x for x in steps if x.diverges and not x.has_diverging_input):
+        if step.reading and (worst := step.reading.stats.worst_element):
+            yield step, worst.index
     odd = sorted(filter(_has_odd_slice, steps), key=_promise, reverse=True)
     left = _MOST_SEARCHED
     for rank, step in enumerate(odd[:_MOST_LOOKS]):

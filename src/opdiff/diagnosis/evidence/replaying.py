@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from opdiff.replay.sources.model import Model
 
 # After a culprit, the reference no longer shows where to look. This many elements are replayed
-# whole in NumPy; a larger run keeps to its samples, and the result says so.
+# whole in NumPy. A large run keeps to its samples once it has a culprit, and the result says so.
 _AFTER_A_CULPRIT = 1 << 25
 _LARGE_RUN = 1 << 26  # elements, from which the model replays fewer items of a batch
 _WORTH_A_PROCESS = 16  # operators
@@ -79,9 +79,10 @@ class Replayer:
             found = self._examined(steps, False, self.workers)
         else:
             found = self._sampled_in_numpy(steps)
-        found |= self._wrong_in_odd_slices(steps, found)
-        doubtful = self._doubtful([step for step in steps if step.port in found], found)
-        found |= self._examined(doubtful, True, self.workers)
+        found |= self._wrong_elsewhere(steps, found)
+        for chosen in (_unsettled, self._after_faults):
+            sampled = [x for x in steps if x.port in found and found[x.port].share < 1]
+            found |= self._examined(chosen(sampled, found), True, self.workers) if sampled else {}
         self.declined = {port: x for port, x in self.declined.items() if port not in found}
         self.found = found | self._pooled({x.port: x for x in steps if x.port in found}, found)
         return self.found
@@ -185,19 +186,17 @@ class Replayer:
                 fruitless[step.op.type] += 1 if isinstance(answer, Message) else -1
             yield answer
 
-    def _wrong_in_odd_slices(
+    def _wrong_elsewhere(
         self, steps: list[Step], found: dict[Port, OwnError]
     ) -> dict[Port, OwnError]:
         """The steps that were sound on their first sample, and are wrong on a second."""
-        acquitted = (
+        acquitted = [
             step
             for step in steps
             if (own := found.get(step.port)) and own.share < 1 and not own.weight.is_wrong
-        )
-        again = {x.port: self._examine(x, False, centre=at) for x, at in second_looks(acquitted)}
-        return {
-            port: x for port, x in again.items() if isinstance(x, OwnError) and x.weight.is_wrong
-        }
+        ]
+        again = ((x.port, self._examine(x, False, centre=at)) for x, at in second_looks(acquitted))
+        return {port: x for port, x in again if isinstance(x, OwnError) and x.weight.is_wrong}
 
     def _pooled(self, steps: dict[Port, Step], found: dict[Port, OwnError]) -> dict[Port, OwnError]:
         by_type: dict[tuple[str, int], dict[Port, OwnError]] = {}
@@ -238,25 +237,14 @@ class Replayer:
         # A device may leave some operators out of its habit.
         return min(found, asked(backends), key=_wrongness) if any(_wrongness(found)) else found
 
-    def _doubtful(self, steps: list[Step], found: dict[Port, OwnError]) -> list[Step]:
-        """The sampled steps that must be replayed whole."""
-        flow = self.flow
-        sampled = [step for step in steps if found[step.port].share < 1]
-        wrong = {port for port, own in found.items() if own.weight.is_wrong}
-        if not wrong and not any(each.divergence for each in flow.readings.values()):
-            return []
-        # A culprit's figure must be the whole tensor's, and a new divergence needs its reason.
-        needed = {
-            x.port
-            for x in sampled
-            if (not is_mostly_own(x) if x.port in wrong else x.diverges > x.has_diverging_input)
-        }
+    def _after_faults(self, sampled: list[Step], found: dict[Port, OwnError]) -> list[Step]:
+        """The sampled steps in which a fault before them could hide a second, if affordable."""
+        flow, wrong = self.flow, {port for port, own in found.items() if own.weight.is_wrong}
         after = flow.descendants([x.op for x in wrong] or flow.diverging_ops())
         blind = [x for x in sampled if x.op.name in after and x.port not in wrong]
         size = sum(math.prod(x.reading.shape) for x in blind if x.reading)
-        if self.model or self.recorded or size <= _AFTER_A_CULPRIT:
-            needed.update(x.port for x in blind)
-        return [step for step in sampled if step.port in needed]
+        is_affordable = size <= _AFTER_A_CULPRIT and not (wrong and self._is_large)
+        return blind if self.model or self.recorded or is_affordable else []
 
     def _arithmetic(self, step: Step) -> Arithmetic:
         flow, reading = self.flow, step.reading
@@ -321,6 +309,17 @@ class Replayer:
         rows = (self.flow.rows[number] for number in reversed(self.flow.witness.values()))
         dumped = filter(None, map(self._dumped, rows))
         return {each.origin: each for each in dumped if each.origin}
+
+
+def _unsettled(sampled: list[Step], found: dict[Port, OwnError]) -> list[Step]:
+    """A culprit's figure must be the whole tensor's, and a new divergence needs its reason."""
+
+    def is_unsettled(step: Step) -> bool:
+        if found[step.port].weight.is_wrong:
+            return not is_mostly_own(step)
+        return step.diverges and not step.has_diverging_input
+
+    return list(filter(is_unsettled, sampled))
 
 
 def _wrongness(answer: OwnError | Message) -> tuple[bool, bool, float]:
