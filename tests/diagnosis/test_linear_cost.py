@@ -233,9 +233,9 @@ def test_each_further_operator_costs_the_same(monkeypatch, tmp_path, build):
 )
 def test_the_search_for_a_cause_counts_each_input_as_work(monkeypatch, tmp_path, build):
     monkeypatch.setattr(search, "_MOST_WORK", 1 << 25)
-    tries, errors = Counter(), search._Search._errors
+    tries, result = Counter(), search._Search._result
     for count in (STEP, 3 * STEP):
-        counting = partialmethod(lambda self, n, x: tries.update([n]) or errors(self, x), count)
-        monkeypatch.setattr(search._Search, "_errors", counting)
+        counting = partialmethod(lambda self, n, x: tries.update([n]) or result(self, x), count)
+        monkeypatch.setattr(search._Search, "_result", counting)
         cost(tmp_path / str(count), build, count)
     assert 0 < tries[3 * STEP] < tries[STEP] / 2

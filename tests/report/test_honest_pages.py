@@ -199,4 +199,5 @@ def test_the_page_of_a_fix_shows_the_builds_and_the_error_before_and_after(visit
     )
     assert page.locator("#fix ol li").all_text_contents() == [*done.mends]
     page.click("text=中文")
+    page.wait_for_selector("html[lang=zh-CN]")
     assert page.locator("p.verdict").first.text_content() == "已修复"

@@ -14,17 +14,17 @@ from opdiff.core.messages import Message
 from opdiff.replay.program import Program
 
 # These bound the cost. They decide nothing.
-_MOST_WORK = 1 << 25  # elements that are read and written, in the trials of one question
+_MOST_WORK = 1 << 25  # elements that are read and written, in the reruns of one question
 _NODE_WORK = 1 << 15  # to start a node costs as much
 
 
-class Trial(NamedTuple):
+class Rerun(NamedTuple):
     change: str  # completes "Replaying it with ..."
     program: Program
     node: str | None = None
 
 
-class Trials:
+class Reruns:
     """Runs changed programs on one box, and counts the runs."""
 
     def __init__(self, probe: Probe, program: Program, box: Box) -> None:
@@ -44,16 +44,16 @@ class Trials:
         return None if result is None else 1.0 * result
 
 
-def first_match(probe: Probe, propose: Callable[[Trials], Iterator[Trial]]) -> Iterator[Guess]:
+def first_match(probe: Probe, propose: Callable[[Reruns], Iterator[Rerun]]) -> Iterator[Guess]:
     """The first trial that gives the device's values around the worst one."""
     # The user's own PyTorch code has no nodes.
     if not (probe.own and probe.wrong.any() and (program := probe.own.replay.found()).nodes):
         return
-    trials = Trials(probe, program, program.sample(probe.own.weight.worst))
-    proposed = propose(trials)
-    while trials.runs_left > 0 and (trial := next(proposed, None)):
+    reruns = Reruns(probe, program, program.sample(probe.own.weight.worst))
+    proposed = propose(reruns)
+    while reruns.runs_left > 0 and (trial := next(proposed, None)):
         change, changed, node = trial
-        if (result := trials.run(changed)) is not None and probe.is_near(trials.actual, result):
+        if (result := reruns.run(changed)) is not None and probe.is_near(reruns.actual, result):
             if node and len(program.nodes) > 1:
                 change = Message("variant.in_node", change=change, node=node)
             if (predicted := changed.trial(probe.box)) is not None:

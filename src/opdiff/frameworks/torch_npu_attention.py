@@ -51,7 +51,7 @@ class _Masking(NamedTuple):
         return mask
 
 
-class _Attention(NamedTuple):
+class _FusedAttention(NamedTuple):
     """Tensors have the axes B, N, S and D, and each head of the query has its own keys."""
 
     query: Any
@@ -203,10 +203,10 @@ def infer_attention(
 
 def _attention(
     heads: tuple[Any, ...], scale: float, masking: _Masking, sequences: list[tuple[_Place, _Place]]
-) -> _Attention:
+) -> _FusedAttention:
     query, *shared = heads
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in shared)
-    return _Attention(query, key, value, scale, masking, sequences)
+    return _FusedAttention(query, key, value, scale, masking, sequences)
 
 
 def _sequences(

@@ -41,7 +41,7 @@ class _Meeting(NamedTuple):
     outputs: Sequence[slice] = ()
 
 
-class _Axis(NamedTuple):
+class _KernelAxis(NamedTuple):
     """Of a convolution. Each method gives the inputs, taps and outputs that meet at a place."""
 
     inputs: int
@@ -87,7 +87,7 @@ class ProductCall:
         self._outs, self._some_outs = _whole(outs), _some(outs, turn)
 
         output = _place(y.shape[2:], turn)
-        met = _meeting(map(_Axis.at_output, self._axes, output))
+        met = _meeting(map(_KernelAxis.at_output, self._axes, output))
         rows = weight[(self._some_outs, _ALL, *met.taps)]
         bias = None if module.bias is None else module.bias.detach()[self._some_outs].clone()
         self._due = {"forward": (*self._sums(rows, x[(self._row, _whole(ins), *met.inputs)]), bias)}
@@ -98,8 +98,8 @@ class ProductCall:
             "backward": (self._row, _some(ins, turn), *place),
             "gradient": (self._some_outs, channel, *tap),
         }
-        self._back = _meeting(map(_Axis.at_input, self._axes, place))
-        self._across = _meeting(map(_Axis.at_tap, self._axes, tap))
+        self._back = _meeting(map(_KernelAxis.at_input, self._axes, place))
+        self._across = _meeting(map(_KernelAxis.at_tap, self._axes, tap))
         # Both are copies, as a sharded weight is gone after the call, and an input may change.
         columns = weight[(self._outs, _some(range(len(ins)), turn), *self._back.taps)]
         self._columns = columns.transpose(0, 1).flip(tuple(range(2, weight.ndim)))
@@ -177,12 +177,12 @@ def _is_plain(tensor: Any) -> bool:
     return tensor.layout is torch.strided and tensor.dtype in _FLOATS and tensor.numel() > 0
 
 
-def _axes_of(module: Any, x: Any, y: Any) -> list[_Axis]:
+def _axes_of(module: Any, x: Any, y: Any) -> list[_KernelAxis]:
     if isinstance(module, nn.Linear):
         return []
     sizes = x.shape[2:], module.kernel_size, y.shape[2:]
     before = module._reversed_padding_repeated_twice[-2::-2]  # also of padding="same"
-    return list(map(_Axis, *sizes, module.stride, module.dilation, before))
+    return list(map(_KernelAxis, *sizes, module.stride, module.dilation, before))
 
 
 def _meeting(axes: Iterable[list[slice]]) -> _Meeting:

@@ -31,7 +31,7 @@ _RANK_OF_KIND = {kind: rank for rank, kind in enumerate(KINDS)}
 _quantity = lru_cache(maxsize=1 << 16)(Quantity)  # each step has the same thousands
 
 
-class _Settings(NamedTuple):
+class _GroupSettings(NamedTuple):
     """An optimiser's. A rate may be a tensor, which is changed in place and lies on the device."""
 
     given: dict[str, Any]
@@ -43,7 +43,7 @@ class _WatchedUpdate(NamedTuple):
     after: Ticket
     state: Mapping[str, Ticket]
     group: int
-    own: _Settings  # the count of its steps
+    own: _GroupSettings  # the count of its steps
     stored: DType
     computed: DType
 
@@ -62,7 +62,7 @@ class StepStatistics:
         self._unscaling: Ticket | None = None
         self._gradients: dict[str, Ticket] = {}
         self._updates: dict[str, _WatchedUpdate] = {}
-        self._groups: list[_Settings] = []
+        self._groups: list[_GroupSettings] = []
         with values.unwatched():
             parts = ((name, _measurable(x)) for name, x in weights.items())
             self._before = {name: self._sample(x, _OF_WEIGHT) for name, x in parts if x is not None}
@@ -188,12 +188,12 @@ class StepStatistics:
         weights = ((name, self._weights[name]) for name in self._before)
         return ((name, x, groups[id(x)]) for name, x in weights if id(x) in groups)
 
-    def _later(self, settings: Mapping[str, Any]) -> _Settings:
+    def _later(self, settings: Mapping[str, Any]) -> _GroupSettings:
         waiting = {k: self._number(x) for k, x in settings.items() if isinstance(x, torch.Tensor)}
         given = {k: x for k, x in settings.items() if k != "params" and k not in waiting}
-        return _Settings(given, waiting)
+        return _GroupSettings(given, waiting)
 
-    def _fetched(self, settings: _Settings) -> dict[str, Any]:
+    def _fetched(self, settings: _GroupSettings) -> dict[str, Any]:
         return settings.given | {k: float(self.outbox[x][0]) for k, x in settings.waiting.items()}
 
     def _number(self, tensor: Any) -> Ticket:

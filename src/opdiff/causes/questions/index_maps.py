@@ -11,7 +11,7 @@ import numpy as np
 
 from opdiff.causes.probe import VECTORS, Guess, Probe
 from opdiff.causes.questions import places
-from opdiff.causes.trials import Trial, Trials, first_match
+from opdiff.causes.reruns import Rerun, Reruns, first_match
 from opdiff.core import boxes
 from opdiff.core.dtypes import Array
 from opdiff.core.layouts import Shape
@@ -49,11 +49,11 @@ def solved_places(probe: Probe) -> Iterator[Guess]:
                 yield Guess("variant", said, predicted)
 
 
-def _proposed(trials: Trials) -> Iterator[Trial]:
+def _proposed(reruns: Reruns) -> Iterator[Rerun]:
     """The likelier maps come first, and small operands, which are the ones that are broadcast."""
-    program, seen = trials.program, trials.seen
+    program, seen = reruns.program, reruns.seen
     read = sorted(
-        ((x, name) for x in trials.nodes for name in x.reads), key=lambda x: seen[x[1]].size
+        ((x, name) for x in reruns.nodes for name in x.reads), key=lambda x: seen[x[1]].size
     )
     families = (_spread_otherwise, _other_strides, _other_indices, _other_pitch)
     for family, (node, name) in itertools.product(families, read):
@@ -64,11 +64,11 @@ def _proposed(trials: Trials) -> Iterator[Trial]:
         if program.basis != "operator":
             for said, moved in family(name, seen[name].shape, seen[node.result].shape):
                 changed = program.changing(node.name, name, partial(_dense, moved))
-                yield Trial(said, changed, node.name)
+                yield Rerun(said, changed, node.name)
         elif feed := program.feeds.get(name):  # our own kernels read only a part of it
             whole = boxes.read(feed.actual, boxes.whole(feed.actual.shape))
             for said, moved in family(name, whole.shape, program.shape):
-                yield Trial(said, program.fed({name: _dense(moved, whole)}))
+                yield Rerun(said, program.fed({name: _dense(moved, whole)}))
 
 
 def _dense(moved: Callable[[Array], Array], values: Array) -> Array:

@@ -18,7 +18,7 @@ from opdiff.core.messages import Message, sentences
 from opdiff.core.optypes import Trait
 
 
-class _Norm(NamedTuple):
+class _NormedRows(NamedTuple):
     """A norm's input in rows, with the mean and the variance that each side took for each row."""
 
     x: Array
@@ -29,7 +29,7 @@ class _Norm(NamedTuple):
     predicted: Array
 
 
-def _solved_norm(probe: Probe, by_plane: bool) -> _Norm | None:
+def _solved_norm(probe: Probe, by_plane: bool) -> _NormedRows | None:
     """Its rows are the planes of a picture, or the last axis with a weight for each column."""
     shape, first = probe.actual.shape, 2 if by_plane else -1
     is_norm = probe.traits & Trait.NORMALISES and probe.inputs
@@ -51,7 +51,7 @@ def _solved_norm(probe: Probe, by_plane: bool) -> _Norm | None:
     # NaN is the root of a variance that came out negative.
     predicted = np.where(np.isnan(gain[:, None]), actual, predicted).reshape(shape)
     ours = mean - offset / gain * np.sqrt(variance), np.nan_to_num(variance / gain**2)
-    return _Norm(x, mean, variance, *ours, predicted)
+    return _NormedRows(x, mean, variance, *ours, predicted)
 
 
 def one_pass_variance(probe: Probe) -> Iterator[Guess]:
@@ -83,7 +83,7 @@ def other_statistics(probe: Probe) -> Iterator[Guess]:
             return
 
 
-def _in_words(probe: Probe, norm: _Norm) -> str:
+def _in_words(probe: Probe, norm: _NormedRows) -> str:
     """The worst row's figures, after the terms that the device's statistics see, if those show."""
     x, mean, variance, our_mean, our_variance, _ = norm
     squares, spread, length = np.square(x - our_mean[:, None]), np.sqrt(variance), x.shape[1]

@@ -17,7 +17,7 @@ from opdiff.diagnosis.ruling import CHOICES
 from opdiff.engine.workers import Workers
 from opdiff.pipeline.on_device.bench import Bench
 from opdiff.pipeline.on_device.comparing import Diagnosed
-from opdiff.pipeline.on_device.explaining import Explanation, is_excused_by, wrong_output
+from opdiff.pipeline.on_device.explaining import Investigation, is_excused_by, wrong_output
 from opdiff.pipeline.on_device.judging import Standard, distance
 from opdiff.pipeline.on_device.subject import CapturedValues, Subject
 from opdiff.pipeline.on_device.unchanged import Unchanged, run_unchanged, turned_to
@@ -44,7 +44,7 @@ def examine(
     ran = run_unchanged(bench, subject, build, stated, folder)
     cleared: set[int] = set()
     while True:
-        explained = Explanation(bench, subject, build, stated, ran, folder, options, pool)
+        explained = Investigation(bench, subject, build, stated, ran, folder, options, pool)
         failing = _failing_samples(explained, subject, ran, cleared)
         if not failing or ran.worst in failing or explained.found.result.verdict != "agree":
             break
@@ -82,7 +82,7 @@ def examine(
 
 
 def _failing_samples(
-    explained: Explanation, subject: Subject, ran: Unchanged, cleared: set[int]
+    explained: Investigation, subject: Subject, ran: Unchanged, cleared: set[int]
 ) -> list[int]:
     """Those with a wrong output, the worst first.
 

@@ -34,7 +34,7 @@ class _WatchedRun(NamedTuple):
     diagnosed: Diagnosed
 
 
-class Explanation:
+class Investigation:
     """Of the worst sample of `ran`. To make it runs the device, and writes into `folder`."""
 
     def __init__(

@@ -32,7 +32,7 @@ from opdiff.replay.runners.pytorch.formulas import Formula, Key, Reader, by_rows
 from opdiff.replay.sources.recorded.attentions import Attentions
 
 
-class _Parts(NamedTuple):
+class _AttendedParts(NamedTuple):
     """A tensor of ours, as parts of what the reference's attentions compute."""
 
     mosaic: Mosaic
@@ -59,7 +59,7 @@ class PortAttention:
         # The last copy before the attention prevails, as that is the one which it read.
         self._laid = [(x.op, y.ours, y.mosaic) for x, y in reversed(self._answers.items())]
         self._overlay = Overlay(self._laid)
-        self._parts: dict[Key, _Parts] = {}
+        self._parts: dict[Key, _AttendedParts] = {}
         self._readers: dict[Key, Key] = {}  # of rotated queries or keys: the attention's result
         self._families: dict[object, list[Key]] = {}  # of those
         attentions, seen = Attentions(ported.original), set[str]()
@@ -68,7 +68,7 @@ class PortAttention:
                 seen.add(ours.path)
                 found = list(filter(None, map(attentions.behind, mosaic.patches)))
                 if len(found) == len(mosaic.patches):
-                    self._parts[Key(*port)] = _Parts(mosaic, found)
+                    self._parts[Key(*port)] = _AttendedParts(mosaic, found)
                     self._add_rotated(Key(*port))
 
     def programs(self, key: Key) -> Iterator[Program]:
@@ -121,7 +121,7 @@ class PortAttention:
             laid.append((key.op, ours, mosaic._replace(patches=tuple(patches))))
         return Overlay([*laid, *self._laid])
 
-    def _misfit(self, key: Key, parts: _Parts, overlay: Overlay | None = None) -> float:
+    def _misfit(self, key: Key, parts: _AttendedParts, overlay: Overlay | None = None) -> float:
         program, result = (
             self._program(key, parts, overlay or self._overlay),
             key.view(self._ported.actual),
@@ -129,7 +129,7 @@ class PortAttention:
         assert result
         return misfit_of(program, result)
 
-    def _program(self, key: Key, parts: _Parts, overlay: Overlay) -> Program:
+    def _program(self, key: Key, parts: _AttendedParts, overlay: Overlay) -> Program:
         original, (shape, width, _) = self._ported.original, parts.mosaic
         keys = list(dict.fromkeys(x for each in parts.attentions for x in each.inputs))
         projections = {x for each in parts.attentions for x in each.projections}
@@ -147,7 +147,7 @@ class PortAttention:
         return formula.program(key, shape, replace(original, ops=records), original)
 
 
-def _rotated(result: _Parts) -> Iterator[_Parts]:
+def _rotated(result: _AttendedParts) -> Iterator[_AttendedParts]:
     """The queries and the keys, which have the rows of the result and its heads."""
     (_, _, patches), attentions, _ = result
     if all(x.rotation for x in attentions) and not any(x.at_column for x in patches):
@@ -157,10 +157,10 @@ def _rotated(result: _Parts) -> Iterator[_Parts]:
         ):
             shape = sum(len(x.rows) for x in patches), len(columns)
             cut = tuple(x._replace(columns=columns) for x in patches)
-            yield _Parts(Mosaic(shape, len(columns), cut), attentions, operands)
+            yield _AttendedParts(Mosaic(shape, len(columns), cut), attentions, operands)
 
 
-def _as(parts: _Parts, tensor: Tensor) -> _Parts | None:
+def _as(parts: _AttendedParts, tensor: Tensor) -> _AttendedParts | None:
     """In the shape of that tensor, if its last axes hold a row."""
     mosaic, shape = parts.mosaic, tensor.shape
     has_rows = mosaic.width in (math.prod(shape[n:]) for n in range(len(shape)))

@@ -31,7 +31,7 @@ _AS_IT_IS = Activation("", np.asarray)
 _MOST_CUTS = 3  # a gate, its activation, and what it lets through
 
 
-class _Cut(NamedTuple):
+class _ColumnCut(NamedTuple):
     """Some columns of a tensor of ours."""
 
     key: Key
@@ -117,7 +117,7 @@ class PortPlain(Plain):
             for biases in (0, 1, len(parts)):
                 yield summed([*parts.values()][:biases] + [*bare.values()][biases:])
 
-    def _cuts(self, op: Op, result: Mosaic) -> Iterator[_Cut]:
+    def _cuts(self, op: Op, result: Mosaic) -> Iterator[_ColumnCut]:
         """The parts of its inputs that are as large as its result."""
         rows = sum(len(x.rows) for x in result.patches if not x.at_column)
         for port in dict.fromkeys(op.inputs):
@@ -134,10 +134,12 @@ class PortPlain(Plain):
             parts = [np.concatenate(x) for x in sources.values()]
             if len(parts) == 1 and width == 2 * result.width:
                 parts = np.split(parts[0], 2)
-            yield from (_Cut(Key(*port), (rows, width), x) for x in parts if len(x) == result.width)
+            yield from (
+                _ColumnCut(Key(*port), (rows, width), x) for x in parts if len(x) == result.width
+            )
 
 
-def _elementwise(cuts: Sequence[_Cut], result: Mosaic) -> Iterator[Formula]:
+def _elementwise(cuts: Sequence[_ColumnCut], result: Mosaic) -> Iterator[Formula]:
     """Each cut as it is or through an activation, and either of those times another cut."""
     orders = [*itertools.permutations(cuts, 1), *itertools.permutations(cuts, 2)]
     for function, chosen in itertools.product((_AS_IT_IS, *ACTIVATIONS), orders):
@@ -147,7 +149,7 @@ def _elementwise(cuts: Sequence[_Cut], result: Mosaic) -> Iterator[Formula]:
 
 
 def _gated(
-    function: Activation, cuts: Sequence[_Cut], read: Reader, rows: Array, columns: Array
+    function: Activation, cuts: Sequence[_ColumnCut], read: Reader, rows: Array, columns: Array
 ) -> Array:
     gate, *rest = (x.block(read, rows, columns) for x in cuts)
     return np.asarray(np.prod([function.function(gate), *rest], 0))
