@@ -120,3 +120,14 @@ def test_a_fault_in_the_last_part_of_a_large_result_is_found(tmp_path):
     with Device(aten.tanh, spoiled), opdiff.check(tmp_path) as run:
         x.tanh()
     assert run.result.verdict == "diverge"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_kernels_own_memory_is_neither_compared_nor_given_to_a_wider_kernel(dtype):
+    torch.manual_seed(0)
+    for _ in range(3):  # by when that memory holds something
+        layer, x = nn.LSTM(32, 32, 2).to(dtype), torch.randn(40, 2, 32).to(dtype)
+        with opdiff.check() as run:
+            layer(x)[0].float().square().sum().backward()
+        assert run.result.verdict != "diverge"
+        assert dtype is torch.bfloat16 or run.result.verdict == "agree"

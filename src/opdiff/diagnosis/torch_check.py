@@ -196,7 +196,7 @@ class Checker(TorchDispatchMode):  # type: ignore[misc]
                     yield slot, OwnError(replay, _OTHER_SHAPE, 1.0, known), None
             elif ours.is_complex():
                 raise Declined(Message("declined.complex"))
-            elif ours.numel():
+            elif ours.numel() and not call.is_scratch(slot, ours):
                 result = View.of(held := call.comparable(ours))
                 replay = replay_of(call, slot, result.shape)
                 first, *others = replay.parts()  # the first shows the floor, even with no error

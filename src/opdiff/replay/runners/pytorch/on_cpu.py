@@ -23,6 +23,7 @@ from opdiff.replay.runners.pytorch import kernels
 
 Arguments = tuple[Any, dict[str, Any]]
 _NARROW = (torch.float16, torch.bfloat16)
+_SCRATCH = ("workspace", "reserve")  # arguments that hold a forward kernel's own memory
 _PART = 1 << 18  # elements
 
 
@@ -56,12 +57,20 @@ class CpuCall:
         arguments = self._arguments()
         is_own = self._reference is self._function
         changed = {id(x) for x in kernels.written(self._function, *arguments)}
+        named = kernels.arguments(self._function, *arguments)
+        has_scratch = any(each.name.startswith(_SCRATCH) for each, _ in named)
+        if has_scratch and any(x.dtype in _NARROW for x in values.tensors_in(arguments)):
+            raise Declined(Message("declined.framework"))  # a wider kernel would write past it
 
         def wide(tensor: Any) -> Any:
             dtype = torch.float32 if tensor.dtype in _NARROW else tensor.dtype
             return tensor.to(dtype, copy=not is_own or id(tensor) in changed)
 
         return values.with_tensors(arguments, wide)
+
+    def is_scratch(self, slot: int, result: Any) -> bool:
+        """Whether a result is only bytes that a product's kernel keeps for its backward pass."""
+        return bool(slot and self.traits & Trait.MATRIX and result.dtype is torch.uint8)
 
     def comparable(self, result: Any) -> Array:
         """Equal scores may rank either way, so indices stand for the scores that they pick."""
