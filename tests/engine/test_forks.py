@@ -66,6 +66,7 @@ def test_numpys_own_threads_do_not_prevent_a_fork_and_work_after_it():
     import numpy as np
     def product():
         return int((np.ones((300, 300)) @ np.ones((300, 300)))[0, 0])
+    assert product() and can_fork(uses_blas=True) == (len(os.listdir("/proc/self/task")) == 1)
     print(product(), can_fork(), [*run_forked([product] * 4, 2)], product())
     """
     assert printed(code) == "300 True [300, 300, 300, 300] 300"

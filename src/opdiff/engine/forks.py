@@ -22,17 +22,18 @@ _PIPE_BYTES = 1 << 20  # of results that a child may be ahead by; the most that 
 _DRIVERS = frozenset({"torch", "tensorflow", "acl", "mindspore"})
 
 
-def can_fork() -> bool:
+def can_fork(uses_blas: bool = False) -> bool:
     """Whether this is Linux, and no other thread would be running at a fork.
 
     Native threads count too: OpenMP's, behind a matrix product, would hang a child. But NumPy's
-    OpenBLAS ends its own before each fork, so one is tried, whose child ends at once.
+    OpenBLAS ends its own before each fork, so one is tried, whose child ends at once. A task
+    that `uses_blas` would start them again in every process, and they would fight for the cores.
     """
     if sys.platform != "linux" or threading.active_count() > 1:
         return False
     with suppress(OSError), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # of the threads that stay
-        if _threads() > 1 and _DRIVERS.isdisjoint(sys.modules):
+        if _threads() > 1 and not uses_blas and _DRIVERS.isdisjoint(sys.modules):
             _end(os.fork() or os._exit(0))
         return _threads() == 1
     return False

@@ -53,7 +53,9 @@ class Workers(NamedTuple):
     is_remote: bool = False
     wait: Callable[[Future[Any]], Any] = Future.result
 
-    def run_in_python(self, tasks: Sequence[Callable[[], T]], least: int) -> Iterable[T]:
+    def run_in_python(
+        self, tasks: Sequence[Callable[[], T]], least: int, uses_blas: bool = False
+    ) -> Iterable[T]:
         """The results of tasks that threads would only fight over the GIL for, in order.
 
         They run in forked processes where that is safe. `least` of them are worth a process.
@@ -62,7 +64,7 @@ class Workers(NamedTuple):
             self.executor, _Threads
         ):
             self.executor.retire()
-            if forks.can_fork():
+            if forks.can_fork(uses_blas):
                 return forks.run_forked(tasks, count)
         return Workers().run(tasks)
 

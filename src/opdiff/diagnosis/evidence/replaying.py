@@ -161,7 +161,7 @@ class Replayer:
 
     def _sampled_in_numpy(self, steps: list[Step]) -> dict[Port, OwnError]:
         tasks = [partial(self._detached_sample, step) for step in steps]
-        answers = self.workers.run_in_python(tasks, _WORTH_A_PROCESS)
+        answers = self.workers.run_in_python(tasks, _WORTH_A_PROCESS, uses_blas=True)
         found = self._noted(steps, self._searched_further(steps, answers))
         for step in steps:
             if (own := found.get(step.port)) and isinstance(own.replay, Deferred):
