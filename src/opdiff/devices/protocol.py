@@ -34,6 +34,11 @@ class Source(NamedTuple):
     weights: Path | None = None  # Caffe's
     is_original: bool = True  # False for a copy that opdiff changed, which no ready build fits
 
+    def absolute(self) -> Source:
+        """With paths that hold in any folder, as a saved recipe needs."""
+        weights = self.weights and self.weights.absolute()
+        return self._replace(path=self.path.absolute(), weights=weights)
+
 
 class BuildRecipe(NamedTuple):
     """How users make the same build without opdiff."""

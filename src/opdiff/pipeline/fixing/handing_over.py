@@ -120,8 +120,7 @@ def _written(fix: Fix, found: Mended, trials: Trials, folder: Path) -> Fix:
     workshop, bench, mends = trials.workshop, trials.bench, found.mends
     options, graphs = workshop.options(mends), workshop.graphs(mends)
     subject, files = workshop.subject(mends), dict[str, Path]()
-    weights = subject.source.weights and subject.source.weights.absolute()
-    source = subject.source._replace(path=subject.source.path.absolute(), weights=weights)
+    source = subject.source.absolute()
     if graphs:
         files[MODEL] = publish_model(subject.model.proto, folder / MODEL)
         source = source._replace(path=files[MODEL].absolute())

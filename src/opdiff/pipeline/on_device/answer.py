@@ -122,9 +122,7 @@ def _is_empty(ran: Unchanged) -> bool:
 def _saved_recipe(
     bench: Bench, subject: Subject, build: BuildOptions, folder: Path
 ) -> tuple[str, ...]:
-    path, weights = subject.source.path, subject.source.weights
-    source = subject.source._replace(path=path.absolute(), weights=weights and weights.absolute())
-    recipe = bench.device.recipe(source, build)
+    recipe = bench.device.recipe(subject.source.absolute(), build)
     for name, content in recipe.files.items():
         publish(output_folder(folder / "build") / name, content)
     return recipe.command
